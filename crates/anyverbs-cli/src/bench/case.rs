@@ -1,0 +1,119 @@
+//! What is measured.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+const MAX_SIZE: usize = 1 << 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Op {
+    Send,
+    Write,
+    Read,
+    /// Fetch-and-add
+    Atomic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Measure {
+    /// Half a round trip for send and write, and a whole one for read and atomic
+    Latency,
+    /// Messages a second, posted in lists of 16
+    Rate,
+    /// Bytes a second
+    Bandwidth,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Memory {
+    /// Allocated by the library
+    Library,
+    /// A Vec of the program's own
+    Private,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Case {
+    pub(super) op: Op,
+    pub(super) measure: Measure,
+    pub(super) size: usize,
+    pub(super) memory: Memory,
+}
+
+impl Case {
+    pub(super) fn columns(&self) -> [String; 4] {
+        let word = |value: &dyn fmt::Debug| format!("{value:?}").to_lowercase();
+        let size = match self.size {
+            size if size.is_multiple_of(1 << 20) => format!("{} MiB", size >> 20),
+            size if size.is_multiple_of(1 << 10) => format!("{} KiB", size >> 10),
+            size => format!("{size} B"),
+        };
+        [word(&self.op), word(&self.measure), size, word(&self.memory)]
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [op, measure, size, memory] = self.columns();
+        write!(f, "{size} {op} {measure} on {memory} memory")
+    }
+}
+
+pub(super) fn parse_size(text: &str) -> Result<usize, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let (digits, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let shift = match unit.trim() {
+        "" | "b" => Some(0),
+        "k" | "kib" => Some(10),
+        "m" | "mib" => Some(20),
+        "g" | "gib" => Some(30),
+        _ => None,
+    };
+    let size = digits
+        .parse::<usize>()
+        .ok()
+        .zip(shift)
+        .and_then(|(count, shift)| count.checked_mul(1 << shift));
+    size.filter(|size| (1..=MAX_SIZE).contains(size))
+        .ok_or_else(|| format!("a size is 1 to {MAX_SIZE} bytes, as in 4096 or 64K"))
+}
+
+/// The cases that the flags ask for. What is not asked for by name and makes no sense is left out.
+pub(super) fn select(args: &super::Args) -> Result<Vec<Case>> {
+    fn or_all<T: ValueEnum>(chosen: &[T]) -> &[T] {
+        if chosen.is_empty() { T::value_variants() } else { chosen }
+    }
+    let mut cases = Vec::new();
+    for &op in or_all(&args.op) {
+        for &measure in or_all(&args.measure) {
+            let is_bulk = measure == Measure::Bandwidth;
+            if op == Op::Atomic && is_bulk && (args.op.is_empty() || args.measure.is_empty()) {
+                continue;
+            }
+            let default = [if is_bulk && op != Op::Atomic { 1 << 20 } else { 8 }];
+            for &size in if args.size.is_empty() { &default[..] } else { &args.size } {
+                if op == Op::Atomic && size != 8 {
+                    ensure!(
+                        args.op.is_empty(),
+                        "--size is {size}, but an atomic is always 8 bytes"
+                    );
+                    continue;
+                }
+                cases.extend(or_all(&args.memory).iter().map(|&memory| Case {
+                    op,
+                    measure,
+                    size,
+                    memory,
+                }));
+            }
+        }
+    }
+    Ok(cases)
+}

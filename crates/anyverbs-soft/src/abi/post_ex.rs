@@ -1,0 +1,162 @@
+//! Extended posting: the `ibv_wr_*` calls.
+//!
+//! A batch is built apart from the send queue, under a lock of its own. So the device goes on
+//! working, and the program may call other verbs, between `ibv_wr_start` and `ibv_wr_complete`.
+
+use std::ffi::{c_int, c_void};
+use std::{iter, mem};
+
+use anyverbs_sys::*;
+
+use super::boundary::{array, status};
+use super::post::{POST_SEND, copy_inline};
+use super::qp::QpObject;
+use crate::error::{Error, Result};
+use crate::limits::{self, CHECK};
+use crate::memory::Sge;
+use crate::os::Lock;
+use crate::qp::{SendQueue, SendWqe};
+
+/// The operations that a queue pair can be created for.
+pub(super) const OPERATIONS: u64 = ((IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD << 1) - 1) as u64;
+
+pub(super) struct Batch {
+    requests: SendQueue,
+    /// The first mistake, which `ibv_wr_complete` reports.
+    error: Option<Error>,
+}
+
+impl Batch {
+    pub(super) fn new(cap: &ibv_qp_cap) -> Result<Self> {
+        Ok(Self { requests: SendQueue::new(cap)?, error: None })
+    }
+}
+
+pub(super) fn operations() -> ibv_qp_ex {
+    ibv_qp_ex {
+        wr_start: Some(start),
+        wr_complete: Some(complete),
+        wr_abort: Some(abort),
+        wr_send: Some(send),
+        wr_send_imm: Some(send_imm),
+        wr_rdma_write: Some(rdma_write),
+        wr_rdma_write_imm: Some(rdma_write_imm),
+        wr_rdma_read: Some(rdma_read),
+        wr_atomic_cmp_swp: Some(atomic_cmp_swp),
+        wr_atomic_fetch_add: Some(atomic_fetch_add),
+        wr_set_sge: Some(set_sge),
+        wr_set_sge_list: Some(set_sge_list),
+        wr_set_inline_data: Some(set_inline_data),
+        wr_set_inline_data_list: Some(set_inline_data_list),
+        ..Default::default()
+    }
+}
+
+#[inline]
+unsafe fn batch_of<'a>(qp: *mut ibv_qp_ex) -> &'a Lock<Batch> {
+    // SAFETY: `ibv_qp_to_qp_ex` gives out only queue pairs that have a batch.
+    unsafe { (*qp.cast::<QpObject>()).state.batch.as_ref().unwrap_unchecked() }
+}
+
+unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
+    // SAFETY: the verb's contract. `abort` and `complete` unlock.
+    mem::forget(unsafe { batch_of(qp) }.lock());
+}
+
+unsafe extern "C" fn abort(qp: *mut ibv_qp_ex) {
+    // SAFETY: this follows `start`, which left the batch locked.
+    let mut batch = unsafe { batch_of(qp).make_guard_unchecked() };
+    batch.requests.clear();
+    batch.error = None;
+}
+
+unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
+    status(POST_SEND, || {
+        // SAFETY: this follows `start`, which left the batch locked.
+        let (mut batch, object) =
+            unsafe { (batch_of(qp).make_guard_unchecked(), &*qp.cast::<QpObject>()) };
+        let posted = match batch.error.take() {
+            None => object.state.qp.post_send(|queue| queue.append(&mut batch.requests)),
+            Some(error) => Err(error),
+        };
+        batch.requests.clear();
+        posted
+    })
+}
+
+/// Runs one step of building. None of them can panic: all indices are checked first.
+#[inline]
+unsafe fn build(qp: *mut ibv_qp_ex, step: impl FnOnce(&mut SendQueue) -> Result<()>) {
+    // SAFETY: this follows `start`, which left the batch locked.
+    let batch = unsafe { &mut *batch_of(qp).data_ptr() };
+    if let Err(error) = step(&mut batch.requests) {
+        batch.error.get_or_insert(error);
+    }
+}
+
+#[inline]
+unsafe fn begin(qp: *mut ibv_qp_ex, opcode: ibv_wr_opcode, fill: impl FnOnce(&mut SendWqe)) {
+    // SAFETY: the verb's contract.
+    unsafe { build(qp, |requests| requests.begin((*qp).wr_id, opcode, (*qp).wr_flags).map(fill)) }
+}
+
+/// Defines the calls that begin a request, each of which sets the fields of its arguments.
+macro_rules! operations {
+    ($(fn $name:ident($($field:ident: $type:ty),* $(; $($operand:ident),+)?) => $opcode:ident;)*) => {$(
+        unsafe extern "C" fn $name(qp: *mut ibv_qp_ex, $($field: $type,)* $($($operand: u64),+)?) {
+            let fill = |_wqe: &mut SendWqe| {
+                $(_wqe.$field = $field;)*
+                $(iter::zip(&mut _wqe.operands, [$($operand),+]).for_each(|(slot, value)| *slot = value);)?
+            };
+            // SAFETY: the verb's contract.
+            unsafe { begin(qp, $opcode, fill) }
+        }
+    )*};
+}
+
+operations! {
+    fn send() => IBV_WR_SEND;
+    fn send_imm(imm_data: __be32) => IBV_WR_SEND_WITH_IMM;
+    fn rdma_write(rkey: u32, remote_addr: u64) => IBV_WR_RDMA_WRITE;
+    fn rdma_write_imm(rkey: u32, remote_addr: u64, imm_data: __be32) => IBV_WR_RDMA_WRITE_WITH_IMM;
+    fn rdma_read(rkey: u32, remote_addr: u64) => IBV_WR_RDMA_READ;
+    fn atomic_cmp_swp(rkey: u32, remote_addr: u64; compare, swap) => IBV_WR_ATOMIC_CMP_AND_SWP;
+    fn atomic_fetch_add(rkey: u32, remote_addr: u64; add) => IBV_WR_ATOMIC_FETCH_AND_ADD;
+}
+
+unsafe extern "C" fn set_sge(qp: *mut ibv_qp_ex, key: u32, addr: u64, len: u32) {
+    // SAFETY: the verb's contract.
+    unsafe { build(qp, |requests| requests.set_list(&[Sge { addr, len, key }])) }
+}
+
+unsafe extern "C" fn set_sge_list(qp: *mut ibv_qp_ex, num_sge: usize, list: *const ibv_sge) {
+    // SAFETY: the verb's contract. `Sge` is laid out as `ibv_sge`.
+    unsafe {
+        build(qp, |requests| {
+            requests.check_num_sge(num_sge)?;
+            requests.set_list(array("sg_list", list.cast(), num_sge)?)
+        });
+    }
+}
+
+unsafe extern "C" fn set_inline_data(qp: *mut ibv_qp_ex, addr: *mut c_void, len: usize) {
+    // SAFETY: the verb's contract.
+    unsafe {
+        build(qp, |requests| copy_inline(requests, iter::once((addr.cast_const().cast(), len))))
+    }
+}
+
+unsafe extern "C" fn set_inline_data_list(
+    qp: *mut ibv_qp_ex,
+    num_buf: usize,
+    list: *const ibv_data_buf,
+) {
+    let piece = |buf: &ibv_data_buf| (buf.addr.cast_const().cast(), buf.length);
+    // SAFETY: the verb's contract.
+    unsafe {
+        build(qp, |requests| {
+            CHECK.at_most("num_buf", num_buf, limits::QP.max_inline_data)?;
+            copy_inline(requests, array("buf_list", list, num_buf)?.iter().map(piece))
+        });
+    }
+}

@@ -1,0 +1,173 @@
+//! The verbs that read the device's attributes.
+
+use std::ffi::c_int;
+use std::mem::offset_of;
+
+use anyverbs_sys::*;
+use rustix::io::Errno;
+
+use super::boundary::{attempt, input, minus_one, output, output_sized, status};
+use super::context::context_of;
+use crate::device::{Context, Cq, attributes};
+use crate::error::{Error, Result, known_bits};
+use crate::limits::{self, CHECK};
+
+fn check_port(port_num: impl Into<u32>) -> Result<()> {
+    Ok(CHECK.within("port_num", port_num.into(), 1..=limits::QP.ports.into())?)
+}
+
+pub(super) unsafe extern "C" fn device(
+    context: *mut ibv_context,
+    attr: *mut ibv_device_attr,
+) -> c_int {
+    // SAFETY: the classic attributes begin the extended ones.
+    unsafe { device_ex(context, std::ptr::null(), attr.cast(), size_of::<ibv_device_attr>()) }
+}
+
+pub(super) unsafe extern "C" fn device_ex(
+    context: *mut ibv_context,
+    request: *const ibv_query_device_ex_input,
+    attr: *mut ibv_device_attr_ex,
+    attr_size: usize,
+) -> c_int {
+    // SAFETY: the verb's contract.
+    status("query the device", || unsafe {
+        context_of(context)?;
+        known_bits("comp_mask", request.as_ref().map_or(0, |request| request.comp_mask), 0)?;
+        output_sized("attr", attr, attr_size, attributes::device())
+    })
+}
+
+pub(super) unsafe extern "C" fn port_compat(
+    context: *mut ibv_context,
+    port_num: u8,
+    attr: *mut _compat_ibv_port_attr,
+) -> c_int {
+    // SAFETY: the oldest form of the structure ends here.
+    unsafe { port(context, port_num, attr.cast(), offset_of!(ibv_port_attr, port_cap_flags2)) }
+}
+
+pub(super) unsafe extern "C" fn port(
+    context: *mut ibv_context,
+    port_num: u8,
+    attr: *mut ibv_port_attr,
+    attr_size: usize,
+) -> c_int {
+    // SAFETY: the verb's contract.
+    status("query a port", || unsafe {
+        check_port(port_num)?;
+        output_sized("port_attr", attr, attr_size, attributes::port(&context_of(context)?.gids))
+    })
+}
+
+fn gid_entry(context: &Context, port_num: u32, index: i64) -> Result<ibv_gid_entry> {
+    check_port(port_num)?;
+    let gids = context.gids.entries();
+    CHECK.at_most("the GID index", index, gids.len() as u64 - 1)?;
+    let gid = &gids[index as usize];
+    Ok(ibv_gid_entry {
+        gid: ibv_gid { raw: gid.address.octets() },
+        gid_index: index as u32,
+        port_num,
+        gid_type: IBV_GID_TYPE_ROCE_V2.0,
+        ndev_ifindex: gid.interface,
+    })
+}
+
+pub(super) unsafe extern "C" fn gid(
+    context: *mut ibv_context,
+    port_num: u8,
+    index: c_int,
+    gid: *mut ibv_gid,
+) -> c_int {
+    // SAFETY: the verb's contract.
+    minus_one("query a GID", || unsafe {
+        output("gid", gid, gid_entry(context_of(context)?, port_num.into(), index.into())?.gid)
+    })
+}
+
+fn check_entry_request(flags: u32, entry_size: usize) -> Result<()> {
+    known_bits("flags", flags, 0)?;
+    Ok(CHECK.within("entry_size", entry_size, size_of::<ibv_gid_entry>() as u64..=4096)?)
+}
+
+pub(super) unsafe extern "C" fn gid_ex(
+    context: *mut ibv_context,
+    port_num: u32,
+    index: u32,
+    entry: *mut ibv_gid_entry,
+    flags: u32,
+    entry_size: usize,
+) -> c_int {
+    // SAFETY: the verb's contract.
+    status("query a GID", || unsafe {
+        check_entry_request(flags, entry_size)?;
+        output_sized(
+            "entry",
+            entry,
+            entry_size,
+            gid_entry(context_of(context)?, port_num, index.into())?,
+        )
+    })
+}
+
+pub(super) unsafe extern "C" fn gid_table(
+    context: *mut ibv_context,
+    entries: *mut ibv_gid_entry,
+    max_entries: usize,
+    flags: u32,
+    entry_size: usize,
+) -> isize {
+    // SAFETY: the verb's contract; `entries` has room for at least `count`.
+    let count = attempt("query the GID table", || unsafe {
+        let context = context_of(context)?;
+        let count = context.gids.entries().len();
+        check_entry_request(flags, entry_size)?;
+        CHECK.within("max_entries", max_entries, count as u64..=u64::MAX)?;
+        for index in 0..count {
+            let entry = entries.wrapping_byte_add(index * entry_size);
+            output_sized("entries", entry, entry_size, gid_entry(context, 1, index as i64)?)?;
+        }
+        Ok(count as isize)
+    });
+    count.unwrap_or_else(|errno| -errno as isize)
+}
+
+pub(super) unsafe extern "C" fn pkey(
+    _: *mut ibv_context,
+    port_num: u8,
+    index: c_int,
+    pkey: *mut __be16,
+) -> c_int {
+    minus_one("query a partition key", || {
+        check_port(port_num)?;
+        CHECK.at_most("the key index", index, limits::QP.pkeys - 1)?;
+        // SAFETY: the verb's contract.
+        unsafe { output("pkey", pkey, attributes::PKEY.to_be()) }
+    })
+}
+
+pub(super) extern "C" fn pkey_index(_: *mut ibv_context, port_num: u8, pkey: __be16) -> c_int {
+    minus_one("find a partition key", || {
+        check_port(port_num)?;
+        match u16::from_be(pkey) {
+            attributes::PKEY => Ok(()),
+            pkey => Err(Error::new(Errno::NOENT, format_args!("the port has no key {pkey:#06x}"))),
+        }
+    })
+}
+
+pub(super) unsafe extern "C" fn rt_values(
+    _: *mut ibv_context,
+    values: *mut ibv_values_ex,
+) -> c_int {
+    // SAFETY: the verb's contract.
+    status("read the device's clock", || unsafe {
+        let mut result = *input("values", values)?;
+        known_bits("comp_mask", result.comp_mask, IBV_VALUES_MASK_RAW_CLOCK)?;
+        // Cards put the whole count of ticks here.
+        result.raw_clock.tv_sec = 0;
+        result.raw_clock.tv_nsec = crate::os::nanoseconds(Cq::CLOCK).cast_signed();
+        output("values", values, result)
+    })
+}

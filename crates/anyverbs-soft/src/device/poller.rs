@@ -1,0 +1,142 @@
+//! A completion queue: the side that is polled.
+//!
+//! Polling does the device's work. It looks only at the queue pairs that have been busy lately,
+//! and takes no queue pair's lock unless there is news; the others ring the doorbell.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Cq, Cqe};
+use crate::error::Result;
+use crate::qp::{Awaiting, Qp};
+
+/// A queue pair is parked once this many fruitless looks, at it and its fellows, have been spent.
+const IDLE_LOOKS: usize = 8192;
+/// How long a reply is given to bring the acknowledgement with it.
+const PATIENCE: Duration = Duration::from_micros(2);
+/// How long a peer may leave a request unacknowledged before its service thread is woken.
+const FIRST_NAG: Duration = Duration::from_micros(100);
+const LONGEST_NAG_PAUSE: Duration = Duration::from_millis(1);
+
+pub(crate) struct Poller {
+    ready: Vec<Cqe>,
+    taken: usize,
+    hot: Vec<Hot>,
+}
+
+struct Hot {
+    qp: Arc<Qp>,
+    /// Whether this is its send queue's completion queue.
+    sends: bool,
+    /// Looks since something last happened: those with requests outstanding, and the others.
+    looks: usize,
+    idle_looks: usize,
+    waiting_since: Instant,
+    waited: Duration,
+    next_nag: Duration,
+}
+
+impl Poller {
+    pub(super) fn new(ready: Vec<Cqe>) -> Self {
+        Self { ready, taken: 0, hot: Vec::new() }
+    }
+
+    /// Finds more completions if all have been taken. Fails if there will be none ever again.
+    #[inline]
+    pub(crate) fn refill(&mut self, cq: &Cq) -> Result<()> {
+        if self.taken < self.ready.len() {
+            return Ok(());
+        }
+        self.ready.clear();
+        self.taken = 0;
+        if cq.bell().is_rung() {
+            self.answer(cq);
+        }
+        let mut index = 0;
+        while let (fellows, Some(hot)) = (self.hot.len(), self.hot.get_mut(index)) {
+            if hot.look(cq, &mut self.ready, fellows) {
+                index += 1;
+            } else {
+                self.hot.swap_remove(index);
+            }
+        }
+        self.collect(cq);
+        if self.ready.is_empty() { cq.check_overrun() } else { Ok(()) }
+    }
+
+    #[inline]
+    fn collect(&mut self, cq: &Cq) {
+        if self.taken == self.ready.len() && cq.has_queued() {
+            cq.collect(&mut self.ready);
+            self.taken = 0;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn next(&mut self, cq: &Cq) -> Option<&Cqe> {
+        self.collect(cq);
+        let cqe = self.ready.get(self.taken)?;
+        self.taken += 1;
+        Some(cqe)
+    }
+
+    #[cold]
+    fn answer(&mut self, cq: &Cq) {
+        cq.bell().answer(|index| {
+            if let Some(qp) = cq.node.qps.get(index).filter(|qp| qp.adopt(cq)) {
+                self.hot.push(Hot {
+                    sends: qp.completes_sends_on(cq),
+                    qp,
+                    looks: 0,
+                    idle_looks: 0,
+                    waiting_since: Instant::now(),
+                    waited: Duration::ZERO,
+                    next_nag: FIRST_NAG,
+                });
+            }
+        });
+    }
+}
+
+impl Hot {
+    /// Returns whether the queue pair stays hot.
+    #[inline]
+    fn look(&mut self, cq: &Cq, ready: &mut Vec<Cqe>, fellows: usize) -> bool {
+        let awaiting = if self.sends { self.qp.awaiting() } else { Awaiting::Nothing };
+        // Reading the receipt takes its cache line from the peer, and so delays a reply.
+        let read_receipt = match awaiting {
+            Awaiting::Nothing => false,
+            Awaiting::Reply => self.waited >= PATIENCE || cq.is_armed(),
+            Awaiting::Receipt => true,
+        };
+        let has_receipt = read_receipt && self.qp.has_new_receipt();
+        if (has_receipt || self.qp.has_mail()) && self.qp.poll(cq, ready, has_receipt) {
+            (self.looks, self.idle_looks, self.waited) = (0, 0, Duration::ZERO);
+            return true;
+        }
+        if awaiting != Awaiting::Nothing {
+            self.looks += 1;
+            // The second look's time shows up a program that polls only now and then.
+            if self.looks <= 2 || self.waited >= PATIENCE || self.looks.is_multiple_of(32) {
+                self.keep_time(cq, ready);
+            }
+            return true;
+        }
+        (self.looks, self.waited) = (0, Duration::ZERO);
+        self.idle_looks += 1;
+        self.idle_looks * fellows < IDLE_LOOKS || !self.qp.park(cq)
+    }
+
+    #[inline(never)]
+    fn keep_time(&mut self, cq: &Cq, ready: &mut Vec<Cqe>) {
+        let now = Instant::now();
+        if self.looks == 1 {
+            (self.waiting_since, self.next_nag) = (now, FIRST_NAG);
+        }
+        self.waited = now - self.waiting_since;
+        if self.waited >= self.next_nag {
+            self.next_nag = self.waited + self.waited.min(LONGEST_NAG_PAUSE);
+            self.qp.nag(cq, ready);
+        }
+    }
+}

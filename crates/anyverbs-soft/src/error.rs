@@ -1,0 +1,81 @@
+//! Why a verb failed: an errno for C, and a sentence for people.
+
+use std::fmt::Display;
+use std::io;
+
+use anyverbs_proto::limits::OutOfRange;
+use anyverbs_proto::transition::BadTransition;
+use rustix::io::Errno;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug)]
+pub(crate) struct Error {
+    pub(crate) errno: Errno,
+    pub(crate) reason: Box<str>,
+    /// What was attempted, where the verb's name says too little.
+    pub(crate) action: Option<Box<str>>,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(errno: Errno, reason: impl Display) -> Self {
+        Self { errno, reason: reason.to_string().into(), action: None }
+    }
+
+    pub(crate) fn invalid(reason: impl Display) -> Self {
+        Self::new(Errno::INVAL, reason)
+    }
+
+    pub(crate) fn unsupported(what: impl Display) -> Self {
+        Self::new(Errno::OPNOTSUPP, format_args!("{} does not support {what}", crate::DEVICE_NAME))
+    }
+
+    /// The process has as many `things` as the device allows.
+    pub(crate) fn exhausted(things: &str, limit: usize) -> Self {
+        let device = crate::DEVICE_NAME;
+        Self::new(Errno::NOMEM, format_args!("{device} allows a process at most {limit} {things}"))
+    }
+
+    pub(crate) fn during(self, action: String) -> Self {
+        Self { action: Some(action.into()), ..self }
+    }
+}
+
+/// Refuses the bits of `value` that are not in `known`.
+#[inline]
+pub(crate) fn known_bits<T: Into<u64>>(field: &str, value: T, known: T) -> Result<()> {
+    match value.into() & !known.into() {
+        0 => Ok(()),
+        bits => Err(Error::invalid(format_args!("{field} has the unknown bits {bits:#x}"))),
+    }
+}
+
+impl From<OutOfRange> for Error {
+    fn from(error: OutOfRange) -> Self {
+        Self::invalid(error)
+    }
+}
+
+impl From<BadTransition> for Error {
+    fn from(error: BadTransition) -> Self {
+        Self::invalid(error)
+    }
+}
+
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Self {
+        match errno {
+            Errno::MFILE => {
+                Self::new(errno, "the process is out of file descriptors; raise `ulimit -n`")
+            }
+            _ => Self::new(errno, errno),
+        }
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Errno::from_io_error(&error).map_or_else(|| Self::new(Errno::IO, error), Self::from)
+    }
+}

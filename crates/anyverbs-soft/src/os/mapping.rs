@@ -1,0 +1,138 @@
+//! Mappings of memory that other processes may write at any time.
+
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use rustix::io::Result;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::param::page_size;
+use zerocopy::FromBytes;
+
+use super::Span;
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Mapped pages. Their address stays the same until the drop, whatever comes to back them.
+pub(crate) struct Mapping {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the pages belong to no thread, and are reached only by atomics and by `Span`.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Maps part of a file that cannot shrink.
+    pub(crate) fn shared(file: BorrowedFd, offset: u64, len: usize) -> Result<Self> {
+        // SAFETY: the kernel picks an unused address.
+        let base =
+            unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset)? };
+        Ok(Self::adopt(base.cast(), len))
+    }
+
+    /// Maps zeroes, which take no memory until they are written.
+    fn blank(len: usize) -> Result<Self> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: the kernel picks an unused address.
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags)? };
+        Ok(Self::adopt(base.cast(), len))
+    }
+
+    fn adopt(base: *mut u8, len: usize) -> Self {
+        Self { base: NonNull::new(base).expect("the kernel never picks address 0"), len }
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.base.as_ptr()
+    }
+
+    #[inline]
+    pub(crate) fn span(&self) -> Span<'_> {
+        // SAFETY: the pages stay mapped and writable while `self` is borrowed.
+        unsafe { Span::new(self.as_ptr(), self.len) }
+    }
+
+    fn replace(&self, flags: MapFlags, file: BorrowedFd, offset: u64) -> Result<()> {
+        let flags = flags | MapFlags::FIXED;
+        // SAFETY: this replaces only our own pages, and in one step.
+        unsafe { mm::mmap(self.as_ptr().cast(), self.len, READ_WRITE, flags, file, offset) }
+            .map(drop)
+    }
+
+    /// Keeps the contents but stops sharing them. No write by a local thread is lost, because the
+    /// kernel copies each page on write.
+    pub(crate) fn unshare(&self, file: BorrowedFd, offset: u64) -> Result<()> {
+        self.replace(MapFlags::PRIVATE, file, offset)?;
+        for page in (0..self.len).step_by(page_size()) {
+            // SAFETY: the byte is mapped, and exchanging it for itself disturbs no other writer.
+            let byte = unsafe { AtomicU8::from_ptr(self.as_ptr().add(page)) };
+            let _ = byte.fetch_update(Ordering::Relaxed, Ordering::Relaxed, Some);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the pages are ours, and nothing borrows them any more.
+        let _ = unsafe { mm::munmap(self.as_ptr().cast(), self.len) };
+    }
+}
+
+/// A `T` in shared memory. `T` consists of atomics, so no bytes that a peer writes make it invalid.
+pub(crate) struct Shared<T>(Mapping, PhantomData<T>);
+
+impl<T: FromBytes + Sync> Shared<T> {
+    pub(crate) fn map(file: BorrowedFd, offset: u64) -> Result<Self> {
+        let shared = Self(Mapping::shared(file, offset, size_of::<T>())?, PhantomData);
+        // A core dump would fill in every hole of these sparse tables.
+        // SAFETY: this advice changes no contents.
+        let _ =
+            unsafe { mm::madvise(shared.0.as_ptr().cast(), shared.0.len, Advice::LinuxDontDump) };
+        Ok(shared)
+    }
+
+    /// An all-zero `T` that nobody shares yet.
+    pub(crate) fn blank() -> Result<Self> {
+        Ok(Self(Mapping::blank(size_of::<T>())?, PhantomData))
+    }
+
+    /// Shows another `T` at the same address, so that readers need no lock.
+    pub(crate) fn remap(&self, file: BorrowedFd, offset: u64) -> Result<()> {
+        self.0.replace(MapFlags::SHARED, file, offset)
+    }
+
+    /// Shows an all-zero `T` at the same address.
+    pub(crate) fn remap_blank(&self) -> Result<()> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+        // SAFETY: this replaces only our own pages, and in one step.
+        unsafe { mm::mmap_anonymous(self.0.as_ptr().cast(), self.0.len, READ_WRITE, flags) }
+            .map(drop)
+    }
+
+    /// Frees the whole pages of `part`, which then read as zero in every process.
+    pub(crate) fn discard<P>(&self, part: impl FnOnce(&T) -> &P) {
+        let offset = ptr::from_ref(part(self)).addr().wrapping_sub(self.0.as_ptr().addr());
+        assert!(offset <= self.0.len && size_of::<P>() <= self.0.len - offset);
+        let start = offset.next_multiple_of(page_size());
+        let len = (offset + size_of::<P>()).saturating_sub(start) / page_size() * page_size();
+        let start = self.0.as_ptr().wrapping_add(start);
+        // SAFETY: the pages are ours, and zeroes are valid for them.
+        let _ = unsafe { mm::madvise(start.cast(), len, Advice::LinuxRemove) };
+    }
+}
+
+impl<T: FromBytes + Sync> Deref for Shared<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping is page-aligned and as long as `T`, for which all bytes are valid.
+        unsafe { self.0.base.cast().as_ref() }
+    }
+}

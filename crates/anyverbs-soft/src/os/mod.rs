@@ -1,0 +1,28 @@
+//! What the device needs of the machine. With `abi`, this holds all of the crate's `unsafe`.
+#![allow(unsafe_code)]
+
+mod lock;
+mod mapping;
+pub(crate) mod process;
+mod span;
+
+pub(crate) use lock::{Lock, unpoisoned};
+pub(crate) use mapping::{Mapping, Shared};
+pub(crate) use span::{Registered, Span};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::time::{ClockId, clock_gettime};
+
+/// A number that another host cannot guess.
+pub(crate) fn random() -> u64 {
+    let mut bytes = [0; 8];
+    match getrandom(&mut bytes, GetRandomFlags::NONBLOCK) {
+        Ok(8) => u64::from_ne_bytes(bytes),
+        _ => nanoseconds(ClockId::Realtime).wrapping_mul(0x9e37_79b9_7f4a_7c15),
+    }
+}
+
+pub(crate) fn nanoseconds(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}

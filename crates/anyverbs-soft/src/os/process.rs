@@ -1,0 +1,141 @@
+//! Other processes: reaching their private memory, and learning that they stopped or died.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::{fs, io, mem, ptr, thread};
+
+use rustix::io::Errno;
+use rustix::process::Pid;
+
+use super::Span;
+
+/// Which way bytes move, seen from this process.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Write,
+    Read,
+}
+
+/// Copies between `local` and the range of `pid` that `remote` gives as address and length.
+/// Returns the number of bytes moved, which is short if either range ends.
+///
+/// The kernel reads `remote` when the call begins, so zeroing its length cancels a copy that a
+/// stopped process has yet to make.
+pub(crate) fn copy(
+    pid: Pid,
+    direction: Direction,
+    local: Span,
+    remote: &[AtomicU64; 2],
+) -> Result<usize, Errno> {
+    const { assert!(size_of::<libc::iovec>() == 16, "soft0 needs a 64-bit target") };
+    // The kernel copies one local piece after another, which makes the last byte land last.
+    let last = local.len().saturating_sub(1);
+    let pieces = [local.get(0, last), local.get(last, local.len() - last)];
+    let pieces = pieces.map(|piece| piece.expect("both lie within the span").as_iovec());
+    let call = match direction {
+        Direction::Write => libc::process_vm_writev,
+        Direction::Read => libc::process_vm_readv,
+    };
+    // SAFETY: in this process the kernel touches only `local`; two words are an `iovec`.
+    let moved = unsafe { call(pid.as_raw_pid(), pieces.as_ptr(), 2, remote.as_ptr().cast(), 1, 0) };
+    usize::try_from(moved).map_err(|_| last_errno())
+}
+
+/// Whether every thread of `pid` is stopped or gone, and so outside any system call.
+pub(crate) fn is_stopped(pid: Pid) -> bool {
+    let stopped = |task: fs::DirEntry| {
+        // The state follows the thread's name, which may hold any bytes.
+        let stat = fs::read(task.path().join("stat")).unwrap_or_default();
+        let state = stat.rsplit(|&byte| byte == b')').next().and_then(|rest| rest.get(1));
+        matches!(state, Some(b'T' | b't' | b'Z' | b'X'))
+    };
+    fs::read_dir(format!("/proc/{}/task", pid.as_raw_pid()))
+        .is_ok_and(|mut tasks| tasks.all(|task| task.is_ok_and(stopped)))
+}
+
+/// A shared word that says whether a thread lives.
+///
+/// It poses as a robust futex that the thread holds, so the kernel itself marks it when the
+/// process dies or calls `exec`, before anyone can wait for that process or reuse its id.
+#[derive(zerocopy::FromBytes)]
+#[repr(transparent)]
+pub(crate) struct Lifeline(AtomicU32);
+
+impl Lifeline {
+    const OWNER_DIED: u32 = 1 << 30;
+
+    #[inline]
+    pub(crate) fn is_cut(&self) -> bool {
+        self.0.load(Ordering::Relaxed) & Self::OWNER_DIED != 0
+    }
+
+    pub(crate) fn cut(&self) {
+        self.0.store(Self::OWNER_DIED, Ordering::Release);
+    }
+
+    /// Holds the lifeline while `work` runs. The calling thread must be the library's own, because
+    /// this displaces the C library's list of robust mutexes.
+    pub(crate) fn hold(&self, work: impl FnOnce()) {
+        struct Release<'a>(&'a Lifeline);
+        impl Drop for Release<'_> {
+            fn drop(&mut self) {
+                self.0.cut();
+                set_robust_list(ptr::null());
+            }
+        }
+
+        // The list's head (next entry, distance to the word, pending entry) and its one entry
+        // stay private, so that shared memory holds no pointer.
+        let list: [AtomicU64; 4] = Default::default();
+        let address = |word: &AtomicU64| word.as_ptr().expose_provenance() as u64;
+        let (head, entry) = (address(&list[0]), address(&list[3]));
+        let distance = (self.0.as_ptr().addr() as u64).wrapping_sub(entry);
+        for (word, value) in list.iter().zip([entry, distance, 0, head]) {
+            word.store(value, Ordering::Relaxed);
+        }
+        self.0.store(rustix::thread::gettid().as_raw_pid().cast_unsigned(), Ordering::Release);
+        set_robust_list(list.as_ptr());
+        let _release = Release(self);
+        work();
+    }
+}
+
+fn set_robust_list(head: *const AtomicU64) {
+    // SAFETY: the kernel only notes the address, and checks it when the thread ends.
+    unsafe { libc::syscall(libc::SYS_set_robust_list, head, 3 * size_of::<usize>()) };
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub(crate) fn spawn_without_signals(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<thread::JoinHandle<()>> {
+    // SAFETY: zeroes are a valid signal set, and the calling thread's mask is put back.
+    unsafe {
+        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        thread
+    }
+}
+
+/// The process id and user at the other end of a Unix socket. A process in another pid namespace
+/// has no id.
+pub(crate) fn credentials(socket: &OwnedFd) -> Result<(Option<Pid>, libc::uid_t), Errno> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (level, name) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
+    // SAFETY: the kernel writes at most `len` bytes to `peer`.
+    match unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, name, (&raw mut peer).cast(), &mut len)
+    } {
+        0 => Ok((Pid::from_raw(peer.pid), peer.uid)),
+        _ => Err(last_errno()),
+    }
+}
+
+fn last_errno() -> Errno {
+    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)
+}

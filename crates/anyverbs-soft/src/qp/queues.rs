@@ -1,0 +1,283 @@
+//! The send queue and the receive queue, which never leave their process.
+
+use std::ops::{Deref, DerefMut};
+
+use anyverbs_sys::*;
+use rustix::io::Errno;
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::device::Cqe;
+use crate::error::{Error, Result, known_bits};
+use crate::limits::CHECK;
+use crate::memory::Sge;
+
+/// Requests in order of posting. Each has `stride` entries of `data` for its list or inline bytes.
+pub(crate) struct WorkQueue<W> {
+    wqes: Box<[W]>,
+    data: Box<[Sge]>,
+    stride: usize,
+    depth: u32,
+    max_sge: u32,
+    head: u32,
+    len: u32,
+}
+
+impl<W: FromZeros + Copy> WorkQueue<W> {
+    /// Zeroed memory takes no room until it is used.
+    fn allocate(depth: u32, max_sge: u32, inline: u32) -> Result<Self> {
+        let slots = depth.next_power_of_two() as usize;
+        let stride = (max_sge as usize).max((inline as usize).div_ceil(size_of::<Sge>()));
+        let wqes = <[W]>::new_box_zeroed_with_elems(slots).map_err(|_| Errno::NOMEM)?;
+        let data = <[Sge]>::new_box_zeroed_with_elems(slots * stride).map_err(|_| Errno::NOMEM)?;
+        Ok(Self { wqes, data, stride, depth, max_sge, head: 0, len: 0 })
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> u32 {
+        self.len
+    }
+
+    /// The request `index` places behind the oldest.
+    #[inline]
+    pub(super) fn get(&mut self, index: u32) -> (&mut W, &mut [Sge]) {
+        let slot = self.head.wrapping_add(index) as usize & (self.wqes.len() - 1);
+        (&mut self.wqes[slot], &mut self.data[slot * self.stride..][..self.stride])
+    }
+
+    #[inline]
+    fn push(&mut self, wqe: W, limit: &str) -> Result<(&mut W, &mut [Sge])> {
+        if self.len == self.depth {
+            return Err(self.full(limit));
+        }
+        self.len += 1;
+        let (slot, data) = self.get(self.len - 1);
+        *slot = wqe;
+        Ok((slot, data))
+    }
+
+    #[cold]
+    fn full(&self, limit: &str) -> Error {
+        let depth = self.depth;
+        Error::new(
+            Errno::NOMEM,
+            format_args!("the queue is full, as {limit} is {depth}; poll first"),
+        )
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self) -> Option<W> {
+        let len = self.len.checked_sub(1)?;
+        let wqe = *self.get(0).0;
+        // Starting over keeps a deep queue that is little used in a few cache lines.
+        (self.head, self.len) = (if len == 0 { 0 } else { self.head.wrapping_add(1) }, len);
+        Some(wqe)
+    }
+
+    /// Drops all but the oldest `len` requests.
+    pub(crate) fn truncate(&mut self, len: u32) {
+        self.len = self.len.min(len);
+    }
+
+    pub(crate) fn clear(&mut self) {
+        (self.head, self.len) = (0, 0);
+    }
+
+    /// Checks a list's length before the list is read.
+    #[inline]
+    pub(crate) fn check_num_sge(&self, num_sge: impl TryInto<i128>) -> Result<()> {
+        Ok(anyverbs_proto::limits::Checker("the queue pair").at_most(
+            "num_sge",
+            num_sge,
+            self.max_sge,
+        )?)
+    }
+}
+
+/// Copies a list, and returns the sum of its lengths, saturated.
+#[inline]
+fn copy_list(target: &mut [Sge], list: &[Sge]) -> u32 {
+    if let ([target, ..], [only]) = (&mut *target, list) {
+        *target = *only;
+        return only.len;
+    }
+    target[..list.len()].copy_from_slice(list);
+    list.iter().fold(0, |sum, sge| sum.saturating_add(sge.len))
+}
+
+#[derive(Clone, Copy, Default, FromZeros)]
+pub(crate) struct SendWqe {
+    pub(crate) wr_id: u64,
+    pub(crate) remote_addr: u64,
+    /// What an atomic compares with or adds, and what it swaps in.
+    pub(crate) operands: [u64; 2],
+    pub(crate) rkey: u32,
+    pub(crate) imm_data: u32,
+    pub(super) len: u32,
+    /// The position in the peer's ring just after this request.
+    pub(super) end: u32,
+    opcode: u8,
+    flags: u8,
+    num_sge: u8,
+}
+
+impl SendWqe {
+    #[inline]
+    pub(super) fn opcode(&self) -> ibv_wr_opcode {
+        ibv_wr_opcode(self.opcode.into())
+    }
+
+    #[inline]
+    pub(super) fn has(&self, flag: ibv_send_flags) -> bool {
+        u32::from(self.flags) & flag != 0
+    }
+
+    /// Whether the peer answers with data.
+    #[inline]
+    pub(crate) fn fetches(&self) -> bool {
+        self.opcode >= IBV_WR_RDMA_READ.0 as u8
+    }
+
+    #[inline]
+    pub(super) fn list<'a>(&self, data: &'a [Sge]) -> &'a [Sge] {
+        &data[..self.num_sge.into()]
+    }
+
+    #[inline]
+    pub(super) fn completion(&self) -> Cqe {
+        let opcode = match self.opcode() {
+            IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => IBV_WC_RDMA_WRITE,
+            IBV_WR_RDMA_READ => IBV_WC_RDMA_READ,
+            IBV_WR_ATOMIC_CMP_AND_SWP => IBV_WC_COMP_SWAP,
+            IBV_WR_ATOMIC_FETCH_AND_ADD => IBV_WC_FETCH_ADD,
+            _ => IBV_WC_SEND,
+        };
+        Cqe { wr_id: self.wr_id, opcode: opcode.0 as u8, byte_len: self.len, ..Cqe::default() }
+    }
+}
+
+/// A request is built by [`begin`](Self::begin), and then given a list or inline bytes.
+pub(crate) struct SendQueue {
+    queue: WorkQueue<SendWqe>,
+    max_inline_data: u32,
+}
+
+impl SendQueue {
+    pub(crate) fn new(cap: &ibv_qp_cap) -> Result<Self> {
+        let ibv_qp_cap { max_send_wr, max_send_sge, max_inline_data, .. } = *cap;
+        Ok(Self {
+            queue: WorkQueue::allocate(max_send_wr, max_send_sge, max_inline_data)?,
+            max_inline_data,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn begin(
+        &mut self,
+        wr_id: u64,
+        opcode: ibv_wr_opcode,
+        flags: ibv_send_flags,
+    ) -> Result<&mut SendWqe> {
+        const KEPT: ibv_send_flags = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
+        known_bits("send_flags", flags, KEPT | IBV_SEND_INLINE)?;
+        CHECK.at_most("opcode", opcode.0, IBV_WR_ATOMIC_FETCH_AND_ADD.0)?;
+        let (opcode, flags) = (opcode.0 as u8, (flags & KEPT) as u8);
+        Ok(self
+            .queue
+            .push(SendWqe { wr_id, opcode, flags, ..SendWqe::default() }, "max_send_wr")?
+            .0)
+    }
+
+    #[inline]
+    fn newest(&mut self) -> Result<(&mut SendWqe, &mut [Sge])> {
+        let index = self.queue.len.checked_sub(1);
+        Ok(self
+            .queue
+            .get(index.ok_or_else(|| Error::invalid("data was set before any operation"))?))
+    }
+
+    #[inline]
+    pub(crate) fn set_list(&mut self, list: &[Sge]) -> Result<()> {
+        self.check_num_sge(list.len())?;
+        let (wqe, data) = self.newest()?;
+        wqe.flags &= !IBV_SEND_INLINE as u8;
+        (wqe.num_sge, wqe.len) = (list.len() as u8, copy_list(data, list));
+        Ok(())
+    }
+
+    /// Makes the request inline, and returns the room for its `len` bytes.
+    #[inline]
+    pub(crate) fn set_inline(&mut self, len: usize) -> Result<&mut [u8]> {
+        let limit = self.max_inline_data;
+        anyverbs_proto::limits::Checker("the queue pair").at_most(
+            "the inline length",
+            len,
+            limit,
+        )?;
+        let (wqe, data) = self.newest()?;
+        if wqe.fetches() {
+            return Err(Error::invalid("a read or an atomic cannot be inline"));
+        }
+        wqe.flags |= IBV_SEND_INLINE as u8;
+        (wqe.num_sge, wqe.len) = (0, len as u32);
+        Ok(&mut data.as_mut_bytes()[..len])
+    }
+
+    /// Moves all the requests of `batch`, which has the same sizes, or none.
+    #[inline]
+    pub(crate) fn append(&mut self, batch: &mut Self) -> Result<()> {
+        if self.len == 0 {
+            std::mem::swap(&mut self.queue, &mut batch.queue);
+            return Ok(());
+        }
+        if batch.len > self.depth - self.len {
+            return Err(self.full("max_send_wr"));
+        }
+        for index in 0..batch.len {
+            let (wqe, data) = batch.get(index);
+            let inline = if wqe.has(IBV_SEND_INLINE) { wqe.len as usize } else { 0 };
+            let used = inline.div_ceil(size_of::<Sge>()) + usize::from(wqe.num_sge);
+            copy_list(self.queue.push(*wqe, "max_send_wr")?.1, &data[..used]);
+        }
+        Ok(())
+    }
+}
+
+impl Deref for SendQueue {
+    type Target = WorkQueue<SendWqe>;
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.queue
+    }
+}
+
+impl DerefMut for SendQueue {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.queue
+    }
+}
+
+#[derive(Clone, Copy, FromZeros)]
+pub(crate) struct RecvWqe {
+    pub(super) wr_id: u64,
+    pub(super) len: u32,
+    pub(super) num_sge: u32,
+}
+
+pub(crate) type RecvQueue = WorkQueue<RecvWqe>;
+
+impl RecvQueue {
+    pub(super) fn new(cap: &ibv_qp_cap) -> Result<Self> {
+        Self::allocate(cap.max_recv_wr, cap.max_recv_sge, 0)
+    }
+
+    #[inline]
+    pub(crate) fn post(&mut self, wr_id: u64, list: &[Sge]) -> Result<()> {
+        self.check_num_sge(list.len())?;
+        let wqe = RecvWqe { wr_id, len: 0, num_sge: list.len() as u32 };
+        let (wqe, data) = self.push(wqe, "max_recv_wr")?;
+        wqe.len = copy_list(data, list);
+        Ok(())
+    }
+}

@@ -1,0 +1,113 @@
+//! Completing sent requests, as the peer's acknowledgements and responses arrive.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyverbs_proto::Cause;
+use anyverbs_sys::*;
+
+use super::Engine;
+use crate::shm::Receipt;
+
+impl Engine<'_> {
+    /// Completes the oldest request, which has succeeded.
+    #[inline]
+    pub(super) fn retire_oldest(&mut self) {
+        let wqe = self.state.send_queue.pop();
+        if let Some(wqe) = wqe.filter(|wqe| wqe.has(IBV_SEND_SIGNALED) || self.qp.signal_all) {
+            self.complete(&self.qp.send_cq, wqe.completion());
+        }
+        self.moved = true;
+    }
+
+    /// Acts on the peer's latest receipt.
+    pub(super) fn read_receipt(&mut self) {
+        let word = self.qp.inbox.receipt();
+        self.qp.hints.receipt.store(word, Relaxed);
+        let (receipt, Some(link)) = (Receipt::from_word(word), &mut self.state.link) else {
+            return;
+        };
+        link.responses.acknowledge_low(receipt.responses);
+        self.moved |= link.requests.acknowledge(receipt.requests);
+        self.retire();
+        if receipt.refusal != 0 && self.state.requester.is_busy() {
+            let cause = Cause::from_code(receipt.refusal.into()).unwrap_or(Cause::BadResponse);
+            self.enter_error(Some(cause), None);
+        }
+    }
+
+    /// Acts on an acknowledgement that came with a request.
+    #[inline]
+    pub(super) fn acknowledge(&mut self, consumed: u32) {
+        if self.state.link.as_mut().is_some_and(|link| link.requests.acknowledge(consumed)) {
+            self.retire();
+        }
+    }
+
+    #[inline]
+    fn retire(&mut self) {
+        while self.state.requester.sent > 0 {
+            let wqe = *self.state.send_queue.get(0).0;
+            if wqe.fetches() {
+                match self.take_response(wqe.len) {
+                    Ok(true) => self.state.requester.fetches -= 1,
+                    Ok(false) => break,
+                    Err(cause) => return self.enter_error(Some(cause), None),
+                }
+            } else if !self
+                .state
+                .link
+                .as_ref()
+                .is_some_and(|link| link.requests.is_consumed(wqe.end))
+            {
+                break;
+            }
+            self.state.requester.sent -= 1;
+            self.retire_oldest();
+        }
+        if self.state.attr.sq_draining != 0 {
+            self.check_drained();
+        }
+    }
+
+    /// Places what has come of the oldest request's response. Returns whether that was all `len`.
+    #[inline(never)]
+    fn take_response(&mut self, len: u32) -> Result<bool, Cause> {
+        let (state, ring) = (&mut *self.state, &self.qp.inbox.responses);
+        let (wqe, data) = state.send_queue.get(0);
+        let Some(link) = &state.link else { return Ok(false) };
+        let (start, mut is_whole) = (state.responder.responses_taken, false);
+        while !is_whole && let Some((slot, _)) = ring.peek(state.responder.responses_taken) {
+            let expected = (len, state.requester.fetched);
+            let record = slot.record().filter(|record| (record.total, record.offset) == expected);
+            let record =
+                record.filter(|record| record.len > 0 || len == 0).ok_or(Cause::BadResponse)?;
+            let source =
+                ring.bulk(record.operands[0] as u32, record.len).ok_or(Cause::BadResponse)?;
+            let placed = state.regions.scatter(wqe.list(data), record.offset, source);
+            placed.map_err(|denial| denial.local())?;
+            is_whole = record.offset + record.len == len;
+            state.requester.fetched = if is_whole { 0 } else { record.offset + record.len };
+            state.responder.responses_taken = state.responder.responses_taken.wrapping_add(1);
+            state.responder.receipt.responses = state.responder.responses_taken as u16;
+            link.inbox.publish_receipt(state.responder.receipt);
+        }
+        if start != state.responder.responses_taken {
+            self.moved = true;
+            // The responder may have stopped for lack of room.
+            if !is_whole || state.requester.fetches > 1 {
+                link.wake();
+            }
+        }
+        Ok(is_whole)
+    }
+
+    /// Ends the draining of the send queue once nothing is in flight.
+    pub(super) fn check_drained(&mut self) {
+        if !self.state.requester.is_busy() {
+            self.state.attr.sq_draining = 0;
+            if self.state.attr.en_sqd_async_notify != 0 {
+                self.raise(IBV_EVENT_SQ_DRAINED);
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! What the service thread's tick does for a queue pair: it stands in for a program that is not
+//! polling, chases a silent peer, and at last gives up on it.
+
+use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyverbs_proto::{Cause, timer};
+use anyverbs_sys::IBV_QPS_RTS;
+
+use super::{Engine, Qp};
+
+/// How long the ticks go on after the last work, so that steady traffic never has to start them.
+const LINGER: Duration = Duration::from_millis(100);
+/// The tick of a queue pair whose requests have been waiting for longer than that.
+const SLOW_TICK: Duration = Duration::from_millis(20);
+/// A live peer is given at least this long, because unlike a card it has to wait for a core.
+const LEAST_SILENCE: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub(super) struct Timer {
+    is_watched: bool,
+    /// Whether, since the last tick, any request has advanced, and whether the program has polled.
+    pub(super) moved: bool,
+    pub(super) polled: bool,
+    /// Whether a message has come since the last post.
+    pub(super) heard: bool,
+    last_moved: Option<Instant>,
+    /// Since when the peer has shown no sign of life, and its receipt at that time.
+    silence: Option<(Instant, u64)>,
+}
+
+impl Qp {
+    pub(crate) const TICK: Duration = Duration::from_millis(2);
+
+    /// Returns how soon the next tick is wanted, if at all.
+    pub(crate) fn tick(&self, now: Instant) -> Option<Duration> {
+        let Some(mut state) = self.state.try_lock() else { return Some(Self::TICK) };
+        Engine::run(self, &mut state, None, |engine| engine.tick(now))
+    }
+}
+
+impl Engine<'_> {
+    /// Whether the send queue holds requests that ought to be advancing.
+    #[inline]
+    pub(super) fn has_requests_due(&self) -> bool {
+        self.state.send_queue.len() > 0
+            && (self.state.attr.qp_state == IBV_QPS_RTS || self.state.requester.is_busy())
+    }
+
+    /// Starts the ticks.
+    #[inline]
+    pub(super) fn watch(&mut self) {
+        if !self.state.timer.is_watched {
+            self.start_ticks();
+        }
+    }
+
+    #[cold]
+    fn start_ticks(&mut self) {
+        if let Some(qp) = self.qp.node.qp(self.qp.qp_num) {
+            self.state.timer.is_watched = true;
+            self.state.timer.moved = true;
+            self.qp.node.service.watch(qp);
+        }
+    }
+
+    fn tick(&mut self, now: Instant) -> Option<Duration> {
+        let polled = mem::take(&mut self.state.timer.polled);
+        if self.has_requests_due() && !(polled && self.state.timer.moved) {
+            self.stand_in();
+            self.chase_peer();
+        }
+        let timer = &mut self.state.timer;
+        if mem::take(&mut timer.moved) | mem::take(&mut self.moved) {
+            (timer.last_moved, timer.silence) = (Some(now), None);
+        }
+        let is_recent = timer.last_moved.is_some_and(|moved| now - moved < LINGER);
+        let pause = if is_recent { Qp::TICK } else { SLOW_TICK };
+        if self.has_requests_due() {
+            return Some(self.time_left(now).map_or(pause, |left| left.min(pause)));
+        }
+        self.state.timer.silence = None;
+        if !is_recent {
+            self.state.timer.is_watched = false;
+            self.read_receipt();
+            self.state.link.as_mut()?.trim();
+        }
+        is_recent.then_some(pause)
+    }
+
+    /// Wakes a peer that has left requests unacknowledged.
+    pub(super) fn chase_peer(&mut self) {
+        if self.state.requester.is_busy() {
+            self.state.requester.obstacle = self.ensure_link().err();
+            match (self.state.requester.obstacle, &self.state.link) {
+                (None, Some(link)) => link.wake(),
+                _ => self.give_up_if_hopeless(),
+            }
+        }
+    }
+
+    /// Fails at once if the peer is dead, since no retry could succeed.
+    #[cold]
+    pub(super) fn give_up_if_hopeless(&mut self) {
+        if self.state.requester.obstacle == Some(Cause::PeerGone) && self.state.attr.timeout != 0 {
+            self.give_up(Cause::PeerGone);
+        }
+    }
+
+    fn give_up(&mut self, cause: Cause) {
+        // The peer's last act may have been to acknowledge, or to refuse.
+        self.read_receipt();
+        if self.has_requests_due() {
+            self.enter_error(Some(cause), None);
+        }
+        self.update_awaiting();
+    }
+
+    /// How much of the retries' time is left. Gives up when there is none.
+    fn time_left(&mut self, now: Instant) -> Option<Duration> {
+        let receipt = self.qp.hints.receipt.load(Relaxed);
+        let silence = &mut self.state.timer.silence;
+        silence.take_if(|(_, then)| *then != receipt);
+        let (since, _) = *silence.get_or_insert((now, receipt));
+        let attr = &self.state.attr;
+        let mut allowance = timer::ack_timeout(attr.timeout)? * (u32::from(attr.retry_cnt) + 1);
+        let cause = self.state.requester.obstacle.unwrap_or(Cause::PeerSilent);
+        if cause == Cause::PeerSilent {
+            allowance = allowance.max(LEAST_SILENCE);
+        }
+        let left = allowance.checked_sub(now - since);
+        if left.is_none() {
+            self.give_up(cause);
+        }
+        left
+    }
+}

@@ -1,0 +1,96 @@
+//! A set of queue pairs that want attention, which is checked with one load.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use zerocopy::FromBytes;
+
+use super::Apart;
+use crate::limits::MAX_QP;
+
+const WORDS: usize = MAX_QP / 64;
+const WORDS_PER_GROUP: usize = WORDS / 64;
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub(crate) struct Doorbell {
+    /// Whether the listener may be asleep, so that ringing is not enough.
+    armed: Apart<AtomicU32>,
+    /// A bit for each group of `words` that may be non-zero.
+    groups: Apart<AtomicU64>,
+    /// A bit for each queue pair.
+    words: [AtomicU64; WORDS],
+}
+
+impl Doorbell {
+    /// Adds a queue pair. The caller has fenced whatever the listener is to find.
+    pub(crate) fn ring(&self, qp_num: u32) {
+        let index = qp_num as usize % MAX_QP;
+        let word = index / 64;
+        for (bits, bit) in
+            [(&self.words[word], index % 64), (&*self.groups, word / WORDS_PER_GROUP)]
+        {
+            if bits.load(SeqCst) & (1 << bit) == 0 {
+                bits.fetch_or(1 << bit, SeqCst);
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_rung(&self) -> bool {
+        self.groups.load(SeqCst) != 0
+    }
+
+    /// Empties the set, giving each queue pair's index in its process.
+    pub(crate) fn answer(&self, mut each: impl FnMut(usize)) {
+        for group in ones(self.groups.swap(0, SeqCst)) {
+            for word in (group * WORDS_PER_GROUP..).take(WORDS_PER_GROUP) {
+                if self.words[word].load(SeqCst) != 0 {
+                    ones(self.words[word].swap(0, SeqCst)).for_each(|bit| each(word * 64 + bit));
+                }
+            }
+        }
+    }
+
+    pub(crate) fn arm(&self) {
+        self.armed.store(1, SeqCst);
+    }
+
+    /// Returns whether the bell was armed, which makes the caller the one to wake the listener.
+    pub(crate) fn disarm(&self) -> bool {
+        self.armed.load(SeqCst) != 0 && self.armed.swap(0, SeqCst) != 0
+    }
+
+    #[inline]
+    pub(crate) fn is_armed(&self) -> bool {
+        self.armed.load(SeqCst) != 0
+    }
+}
+
+fn ones(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize);
+        bits &= bits.wrapping_sub(1);
+        lowest
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    #[test]
+    fn each_ringer_is_answered_once() {
+        let bell = Doorbell::new_zeroed();
+        let ringers = [0, 63, 64, 255, 256, MAX_QP - 1];
+        for index in ringers.iter().chain(&ringers) {
+            bell.ring((5 * MAX_QP + index) as u32);
+        }
+        let mut answered = Vec::new();
+        bell.answer(|index| answered.push(index));
+        assert_eq!(answered, ringers);
+        assert!(!bell.is_rung());
+    }
+}

@@ -1,0 +1,124 @@
+//! Everything that a queue pair reads from its peer.
+//!
+//! An inbox lies in its reader's arena, so messages and acknowledgements outlive their writer. It
+//! serves one connection: a queue pair that is reset, or whose peer was, takes a fresh one.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use zerocopy::FromBytes;
+
+use super::Apart;
+use super::ring::Ring;
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub(crate) struct Inbox {
+    pub(crate) terms: Apart<Terms>,
+    pub(crate) claim: Apart<Claim>,
+    /// The PSN that the peer's next request takes. The peer counts it up.
+    pub(crate) psn: Apart<AtomicU32>,
+    receipt: Apart<AtomicU64>,
+    pub(crate) requests: Ring,
+    /// Apart from the requests, so that one which waits for a receive does not hold them up.
+    pub(crate) responses: Ring,
+}
+
+/// What the owner tells its peer.
+#[derive(FromBytes)]
+#[repr(C)]
+pub(crate) struct Terms {
+    pub(crate) open: AtomicU32,
+    pub(crate) peer_qp_num: AtomicU32,
+    pub(crate) pd: AtomicU32,
+    /// The remote operations that the peer may carry out by itself, as access flags.
+    pub(crate) direct_access: AtomicU32,
+    /// Whether the owner will fetch a message from the peer's library memory.
+    pub(crate) pulls: AtomicU32,
+    pub(crate) send_cq: AtomicU32,
+    pub(crate) recv_cq: AtomicU32,
+    attention: AtomicU32,
+}
+
+/// What the peer tells the owner.
+#[derive(FromBytes)]
+#[repr(C)]
+pub(crate) struct Claim {
+    /// The arena offset of the peer's own inbox, or zero while there is no peer.
+    pub(crate) claimant: AtomicU64,
+    pub(crate) rnr_retry: AtomicU32,
+}
+
+/// What a writer must do to have its message noticed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Attention {
+    /// Nothing: a completion queue looks at the inbox whenever it is polled.
+    Polled,
+    /// Ring the completion queue's doorbell.
+    Parked,
+    /// That, and wake the service thread, since the owner has not been polling.
+    Asleep,
+}
+
+/// How far a queue pair has got with what its peer wrote. It fits one word.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Receipt {
+    /// Request slots that are done with. This is the acknowledgement.
+    pub(crate) requests: u32,
+    /// The low bits of the number of response slots that are done with.
+    pub(crate) responses: u16,
+    /// The code of the cause for which the next request is refused, or zero.
+    pub(crate) refusal: u8,
+    /// Changes when there are new responses, and as a sign of life.
+    pub(crate) pulse: u8,
+}
+
+impl Receipt {
+    #[inline]
+    pub(crate) fn to_word(self) -> u64 {
+        u64::from(self.requests)
+            | u64::from(self.responses) << 32
+            | u64::from(self.refusal) << 48
+            | u64::from(self.pulse) << 56
+    }
+
+    #[inline]
+    pub(crate) fn from_word(word: u64) -> Self {
+        Self {
+            requests: word as u32,
+            responses: (word >> 32) as u16,
+            refusal: (word >> 48) as u8,
+            pulse: (word >> 56) as u8,
+        }
+    }
+}
+
+impl Inbox {
+    #[inline]
+    pub(crate) fn is_open(&self) -> bool {
+        self.terms.open.load(Acquire) != 0
+    }
+
+    #[inline]
+    pub(crate) fn attention(&self) -> Attention {
+        match self.terms.attention.load(Relaxed) {
+            0 => Attention::Polled,
+            1 => Attention::Parked,
+            _ => Attention::Asleep,
+        }
+    }
+
+    pub(crate) fn set_attention(&self, attention: Attention) {
+        self.terms.attention.store(attention as u32, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn receipt(&self) -> u64 {
+        self.receipt.load(Acquire)
+    }
+
+    #[inline]
+    pub(crate) fn publish_receipt(&self, receipt: Receipt) {
+        self.receipt.store(receipt.to_word(), Release);
+    }
+}

@@ -1,0 +1,40 @@
+//! The structures that processes share, and the file that holds them.
+//!
+//! All are made of atomics and hold no lock and no pointer. A peer may write anything to them, so
+//! each value is read once and checked before it is used.
+
+mod arena;
+mod directory;
+mod doorbell;
+mod inbox;
+mod lane;
+mod record;
+mod ring;
+
+use std::ops::Deref;
+
+pub(crate) use arena::{Arena, ArenaFile, Extent};
+pub(crate) use directory::{Directory, Home, Listing};
+pub(crate) use doorbell::Doorbell;
+pub(crate) use inbox::{Attention, Inbox, Receipt};
+pub(crate) use lane::{Lane, Lanes, Target, Turn};
+pub(crate) use record::{Carrier, Header, Record};
+pub(crate) use ring::{FRAGMENT, Producer, SHORT, Slot};
+use zerocopy::FromBytes;
+
+/// Changes whenever any shared structure does. Processes of different versions do not connect.
+pub(crate) const LAYOUT_VERSION: u32 = 1;
+
+/// Keeps a value on a pair of cache lines of its own, since processors fetch lines in pairs.
+#[derive(FromBytes)]
+#[repr(C, align(128))]
+pub(crate) struct Apart<T>(T);
+
+impl<T> Deref for Apart<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}

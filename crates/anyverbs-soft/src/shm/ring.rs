@@ -1,0 +1,212 @@
+//! A single-producer ring of one-line slots, with a bulk area for what does not fit a slot.
+//!
+//! A slot's stamp says that it is ready, so a short message moves just one cache line. The ring
+//! holds no index: the consumer's progress comes back in a [`Receipt`](super::Receipt).
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use zerocopy::FromBytes;
+
+use crate::os::Span;
+
+const SLOTS: u32 = 256;
+const BULK: u32 = 256 << 10;
+
+/// The payload that fits in a slot.
+pub(crate) const SHORT: u32 = 48;
+/// The most that one slot takes of the bulk area. Both sides copy at once, a fragment apart.
+pub(crate) const FRAGMENT: u32 = 32 << 10;
+
+#[derive(FromBytes)]
+#[repr(C, align(4096))]
+pub(crate) struct Ring {
+    slots: [Slot; SLOTS as usize],
+    bulk: [AtomicU64; BULK as usize / 8],
+}
+
+#[derive(FromBytes)]
+#[repr(C, align(64))]
+pub(crate) struct Slot {
+    /// The stamp, and above it an acknowledgement for the opposite direction.
+    seal: AtomicU64,
+    pub(super) header: AtomicU64,
+    pub(super) body: [AtomicU64; SHORT as usize / 8],
+}
+
+/// Differs from the previous lap's, and from a fresh slot's zero.
+#[inline]
+fn stamp(position: u32) -> u32 {
+    position | 1 << 31
+}
+
+impl Ring {
+    #[inline]
+    fn slot(&self, position: u32) -> &Slot {
+        &self.slots[(position % SLOTS) as usize]
+    }
+
+    /// The slot at `position` and the acknowledgement that it carries, once it is published.
+    #[inline]
+    pub(crate) fn peek(&self, position: u32) -> Option<(&Slot, u32)> {
+        let slot = self.slot(position);
+        let seal = slot.seal.load(Acquire);
+        (seal as u32 == stamp(position)).then_some((slot, (seal >> 32) as u32))
+    }
+
+    pub(crate) fn bulk(&self, at: u32, len: u32) -> Option<Span<'_>> {
+        Span::of_words(&self.bulk).get(at as usize, len as usize)
+    }
+}
+
+impl Slot {
+    #[inline]
+    pub(crate) fn payload(&self) -> Span<'_> {
+        Span::of_words(&self.body)
+    }
+}
+
+/// The producer's private view of a ring. All positions count up and wrap.
+pub(crate) struct Producer {
+    produced: u32,
+    consumed: u32,
+    bulk_produced: u32,
+    /// Where the bulk area stood before each slot was filled.
+    bulk_before: [u32; SLOTS as usize],
+}
+
+impl Producer {
+    pub(crate) fn new() -> Self {
+        Self { produced: 0, consumed: 0, bulk_produced: 0, bulk_before: [0; _] }
+    }
+
+    #[inline]
+    pub(crate) fn produced(&self) -> u32 {
+        self.produced
+    }
+
+    #[inline]
+    fn in_flight(&self) -> u32 {
+        self.produced.wrapping_sub(self.consumed)
+    }
+
+    /// Whether the consumer is done with every slot before `position`.
+    #[inline]
+    pub(crate) fn is_consumed(&self, position: u32) -> bool {
+        self.produced.wrapping_sub(position) >= self.in_flight()
+    }
+
+    /// Notes the consumer's progress. Returns false, and ignores it, if it is stale or impossible.
+    #[inline]
+    pub(crate) fn acknowledge(&mut self, consumed: u32) -> bool {
+        let advances = self.produced.wrapping_sub(consumed) < self.in_flight();
+        if advances {
+            self.consumed = consumed;
+        }
+        advances
+    }
+
+    /// The same, from the low bits of the consumer's position.
+    pub(crate) fn acknowledge_low(&mut self, consumed: u16) {
+        let step = consumed.wrapping_sub(self.consumed as u16);
+        self.acknowledge(self.consumed.wrapping_add(step.into()));
+    }
+
+    /// The slot to fill next, unless the ring is full.
+    #[inline]
+    pub(crate) fn vacant<'r>(&self, ring: &'r Ring) -> Option<&'r Slot> {
+        (self.in_flight() < SLOTS).then(|| ring.slot(self.produced))
+    }
+
+    /// Where `len` bytes, at most a fragment, can go in the bulk area, unless it is full.
+    pub(crate) fn vacant_bulk(&self, len: u32) -> Option<u32> {
+        let oldest = match self.in_flight() {
+            0 => self.bulk_produced,
+            _ => self.bulk_before[(self.consumed % SLOTS) as usize],
+        };
+        let end = self.bulk_end(len);
+        (end.wrapping_sub(oldest) <= BULK)
+            .then(|| end.wrapping_sub(len.next_multiple_of(64)) % BULK)
+    }
+
+    /// A fragment takes whole cache lines, and skips the area's end rather than wrap around it.
+    fn bulk_end(&self, len: u32) -> u32 {
+        let (len, before_end) = (len.next_multiple_of(64), BULK - self.bulk_produced % BULK);
+        self.bulk_produced.wrapping_add(if len > before_end { before_end + len } else { len })
+    }
+
+    /// Hands the vacant slot, and the `bulk` bytes that go with it, to the consumer.
+    #[inline]
+    pub(crate) fn publish(&mut self, ring: &Ring, bulk: u32, acknowledgement: u32) {
+        let seal = u64::from(stamp(self.produced)) | u64::from(acknowledgement) << 32;
+        ring.slot(self.produced).seal.store(seal, Release);
+        self.bulk_before[(self.produced % SLOTS) as usize] = self.bulk_produced;
+        if bulk > 0 {
+            self.bulk_produced = self.bulk_end(bulk);
+        }
+        self.produced = self.produced.wrapping_add(1);
+    }
+
+    /// Starts the bulk area afresh if the ring is empty. Returns whether it had been used.
+    pub(crate) fn rewind_bulk(&mut self) -> bool {
+        self.in_flight() == 0 && std::mem::take(&mut self.bulk_produced) != 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), cases: 64, ..Default::default() })]
+
+        #[test]
+        fn fragments_in_flight_never_overlap(
+            steps in prop::collection::vec(prop::option::weighted(0.6, 1..=FRAGMENT), 0..600),
+        ) {
+            let ring = Ring::new_box_zeroed().unwrap();
+            let start = u32::MAX - 100;
+            let mut producer = Producer {
+                produced: start,
+                consumed: start,
+                bulk_produced: 0_u32.wrapping_sub(BULK),
+                ..Producer::new()
+            };
+            let (mut cursor, mut in_flight) = (start, VecDeque::<(u32, u32)>::new());
+            for step in steps {
+                match step.map(|len| (producer.vacant_bulk(len), len)) {
+                    Some((Some(at), len)) => {
+                        prop_assert!(ring.bulk(at, len).is_some());
+                        prop_assert!(in_flight.iter().all(|&(a, b)| at + len <= a || b <= at));
+                        producer.publish(&ring, len, 0);
+                        in_flight.push_back((at, at + len));
+                    }
+                    Some((None, _)) => prop_assert!(in_flight.len() > 4, "full too early"),
+                    None => {
+                        prop_assert_eq!(ring.peek(cursor).is_some(), !in_flight.is_empty());
+                        if in_flight.pop_front().is_some() {
+                            cursor = cursor.wrapping_add(1);
+                            prop_assert!(producer.acknowledge(cursor));
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn acknowledgement_of_what_was_never_sent_is_ignored() {
+        let (ring, mut producer) = (Ring::new_box_zeroed().unwrap(), Producer::new());
+        producer.publish(&ring, 0, 0);
+        for forged in [0, 2, u32::MAX] {
+            assert!(!producer.acknowledge(forged));
+        }
+        assert!(!producer.is_consumed(1));
+    }
+}

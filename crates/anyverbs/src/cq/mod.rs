@@ -1,0 +1,197 @@
+//! Completion queues: where requests come back.
+
+mod builder;
+mod channel;
+mod completion;
+mod registry;
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use builder::CqBuilder;
+pub use channel::{CompletionChannel, CqId};
+pub use completion::{Completion, Operation, Status, Transfer};
+use registry::Queues;
+pub(crate) use registry::Registry;
+
+use crate::raw::{self, Wc};
+use crate::{Api, Device, Error, Result, sys};
+
+/// How long a wait polls before it sleeps. Waking takes about as long.
+const SPIN: Duration = Duration::from_micros(20);
+
+/// Where the requests of one or more queue pairs come back, with their buffers.
+///
+/// Every request completes exactly once, in the order of its work queue, whether or not the device
+/// was asked to signal it. Give the queue room for all that its queue pairs can have in flight: one
+/// that overruns is unusable.
+///
+/// Its descriptor is its channel's, which is readable after a completion that it was
+/// [armed](Self::arm) for.
+#[doc(alias("ibv_cq", "ibv_cq_ex"))]
+pub struct CompletionQueue {
+    pub(crate) raw: Arc<raw::Cq>,
+    pub(crate) registry: Arc<Registry>,
+    device: Device,
+    id: CqId,
+    owns_channel: bool,
+    queues: Queues,
+    /// What the device has reported, of which the first `taken` have been handed out.
+    fetched: Vec<Wc>,
+    taken: usize,
+}
+
+impl CompletionQueue {
+    /// Takes the next completion, if there is one. This never blocks.
+    #[inline(always)]
+    #[doc(alias("ibv_poll_cq", "ibv_start_poll"))]
+    pub fn poll(&mut self) -> Result<Option<Completion>> {
+        loop {
+            let Some(wc) = self.fetched.get(self.taken) else {
+                if self.refill()? { continue } else { return Ok(None) }
+            };
+            match self.queues.complete_through(wc, &self.device) {
+                Some((completion, is_own)) => {
+                    self.taken += usize::from(is_own);
+                    return Ok(Some(completion));
+                }
+                // Its queue pair is gone, or the driver invented it.
+                None => self.taken += 1,
+            }
+        }
+    }
+
+    #[inline]
+    fn refill(&mut self) -> Result<bool> {
+        self.fetched.clear();
+        self.taken = 0;
+        self.fetch()?;
+        Ok(!self.fetched.is_empty())
+    }
+
+    #[inline]
+    fn fetch(&mut self) -> Result<()> {
+        let fetched = self.raw.fetch(&mut self.fetched);
+        // Afterwards, so that every queue pair that has completed anything is known.
+        self.queues.update(&self.registry);
+        fetched
+    }
+
+    /// Waits for the next completion. After a brief spin it sleeps, and uses no CPU.
+    ///
+    /// Fails at once on a queue with a [shared channel](CqBuilder::channel).
+    #[doc(alias = "ibv_get_cq_event")]
+    pub fn wait(&mut self) -> Result<Completion> {
+        loop {
+            if let Some(completion) = self.wait_timeout(Duration::MAX)? {
+                return Ok(completion);
+            }
+        }
+    }
+
+    /// Like [`wait`](Self::wait), but gives `None` once `timeout` has passed.
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<Completion>> {
+        if !self.owns_channel {
+            let reason = "it shares a channel with other queues; wait on the channel instead";
+            return Err(Error::invalid("wait on the completion queue", reason));
+        }
+        let (mut start, mut is_armed) = (None, false);
+        loop {
+            if let Some(completion) = self.poll()? {
+                return Ok(Some(completion));
+            }
+            let waited = start.get_or_insert_with(Instant::now).elapsed();
+            let Some(left) = timeout.checked_sub(waited) else { return Ok(None) };
+            if is_armed {
+                self.raw.channel.next_event(left)?;
+                is_armed = false;
+            } else if waited > SPIN {
+                // A completion from before this raises no event, so another poll comes first.
+                self.arm()?;
+                is_armed = true;
+            }
+        }
+    }
+
+    /// Asks for one event on the channel at the next completion.
+    ///
+    /// Completions that came earlier raise none: arm, poll until empty, and only then sleep.
+    #[doc(alias = "ibv_req_notify_cq")]
+    pub fn arm(&mut self) -> Result<()> {
+        self.raw.arm(false)
+    }
+
+    /// Like [`arm`](Self::arm), but only for a failure or a
+    /// [solicited](crate::SendRequest::solicited) message.
+    pub fn arm_solicited(&mut self) -> Result<()> {
+        self.raw.arm(true)
+    }
+
+    /// The channel that this queue's events go to.
+    pub fn channel(&self) -> CompletionChannel {
+        CompletionChannel(Arc::clone(&self.raw.channel))
+    }
+
+    /// What names this queue in events.
+    pub fn id(&self) -> CqId {
+        self.id
+    }
+
+    /// How many completions can wait to be polled.
+    pub fn capacity(&self) -> u32 {
+        self.raw.capacity()
+    }
+
+    /// Which verbs poll this queue.
+    pub fn api(&self) -> Api {
+        if self.raw.is_extended() { Api::Extended } else { Api::Classic }
+    }
+
+    /// The C object, which is valid while this handle or one of its queue pairs lives. With
+    /// [`Api::Extended`] it is an `ibv_cq_ex` too.
+    pub fn as_raw(&self) -> *mut sys::ibv_cq {
+        self.raw.handle.get()
+    }
+
+    /// Takes out the completions of one work queue, until it is empty or the device has had `patience`.
+    pub(crate) fn collect(&mut self, ring: usize, patience: Duration, into: &mut Vec<Completion>) {
+        let start = Instant::now();
+        self.queues.update(&self.registry);
+        loop {
+            for wc in self.fetched.extract_if(self.taken.., |wc| wc.wr_id.ring() == ring) {
+                while let Some((completion, _)) = self.queues.complete_through(&wc, &self.device) {
+                    into.push(completion);
+                }
+            }
+            let before = self.fetched.len();
+            if self.queues.is_empty(ring) || start.elapsed() > patience || self.fetch().is_err() {
+                return;
+            }
+            if self.fetched.len() == before {
+                std::thread::sleep(SPIN);
+            }
+        }
+    }
+
+    /// Flushes what is left of a work queue that has been reset, whose completions will never come.
+    pub(crate) fn flush(&mut self, ring: usize, into: &mut Vec<Completion>) {
+        into.extend(std::iter::from_fn(|| self.queues.flush_oldest(ring, &self.device)));
+    }
+}
+
+impl AsFd for CompletionQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.raw.channel.fd()
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueue")
+            .field("id", &self.id)
+            .field("capacity", &self.capacity())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,170 @@
+//! Finding, opening and querying devices.
+
+mod choice;
+mod event;
+mod limits;
+mod port;
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyverbs_proto::limits::Checker;
+pub use choice::{Api, DeviceList, DeviceOptions};
+pub use event::{Event, EventKind};
+pub use limits::Limits;
+pub use port::{Gid, GidEntry, GidKind, LinkLayer, Mtu, Port, PortState};
+
+use crate::{CompletionChannel, CompletionQueue, CqBuilder, ProtectionDomain, Result, raw, sys};
+
+/// An open device, with the port and the GID that its queue pairs use.
+///
+/// Its `Display` says which were chosen and why, and its descriptor is readable when there is an
+/// [`Event`].
+#[derive(Clone)]
+#[doc(alias = "ibv_context")]
+pub struct Device(pub(crate) Arc<Opened>);
+
+pub(crate) struct Opened {
+    pub(crate) context: Arc<raw::Context>,
+    name: String,
+    /// Why this device was opened, if it was not asked for by name.
+    why: Option<String>,
+    pub(crate) api: Api,
+    pub(crate) attr: sys::ibv_device_attr_ex,
+    limits: Limits,
+    port: Port,
+    gid: GidEntry,
+}
+
+impl Device {
+    /// Lists the cards that rdma-core finds, and `soft0`.
+    #[doc(alias = "ibv_get_device_list")]
+    pub fn list() -> DeviceList {
+        DeviceList::find()
+    }
+
+    /// Opens the device that `ANYVERBS_DEVICE` names, else the first card with an active port,
+    /// else `soft0`.
+    pub fn open_best() -> Result<Self> {
+        DeviceOptions::new().open()
+    }
+
+    /// Opens the device of this name.
+    #[doc(alias = "ibv_open_device")]
+    pub fn open(name: &str) -> Result<Self> {
+        DeviceOptions::new().name(name).open()
+    }
+
+    /// The name, such as `mlx5_0` or `soft0`.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Whether this is `soft0`.
+    pub fn is_soft(&self) -> bool {
+        self.name() == anyverbs_soft::DEVICE_NAME
+    }
+
+    /// The device's globally unique identifier.
+    pub fn guid(&self) -> u64 {
+        u64::from_be(self.0.attr.orig_attr.node_guid)
+    }
+
+    /// What the device allows.
+    #[doc(alias = "ibv_query_device")]
+    pub fn limits(&self) -> &Limits {
+        &self.0.limits
+    }
+
+    /// The port that queue pairs use, as it was when the device was opened.
+    pub fn port(&self) -> &Port {
+        &self.0.port
+    }
+
+    /// The GID that queue pairs use.
+    pub fn gid(&self) -> &GidEntry {
+        &self.0.gid
+    }
+
+    /// Every port, as it is now.
+    #[doc(alias("ibv_query_port", "ibv_query_gid"))]
+    pub fn query_ports(&self) -> Result<Vec<Port>> {
+        Port::query_all(&self.0.context, &self.0.attr)
+    }
+
+    /// Reads the clock that [timestamps](crate::Transfer::timestamp) come from.
+    #[doc(alias = "ibv_query_rt_values_ex")]
+    pub fn now(&self) -> Result<Duration> {
+        Ok(self.duration_of(self.0.context.ticks()?))
+    }
+
+    pub(crate) fn duration_of(&self, ticks: u64) -> Duration {
+        let kilohertz = u128::from(self.0.attr.hca_core_clock.max(1));
+        Duration::from_nanos((u128::from(ticks) * 1_000_000 / kilohertz) as u64)
+    }
+
+    /// Allocates a protection domain.
+    #[doc(alias = "ibv_alloc_pd")]
+    pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
+        Ok(ProtectionDomain { device: self.clone(), raw: Arc::new(raw::Pd::new(&self.0.context)?) })
+    }
+
+    /// Creates a completion queue with room for `capacity` completions that have not been polled.
+    #[doc(alias = "ibv_create_cq")]
+    pub fn create_cq(&self, capacity: u32) -> Result<CompletionQueue> {
+        self.cq_builder(capacity).build()
+    }
+
+    /// Describes a completion queue of this capacity.
+    pub fn cq_builder(&self, capacity: u32) -> CqBuilder<'_> {
+        CqBuilder::new(self, capacity)
+    }
+
+    /// Creates a channel for several completion queues to share.
+    #[doc(alias = "ibv_create_comp_channel")]
+    pub fn create_channel(&self) -> Result<CompletionChannel> {
+        Ok(CompletionChannel(Arc::new(raw::Channel::new(&self.0.context)?)))
+    }
+
+    /// Waits up to `timeout` for an asynchronous event, and acknowledges it.
+    #[doc(alias("ibv_get_async_event", "ibv_ack_async_event"))]
+    pub fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
+        self.0.context.next_event(timeout)
+    }
+
+    /// The C object, which is valid while this handle or a child lives.
+    pub fn as_raw(&self) -> *mut sys::ibv_context {
+        self.0.context.handle.get()
+    }
+
+    /// The C functions that go with this device's raw handles.
+    pub fn verbs(&self) -> &'static sys::Verbs {
+        self.0.context.provider.verbs
+    }
+
+    pub(crate) fn checker(&self) -> Checker<'_> {
+        Checker(self.name())
+    }
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.context.event_fd()
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Opened { name, port, gid, why, .. } = &*self.0;
+        write!(f, "{name} port {}, GID {} ({})", port.number, gid.index, gid.gid)?;
+        why.iter().try_for_each(|why| write!(f, ", because {why}"))
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}

@@ -1,0 +1,284 @@
+//! Memory that a peer can reach by one-sided operations.
+//!
+//! Exposing a buffer registers its bytes a second time, with remote access. Revoking deregisters
+//! that, after which the device lets nothing more land.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ops::{Deref, RangeBounds};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::{fmt, hint, mem};
+
+use super::held::Loan;
+use super::{Buffer, RemoteMemory, SharedBuffer, index};
+use crate::raw::Mr;
+use crate::sys::*;
+use crate::{Error, ErrorKind, Refused, Result};
+
+bitflags::bitflags! {
+    /// The one-sided operations that a peer may use.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    #[doc(alias = "ibv_access_flags")]
+    pub struct Access: u32 {
+        /// WRITE, with or without an immediate.
+        const WRITE = IBV_ACCESS_REMOTE_WRITE;
+        /// READ.
+        const READ = IBV_ACCESS_REMOTE_READ;
+        /// Compare-and-swap and fetch-and-add.
+        const ATOMIC = IBV_ACCESS_REMOTE_ATOMIC;
+    }
+}
+
+impl Access {
+    /// Drops any bits that were forced in, some of which would change what a region means.
+    pub(crate) fn to_raw(self) -> ibv_access_flags {
+        self.intersection(Self::all()).bits()
+    }
+}
+
+/// A remote key, which keeps its bytes allocated for as long as it works.
+struct Exposure {
+    mr: Mr,
+    loan: Option<Loan>,
+}
+
+impl Exposure {
+    /// # Safety
+    /// If `access` lets the peer write, no reference to the bytes is made until `revoke` succeeds.
+    unsafe fn new(loan: Loan, access: ibv_access_flags) -> Result<Self, Refused<Loan>> {
+        let piece = loan.piece();
+        let registered = match piece.len {
+            0 => Err(Error::invalid("expose a buffer", "its length is 0, but must be at least 1")),
+            // SAFETY: the loan keeps the bytes until they are deregistered, or is leaked.
+            _ => unsafe { piece.mr.register_part(piece.bytes(), access) },
+        };
+        match registered {
+            Ok(mr) => Ok(Self { mr, loan: Some(loan) }),
+            Err(error) => Err(Refused::new(error, loan)),
+        }
+    }
+
+    #[inline]
+    fn loan(&self) -> &Loan {
+        self.loan.as_ref().expect("only revocation takes the loan")
+    }
+
+    fn remote(&self) -> RemoteMemory {
+        let piece = self.loan().piece();
+        RemoteMemory::new(piece.start.addr().get() as u64, piece.len as u64, self.mr.rkey)
+    }
+
+    fn revoke(&mut self) -> Result<Loan> {
+        self.mr.deregister()?;
+        Ok(self.loan.take().expect("revocation succeeds once"))
+    }
+}
+
+impl Drop for Exposure {
+    fn drop(&mut self) {
+        if self.mr.deregister().is_err() {
+            mem::forget(self.loan.take());
+        }
+    }
+}
+
+impl fmt::Debug for Exposure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.remote().fmt(f)
+    }
+}
+
+/// Memory that a peer may change at any time, and that therefore gives no slices.
+///
+/// A message from the peer does not prove that it has stopped writing. To use the bytes in place,
+/// [`revoke`](Self::revoke) the access.
+///
+/// ```
+/// # let pd = anyverbs::Device::open_best()?.alloc_pd()?;
+/// let mailbox = pd.alloc(4096)?.expose(anyverbs::Access::WRITE)?;
+/// let for_the_peer = mailbox.remote().to_bytes();
+/// // ... the peer writes, and says that it is done ...
+/// let buffer = mailbox.revoke()?;
+/// assert_eq!(buffer.len(), 4096);
+/// # Ok::<(), anyverbs::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct ExposedBuffer(Exposure);
+
+/// A part of an [`ExposedBuffer`], for a local request to send from or receive into.
+#[derive(Clone, Debug)]
+pub struct ExposedRange(pub(crate) Loan);
+
+impl Buffer {
+    /// Lets peers in this protection domain reach the buffer's length in bytes.
+    pub fn expose(self, access: Access) -> Result<ExposedBuffer, Refused<Self>> {
+        // SAFETY: neither an exposed buffer nor its ranges make references to the bytes.
+        let exposure =
+            unsafe { Exposure::new(self.share().0, access.to_raw() | IBV_ACCESS_LOCAL_WRITE) };
+        exposure.map(ExposedBuffer).map_err(|refused| {
+            let (error, loan) = refused.into_parts();
+            Refused::new(error, sole(loan))
+        })
+    }
+}
+
+fn sole(loan: Loan) -> Buffer {
+    Arc::into_inner(loan.buffer).expect("no range of the buffer exists")
+}
+
+impl ExposedBuffer {
+    /// What a peer needs in order to reach these bytes.
+    pub fn remote(&self) -> RemoteMemory {
+        self.0.remote()
+    }
+
+    /// The number of bytes, which is never zero.
+    #[inline]
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        self.0.loan().range.len()
+    }
+
+    #[inline]
+    #[track_caller]
+    fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        let range = index(offset..offset.saturating_add(len), self.len());
+        self.0.loan().piece().part(&range).start.as_ptr()
+    }
+
+    /// Copies bytes out. If the peer is writing them, each is its old value or its new one.
+    ///
+    /// # Panics
+    /// If they do not lie within the buffer.
+    #[inline]
+    #[track_caller]
+    pub fn read_at(&self, offset: usize, target: &mut [u8]) {
+        // SAFETY: both ranges are valid, and `target` is not in this buffer, which gives no slices.
+        unsafe { opaque_copy(self.at(offset, target.len()), target.as_mut_ptr(), target.len()) };
+        fence(Ordering::Acquire);
+    }
+
+    /// Copies bytes in.
+    ///
+    /// # Panics
+    /// If they do not lie within the buffer.
+    #[inline]
+    #[track_caller]
+    pub fn write_at(&self, offset: usize, source: &[u8]) {
+        fence(Ordering::Release);
+        // SAFETY: as for `read_at`.
+        unsafe { opaque_copy(source.as_ptr(), self.at(offset, source.len()), source.len()) };
+    }
+
+    /// The word at `offset`, to poll for a WRITE's end or to count with the peer's atomics.
+    ///
+    /// On most cards a local read-modify-write is not atomic with a remote one. On `soft0` it is.
+    ///
+    /// # Panics
+    /// If the word does not lie within the buffer, or its address is not a multiple of 8.
+    #[inline]
+    #[track_caller]
+    pub fn atomic_u64(&self, offset: usize) -> &AtomicU64 {
+        let word = self.at(offset, 8).cast::<u64>();
+        assert!(word.is_aligned(), "the word at offset {offset} is not aligned to 8 bytes");
+        // SAFETY: the word is aligned and lives as long as `self`, and no reference to it exists.
+        unsafe { AtomicU64::from_ptr(word) }
+    }
+
+    /// The bytes in place, for a program that trusts its peer.
+    ///
+    /// # Safety
+    /// Nothing writes them while the slice lives: not the peer, a request or this program.
+    #[track_caller]
+    pub unsafe fn view(&self, range: impl RangeBounds<usize>) -> &[u8] {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.loan().piece().part(&index(range, self.len())).bytes().as_ref() }
+    }
+
+    /// A part for a local request to use.
+    ///
+    /// # Panics
+    /// If `range` does not lie within the buffer.
+    #[inline]
+    #[track_caller]
+    pub fn range(&self, range: impl RangeBounds<usize>) -> ExposedRange {
+        ExposedRange(Loan {
+            buffer: Arc::clone(&self.0.loan().buffer),
+            range: index(range, self.len()),
+        })
+    }
+
+    /// Ends the peers' access, and returns the buffer once no byte can land any more.
+    ///
+    /// Fails while an [`ExposedRange`] exists, or if the device refuses.
+    #[doc(alias = "ibv_dereg_mr")]
+    pub fn revoke(mut self) -> Result<Buffer, Refused<Self>> {
+        let revoked = match Arc::strong_count(&self.0.loan().buffer) - 1 {
+            0 => self.0.revoke(),
+            ranges => {
+                let reason = format!("{ranges} ranges of it are in use; poll their requests first");
+                Err(Error::new(ErrorKind::Busy, "revoke access to a buffer", reason))
+            }
+        };
+        revoked.map(sole).map_err(|error| Refused::new(error, self))
+    }
+
+    /// The C object that allows the remote access, which is valid until revocation.
+    pub fn as_raw(&self) -> *mut ibv_mr {
+        self.0.mr.as_ptr()
+    }
+}
+
+/// The C library's copy, hidden from the optimizer, which may assume nothing about these bytes.
+///
+/// # Safety
+/// Both ranges are valid for `len` bytes.
+#[inline]
+unsafe fn opaque_copy(from: *const u8, to: *mut u8, len: usize) {
+    type Copy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    static MEMMOVE: Copy = libc::memmove;
+    // SAFETY: the caller's promise. The volatile read keeps the callee unknown.
+    hint::black_box(unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) });
+}
+
+/// Memory that a peer may read. Nobody can change it, so it dereferences to its [`SharedBuffer`].
+#[derive(Debug)]
+pub struct ReadableBuffer {
+    exposure: Exposure,
+    bytes: SharedBuffer,
+}
+
+impl SharedBuffer {
+    /// Lets peers in this protection domain read these bytes.
+    pub fn expose_for_reading(&self) -> Result<ReadableBuffer> {
+        // SAFETY: the peer cannot write.
+        let exposure = unsafe { Exposure::new(self.0.clone(), IBV_ACCESS_REMOTE_READ)? };
+        Ok(ReadableBuffer { exposure, bytes: self.clone() })
+    }
+}
+
+impl ReadableBuffer {
+    /// What a peer needs in order to read these bytes.
+    pub fn remote(&self) -> RemoteMemory {
+        self.exposure.remote()
+    }
+
+    /// Ends the peers' access. Fails if the device refuses.
+    pub fn revoke(mut self) -> Result<SharedBuffer, Refused<Self>> {
+        self.exposure.revoke().map(SharedBuffer).map_err(|error| Refused::new(error, self))
+    }
+
+    /// The C object that allows the remote access, which is valid until revocation.
+    pub fn as_raw(&self) -> *mut ibv_mr {
+        self.exposure.mr.as_ptr()
+    }
+}
+
+impl Deref for ReadableBuffer {
+    type Target = SharedBuffer;
+
+    fn deref(&self) -> &SharedBuffer {
+        &self.bytes
+    }
+}

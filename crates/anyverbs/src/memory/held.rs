@@ -1,0 +1,83 @@
+//! The memory that a request keeps alive.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::Buffer;
+use crate::raw::Mr;
+
+/// Where some registered bytes are.
+#[derive(Clone, Copy)]
+pub(crate) struct Piece<'a> {
+    pub(crate) mr: &'a Mr,
+    pub(crate) start: NonNull<u8>,
+    pub(crate) len: usize,
+}
+
+impl Piece<'_> {
+    pub(super) fn bytes(self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.start, self.len)
+    }
+
+    /// `range` lies within the piece.
+    #[inline]
+    pub(super) fn part(self, range: &Range<usize>) -> Self {
+        let start = self.start.map_addr(|start| start.saturating_add(range.start));
+        Self { start, len: range.len(), ..self }
+    }
+}
+
+/// A part of a buffer that has several holders.
+#[derive(Clone, Debug)]
+pub(crate) struct Loan {
+    pub(super) buffer: Arc<Buffer>,
+    pub(super) range: Range<usize>,
+}
+
+impl Loan {
+    #[inline]
+    pub(crate) fn piece(&self) -> Piece<'_> {
+        self.buffer.piece().part(&self.range)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Held {
+    Nothing,
+    Buffer(Buffer),
+    Loan(Loan),
+    Buffers(Vec<Buffer>),
+    Loans(Vec<Loan>),
+}
+
+impl Held {
+    /// Gives the owned buffers their whole capacities, for a receive.
+    #[inline]
+    pub(crate) fn open(&mut self) {
+        self.fill(usize::MAX);
+    }
+
+    /// Sets the owned buffers' lengths to hold a message of `len` bytes between them.
+    #[inline]
+    pub(crate) fn fill(&mut self, mut len: usize) {
+        let mut fill = |buffer: &mut Buffer| {
+            let share = len.min(buffer.capacity());
+            buffer.set_len(share);
+            len -= share;
+        };
+        match self {
+            Self::Buffer(buffer) => fill(buffer),
+            Self::Buffers(buffers) => buffers.iter_mut().for_each(fill),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn into_buffers(self) -> Vec<Buffer> {
+        match self {
+            Self::Buffer(buffer) => vec![buffer],
+            Self::Buffers(buffers) => buffers,
+            _ => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! A registration, together with the memory that it owns.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use super::Buffer;
+use crate::raw::{LibraryMemory, Mr};
+use crate::sys::{IBV_ACCESS_LOCAL_WRITE, ibv_buf};
+use crate::{Error, ProtectionDomain, Refused, Result};
+
+/// Memory that can be handed over for registration.
+///
+/// # Safety
+/// The bytes are initialized, and stay valid and in place until the value is dropped or moved.
+/// Nothing else reads or writes them, in this process or another.
+pub unsafe trait OwnedMemory: Send + Sync + 'static {
+    /// The bytes. This is called once, when the value has been put on the heap.
+    fn bytes(&mut self) -> NonNull<[u8]>;
+}
+
+// SAFETY: a vector's elements are its own, and move only if it is changed.
+unsafe impl OwnedMemory for Vec<u8> {
+    fn bytes(&mut self) -> NonNull<[u8]> {
+        self.as_mut_slice().into()
+    }
+}
+
+// SAFETY: a box's contents are its own, and never move.
+unsafe impl OwnedMemory for Box<[u8]> {
+    fn bytes(&mut self) -> NonNull<[u8]> {
+        (&mut **self).into()
+    }
+}
+
+/// Allows no remote access, so only a request that owns a piece can change that piece.
+pub(super) struct Region {
+    pub(super) mr: Mr,
+    /// A raw pointer, because moving a box would assert that nothing else points into it.
+    memory: Option<NonNull<dyn Any + Send + Sync>>,
+}
+
+// SAFETY: `memory` is an owned box of something `Send` and `Sync`.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    pub(super) fn holds<M: OwnedMemory>(&self) -> bool {
+        // SAFETY: the box lives until `release`.
+        self.memory.is_some_and(|memory| unsafe { memory.as_ref() }.is::<M>())
+    }
+
+    /// Deregisters the memory and gives it up. On failure the device may still use it.
+    pub(super) fn release(&mut self) -> Result<Option<Box<dyn Any + Send + Sync>>> {
+        self.mr.deregister()?;
+        // SAFETY: the pointer came from a box, and is taken once.
+        Ok(self.memory.take().map(|memory| unsafe { Box::from_raw(memory.as_ptr()) }))
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        let _ = self.release();
+    }
+}
+
+pub(crate) fn allocate(pd: &ProtectionDomain, len: usize) -> Result<Buffer> {
+    check_len(pd, "allocate memory", len)?;
+    let memory = LibraryMemory::new(&pd.raw, len)?;
+    // SAFETY: the bytes are zeroed and are the value's alone.
+    Ok(unsafe { adopt(pd, memory, |memory| (memory.bytes(), memory.buf())) }?)
+}
+
+pub(crate) fn register<M: OwnedMemory>(
+    pd: &ProtectionDomain,
+    memory: M,
+) -> Result<Buffer, Refused<M>> {
+    // SAFETY: the promise of `OwnedMemory`.
+    unsafe { adopt(pd, memory, |memory| (memory.bytes(), ptr::null_mut())) }
+}
+
+/// # Safety
+/// `locate` gives bytes as [`OwnedMemory`] describes them, and the provider's handle to them.
+unsafe fn adopt<M: Send + Sync + 'static>(
+    pd: &ProtectionDomain,
+    memory: M,
+    locate: impl FnOnce(&mut M) -> (NonNull<[u8]>, *mut ibv_buf),
+) -> Result<Buffer, Refused<M>> {
+    let mut memory = NonNull::from(Box::leak(Box::new(memory)));
+    // SAFETY: the region owns the box until it is deregistered, and the buffer is all of it.
+    unsafe {
+        let (bytes, buf) = locate(memory.as_mut());
+        let registered = check_len(pd, "register memory", bytes.len())
+            .and_then(|()| Mr::register(&pd.raw, bytes, buf, IBV_ACCESS_LOCAL_WRITE));
+        match registered {
+            Ok(mr) => Ok(Buffer::new(Arc::new(Region { mr, memory: Some(memory) }), bytes)),
+            Err(error) => Err(Refused::new(error, *Box::from_raw(memory.as_ptr()))),
+        }
+    }
+}
+
+/// Registered memory is pinned, so the machine's memory bounds what a card may not.
+fn check_len(pd: &ProtectionDomain, action: &str, len: usize) -> Result<()> {
+    let machine = rustix::system::sysinfo();
+    let machine = machine.totalram.saturating_mul(machine.mem_unit.into());
+    let limit = pd.device.limits().max_mr_size.min(machine);
+    pd.device
+        .checker()
+        .within("the length", len, 1..=limit)
+        .map_err(|reason| Error::invalid(action, reason))
+}

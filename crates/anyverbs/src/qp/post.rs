@@ -1,0 +1,263 @@
+//! Posting: checking requests, and moving their memory into slots before the device gets them.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use anyverbs_proto::limits::Checker;
+
+use super::marker::{Connected, Rc};
+use super::request::Payload;
+use super::{Inner, QueuePair, RecvRequest, SendRequest};
+use crate::memory::{Held, Piece};
+use crate::raw::{Data, Pd};
+use crate::slots::{Producer, Slot, Staging};
+use crate::sys::{IBV_SEND_SIGNALED, ibv_sge};
+use crate::{Buffer, Capacity, Error, ErrorKind, Operation, ProtectionDomain, Refused, Result};
+
+/// The error holds the buffers of the requests that were not posted.
+type Posted = Result<(), Refused<Vec<Buffer>>>;
+
+const SEND: &str = "post a send request";
+const RECEIVE: &str = "post a receive request";
+const LIMIT: Checker = Checker("the queue pair");
+
+/// Why a request may not be posted.
+type Flaw = Box<dyn std::error::Error>;
+
+impl QueuePair<Rc, Connected> {
+    /// Posts one request. On failure the error holds its buffers.
+    #[inline(always)]
+    #[doc(alias = "ibv_post_send")]
+    pub fn post_send(&mut self, request: SendRequest<'_>) -> Posted {
+        self.post_sends(std::iter::once(request))
+    }
+
+    /// Posts a batch, which is much cheaper than posting its requests singly.
+    ///
+    /// The device signals only the last, and the others complete along with it. If one request is
+    /// bad or there is no [room](Self::send_room), none is posted. The error holds the buffers of
+    /// those that were not.
+    #[inline(always)]
+    pub fn post_sends<'a, I>(&mut self, requests: I) -> Posted
+    where
+        I: IntoIterator<Item = SendRequest<'a>, IntoIter: ExactSizeIterator>,
+    {
+        let held = |request: SendRequest| match request.payload {
+            Payload::Held(held) => held,
+            _ => Held::Nothing,
+        };
+        let Inner { raw, poster, sends, rules, capacity, .. } = &mut *self.inner;
+        let mut requests = requests.into_iter();
+        let count @ 1.. = requests.len() else { return Ok(()) };
+        let Some(mut staging) = sends.slots.stage(count) else {
+            return Err(refuse(
+                full(SEND, "max_send_wr", count, capacity.max_send_wr),
+                requests.map(held),
+            ));
+        };
+        let mut batch = poster.sends(raw, count);
+        for left in (0..count).rev() {
+            let Some(mut request) = requests.next() else {
+                return Err(abandon(SEND, SHORT.into(), &mut staging, []));
+            };
+            if left == 0 {
+                request.work.flags |= IBV_SEND_SIGNALED;
+            }
+            let len = match rules.check_send(&request, capacity) {
+                Ok((data, len)) => {
+                    // SAFETY: the request fits the queue pair, and its memory goes into the slot.
+                    unsafe { batch.add(staging.wr_id(), request.work, data) };
+                    len
+                }
+                Err(flaw) => {
+                    let rest = std::iter::once(request).chain(requests).map(held);
+                    return Err(abandon(SEND, flaw, &mut staging, rest));
+                }
+            };
+            staging.push(Slot {
+                tag: request.tag,
+                len,
+                operation: request.operation,
+                held: held(request),
+            });
+        }
+        staging.publish();
+        // SAFETY: the device says how many of the batch it accepted.
+        batch.submit().map_err(|(accepted, error)| unsafe {
+            retract(&mut sends.slots, count - accepted, error)
+        })
+    }
+}
+
+impl<S> QueuePair<Rc, S> {
+    /// Posts one receive. On failure the error holds its buffers.
+    #[inline(always)]
+    #[doc(alias = "ibv_post_recv")]
+    pub fn post_recv(&mut self, request: impl Into<RecvRequest>) -> Posted {
+        self.post_recvs(std::iter::once(request))
+    }
+
+    /// Posts a batch of receives. If one is bad or there is no [room](Self::recv_room), none is
+    /// posted. The error holds the buffers of those that were not.
+    #[inline(always)]
+    pub fn post_recvs<I>(&mut self, requests: I) -> Posted
+    where
+        I: IntoIterator<Item: Into<RecvRequest>, IntoIter: ExactSizeIterator>,
+    {
+        let Inner { raw, poster, receives, rules, capacity, .. } = &mut *self.inner;
+        let mut requests = requests.into_iter().map(Into::<RecvRequest>::into);
+        let count @ 1.. = requests.len() else { return Ok(()) };
+        let Some(mut staging) = receives.slots.stage(count) else {
+            let error = full(RECEIVE, "max_recv_wr", count, capacity.max_recv_wr);
+            return Err(refuse(error, requests.map(|request| request.held)));
+        };
+        let mut batch = poster.receives(raw, count);
+        for _ in 0..count {
+            let Some(RecvRequest { held, tag }) = requests.next() else {
+                return Err(abandon(RECEIVE, SHORT.into(), &mut staging, []));
+            };
+            match rules.list(&held, capacity.max_recv_sge) {
+                // SAFETY: the request fits the queue pair, and its memory goes into the slot.
+                Ok((data, _)) => unsafe { batch.add(staging.wr_id(), data) },
+                Err(flaw) => {
+                    let rest = std::iter::once(held).chain(requests.map(|request| request.held));
+                    return Err(abandon(RECEIVE, flaw, &mut staging, rest));
+                }
+            }
+            staging.push(Slot { tag, held, len: 0, operation: Operation::Receive });
+        }
+        staging.publish();
+        // SAFETY: the device says how many of the batch it accepted.
+        batch.submit().map_err(|(accepted, error)| unsafe {
+            retract(&mut receives.slots, count - accepted, error)
+        })
+    }
+}
+
+const SHORT: &str = "the iterator ended before the length that it stated";
+
+#[cold]
+fn full(action: &str, field: &str, count: usize, depth: u32) -> Error {
+    let reason = format!("{count} more would exceed {field}, which is {depth}; poll first");
+    Error::new(ErrorKind::QueueFull, action, reason)
+}
+
+#[cold]
+fn refuse(error: Error, unposted: impl IntoIterator<Item = Held>) -> Refused<Vec<Buffer>> {
+    Refused::new(error, unposted.into_iter().flat_map(Held::into_buffers).collect())
+}
+
+#[inline(always)]
+fn abandon(
+    action: &str,
+    flaw: Flaw,
+    staging: &mut Staging,
+    rest: impl IntoIterator<Item = Held>,
+) -> Refused<Vec<Buffer>> {
+    refuse(
+        Error::invalid(action, flaw),
+        staging.abandon().into_iter().map(|slot| slot.held).chain(rest),
+    )
+}
+
+/// # Safety
+/// The device did not accept the newest `count` requests.
+#[cold]
+unsafe fn retract(slots: &mut Producer, count: usize, error: Error) -> Refused<Vec<Buffer>> {
+    // SAFETY: the caller's promise.
+    refuse(error, unsafe { slots.retract(count) }.into_iter().map(|slot| slot.held))
+}
+
+/// What a request must obey, besides the queue pair's sizes.
+pub(super) struct Rules {
+    pd: Arc<Pd>,
+    max_message: u32,
+    atomics: bool,
+    /// Room for the entries of a request that has several buffers.
+    list: Vec<ibv_sge>,
+}
+
+impl Rules {
+    pub(super) fn new(pd: &ProtectionDomain) -> Self {
+        let (max_message, atomics) =
+            (pd.device.port().max_message_size, pd.device.limits().atomics);
+        Self { pd: Arc::clone(&pd.raw), max_message, atomics, list: Vec::new() }
+    }
+
+    /// Returns the request's data and its length.
+    #[inline(always)]
+    fn check_send<'batch, 'now>(
+        &'now mut self,
+        request: &'now SendRequest<'batch>,
+        capacity: &Capacity,
+    ) -> Result<(Data<'batch, 'now>, u32), Flaw> {
+        let inline = |len: usize| {
+            LIMIT.at_most("the inline length", len, capacity.max_inline_data).map(|()| len as u64)
+        };
+        let (max_message, atomics) = (self.max_message, self.atomics);
+        let (data, len) = match &request.payload {
+            Payload::Borrowed(bytes) => (Data::Borrowed(bytes), inline(bytes.len())?),
+            Payload::Small(bytes, len) => {
+                (Data::Small(bytes, (*len).into()), inline((*len).into())?)
+            }
+            Payload::Held(held) => {
+                let (data, len) = self.list(held, capacity.max_send_sge)?;
+                Checker("the port").at_most("the message's length", len, max_message)?;
+                (data, len)
+            }
+        };
+        Checker("the remote memory").at_most("the message's length", len, request.remote_len)?;
+        if matches!(request.operation, Operation::CompareSwap | Operation::FetchAdd) {
+            if !atomics {
+                return Err("the device has no atomics".into());
+            }
+            Checker("an atomic").within("the target's length", len, 8..=8)?;
+        }
+        Ok((data, len as u32))
+    }
+
+    /// Returns the entries for `held`, and the sum of their lengths.
+    #[inline(always)]
+    fn list<'batch>(&mut self, held: &Held, max_sge: u32) -> Result<(Data<'batch, '_>, u64), Flaw> {
+        let sge = match held {
+            Held::Nothing => ibv_sge::default(),
+            Held::Buffer(buffer) => entry(&self.pd, buffer.piece())?,
+            Held::Loan(loan) => entry(&self.pd, loan.piece())?,
+            Held::Buffers(buffers) => {
+                return self.long_list(buffers.iter().map(Buffer::piece), max_sge);
+            }
+            Held::Loans(loans) => {
+                return self.long_list(loans.iter().map(|loan| loan.piece()), max_sge);
+            }
+        };
+        LIMIT.at_most("the number of buffers", u32::from(sge.length > 0), max_sge)?;
+        Ok((Data::One(sge), sge.length.into()))
+    }
+
+    #[inline(never)]
+    fn long_list<'batch, 'a>(
+        &mut self,
+        pieces: impl ExactSizeIterator<Item = Piece<'a>>,
+        max_sge: u32,
+    ) -> Result<(Data<'batch, '_>, u64), Flaw> {
+        LIMIT.at_most("the number of buffers", pieces.len(), max_sge)?;
+        self.list.clear();
+        for piece in pieces.filter(|piece| piece.len > 0) {
+            self.list.push(entry(&self.pd, piece)?);
+        }
+        Ok((Data::List(&self.list), self.list.iter().map(|sge| u64::from(sge.length)).sum()))
+    }
+}
+
+#[inline(always)]
+fn entry(pd: &Arc<Pd>, piece: Piece) -> Result<ibv_sge, Flaw> {
+    if !Arc::ptr_eq(&piece.mr.pd, pd) {
+        return Err("a buffer is from another protection domain than the queue pair".into());
+    }
+    Checker("a request").at_most("a buffer's length", piece.len, 1_u32 << 31)?;
+    Ok(ibv_sge {
+        addr: piece.start.expose_provenance().get() as u64,
+        length: piece.len as u32,
+        lkey: piece.mr.lkey,
+    })
+}

@@ -1,0 +1,184 @@
+//! An open device, its queries and events, and protection domains.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyverbs_sys::*;
+
+use super::{Handle, Provider, wait_for};
+use crate::{CqId, Error, Event, EventKind, Gid, GidEntry, GidKind, Result};
+
+pub(crate) struct Context {
+    pub(crate) provider: Provider,
+    pub(crate) handle: Handle<ibv_context>,
+}
+
+impl Context {
+    /// Opens the provider's device of this name, if it has one.
+    pub(crate) fn open(provider: Provider, name: &str) -> Result<Option<Self>> {
+        let opened = provider.with_devices(|(candidate, device)| {
+            // SAFETY: the device is from this provider's list.
+            let open = || unsafe { (provider.verbs.ibv_open_device)(device) };
+            (candidate == name).then(|| provider.created(format_args!("open {name}"), open()))
+        });
+        let Some(handle) = opened?.pop().transpose()? else { return Ok(None) };
+        let context = Self { provider, handle };
+        rustix::io::ioctl_fionbio(context.event_fd(), true)
+            .map_err(|errno| Error::io("open the device", errno))?;
+        Ok(Some(context))
+    }
+
+    pub(crate) fn set_served(&self, served: bool) {
+        if let Some(set_served) = self.provider.extensions.set_served {
+            // SAFETY: the context is open.
+            unsafe { set_served(self.handle.get(), served) }
+        }
+    }
+
+    pub(crate) fn attributes(&self) -> Result<ibv_device_attr_ex> {
+        let mut attr = Default::default();
+        // SAFETY: the context is open, and `attr` is writable.
+        let result =
+            unsafe { ibv_query_device_ex(self.provider.verbs, self.handle.get(), &mut attr) };
+        self.provider.check("query the device", result).map(|()| attr)
+    }
+
+    pub(crate) fn comp_vectors(&self) -> i32 {
+        // SAFETY: the context is open.
+        unsafe { (*self.handle.get()).num_comp_vectors }
+    }
+
+    pub(crate) fn port(&self, number: u8) -> Result<ibv_port_attr> {
+        let mut attr = Default::default();
+        // SAFETY: the context is open, and `attr` is writable.
+        let result =
+            unsafe { ibv_query_port(self.provider.verbs, self.handle.get(), number, &mut attr) };
+        self.provider.check(format_args!("query port {number}"), result).map(|()| attr)
+    }
+
+    /// The entry at `index` of a port's GID table, unless it is vacant.
+    pub(crate) fn gid(&self, port: u8, index: u8) -> Option<GidEntry> {
+        let (verbs, context) = (self.provider.verbs, self.handle.get());
+        let mut entry = ibv_gid_entry::default();
+        let size = size_of_val(&entry);
+        // SAFETY: the context is open, `entry` is writable, and any bytes are a GID.
+        let (kind, gid) = unsafe {
+            let kind = match (verbs._ibv_query_gid_ex)(
+                context,
+                port.into(),
+                index.into(),
+                &mut entry,
+                0,
+                size,
+            ) {
+                0 => Some(ibv_gid_type(entry.gid_type)),
+                libc::EOPNOTSUPP
+                    if (verbs.ibv_query_gid)(context, port, index.into(), &mut entry.gid) == 0 =>
+                {
+                    None
+                }
+                _ => return None,
+            };
+            (kind, entry.gid.raw)
+        };
+        (gid[8..] != [0; 8]).then(|| GidEntry {
+            index,
+            gid: Gid::from(gid),
+            kind: GidKind::from_raw(kind),
+        })
+    }
+
+    /// The device's clock, in its own ticks.
+    pub(crate) fn ticks(&self) -> Result<u64> {
+        let mut values =
+            ibv_values_ex { comp_mask: IBV_VALUES_MASK_RAW_CLOCK, ..Default::default() };
+        // SAFETY: the context is open, and `values` is writable.
+        let result = unsafe { ibv_query_rt_values_ex(self.handle.get(), &mut values) };
+        self.provider.check("read the device's clock", result)?;
+        let clock = values.raw_clock;
+        Ok((clock.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(clock.tv_nsec as u64))
+    }
+
+    pub(crate) fn event_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.handle.get()).async_fd) }
+    }
+
+    pub(crate) fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
+        wait_for(self.event_fd(), timeout, || {
+            let (verbs, mut raw) = (self.provider.verbs, ibv_async_event::default());
+            // SAFETY: the context is open, and `raw` is writable.
+            let result = unsafe { (verbs.ibv_get_async_event)(self.handle.get(), &mut raw) };
+            if !self.provider.got_event(result)? {
+                return Ok(None);
+            }
+            let mut event = Event {
+                kind: EventKind::from_raw(raw.event_type),
+                qp_num: None,
+                cq: None,
+                port: None,
+            };
+            // SAFETY: the type says what the element is, and that lives until the acknowledgement.
+            unsafe {
+                match event.kind {
+                    EventKind::CqOverrun => {
+                        event.cq = Some(CqId::from_context((*raw.element.cq).cq_context))
+                    }
+                    kind if kind.concerns_qp() => event.qp_num = Some((*raw.element.qp).qp_num),
+                    kind if kind.concerns_port() => {
+                        event.port = raw.element.port_num.try_into().ok()
+                    }
+                    _ => {}
+                }
+                (verbs.ibv_ack_async_event)(&mut raw);
+            }
+            Ok(Some(event))
+        })
+    }
+}
+
+impl Provider {
+    /// Checks a read from an event descriptor, whose event another thread may have taken.
+    pub(super) fn got_event(self, result: i32) -> Result<bool> {
+        match self.check("get an event", result) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => {
+                Ok(false)
+            }
+            checked => checked.map(|()| true),
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: every child has been destroyed, since each holds the context.
+        unsafe { (self.provider.verbs.ibv_close_device)(self.handle.get()) };
+    }
+}
+
+pub(crate) struct Pd {
+    pub(crate) context: Arc<Context>,
+    pub(crate) handle: Handle<ibv_pd>,
+}
+
+impl Pd {
+    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
+        let provider = context.provider;
+        // SAFETY: the context is open.
+        let pd = unsafe { (provider.verbs.ibv_alloc_pd)(context.handle.get()) };
+        Ok(Self {
+            handle: provider.created("allocate a protection domain", pd)?,
+            context: Arc::clone(context),
+        })
+    }
+}
+
+impl Drop for Pd {
+    fn drop(&mut self) {
+        // SAFETY: every child has been destroyed, since each holds the domain.
+        if unsafe { (self.context.provider.verbs.ibv_dealloc_pd)(self.handle.get()) } != 0 {
+            std::mem::forget(Arc::clone(&self.context));
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! Completion queues and channels.
+
+use std::mem::{self, MaybeUninit};
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyverbs_sys::*;
+
+use super::{Context, Handle, wait_for};
+use crate::slots::WrId;
+use crate::{CqId, Error, ErrorKind, Result};
+
+/// The most completions that are taken from the device at once.
+const BATCH: usize = 32;
+
+pub(crate) struct Channel {
+    pub(crate) context: Arc<Context>,
+    pub(crate) handle: Handle<ibv_comp_channel>,
+}
+
+impl Channel {
+    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
+        const ACTION: &str = "create a completion channel";
+        let provider = context.provider;
+        // SAFETY: the context is open.
+        let channel = unsafe { (provider.verbs.ibv_create_comp_channel)(context.handle.get()) };
+        let channel =
+            Self { handle: provider.created(ACTION, channel)?, context: Arc::clone(context) };
+        rustix::io::ioctl_fionbio(channel.fd(), true).map_err(|errno| Error::io(ACTION, errno))?;
+        Ok(channel)
+    }
+
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel.
+        unsafe { BorrowedFd::borrow_raw((*self.handle.get()).fd) }
+    }
+
+    pub(crate) fn next_event(&self, timeout: Duration) -> Result<Option<CqId>> {
+        let provider = self.context.provider;
+        wait_for(self.fd(), timeout, || {
+            let (mut cq, mut id) = (ptr::null_mut(), ptr::null_mut());
+            // SAFETY: the channel lives, and so does the queue until its event is acknowledged.
+            unsafe {
+                let result = (provider.verbs.ibv_get_cq_event)(self.handle.get(), &mut cq, &mut id);
+                Ok(provider.got_event(result)?.then(|| {
+                    (provider.verbs.ibv_ack_cq_events)(cq, 1);
+                    CqId::from_context(id)
+                }))
+            }
+        })
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: every queue on the channel has been destroyed, since each holds it.
+        if unsafe { (self.context.provider.verbs.ibv_destroy_comp_channel)(self.handle.get()) } != 0
+        {
+            mem::forget(Arc::clone(&self.context));
+        }
+    }
+}
+
+/// What the device says of a request. The other fields are zero where they have no meaning.
+#[derive(Clone, Copy)]
+pub(crate) struct Wc {
+    pub(crate) wr_id: WrId,
+    pub(crate) status: ibv_wc_status,
+    pub(crate) vendor_err: u32,
+    pub(crate) byte_len: u32,
+    pub(crate) imm: Option<u32>,
+    /// Whether a receive was consumed by a WRITE.
+    pub(crate) is_write: bool,
+    pub(crate) ticks: Option<u64>,
+}
+
+impl Wc {
+    #[inline]
+    pub(crate) fn bare(wr_id: WrId, status: ibv_wc_status) -> Self {
+        Self { wr_id, status, vendor_err: 0, byte_len: 0, imm: None, is_write: false, ticks: None }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Extended {
+    timestamps: bool,
+    batch: usize,
+}
+
+pub(crate) struct Cq {
+    pub(crate) context: Arc<Context>,
+    pub(crate) channel: Arc<Channel>,
+    pub(crate) handle: Handle<ibv_cq>,
+    extended: Option<Extended>,
+}
+
+impl Cq {
+    pub(crate) const CREATE: &str = "create completion queue";
+
+    pub(crate) fn classic(channel: &Arc<Channel>, id: CqId, cqe: u32, vector: u32) -> Result<Self> {
+        let (context, verbs) = (&channel.context, channel.context.provider.verbs);
+        let (cqe, vector) = (cqe.cast_signed(), vector.cast_signed());
+        // SAFETY: the context and the channel live.
+        let cq = unsafe {
+            (verbs.ibv_create_cq)(
+                context.handle.get(),
+                cqe,
+                id.to_context(),
+                channel.handle.get(),
+                vector,
+            )
+        };
+        Self::adopt(channel, cq, None)
+    }
+
+    /// `singly` takes one completion for each `ibv_start_poll`.
+    pub(crate) fn extended(
+        channel: &Arc<Channel>,
+        id: CqId,
+        cqe: u32,
+        comp_vector: u32,
+        timestamps: bool,
+        singly: bool,
+    ) -> Result<Self> {
+        let stamp = if timestamps { IBV_WC_EX_WITH_COMPLETION_TIMESTAMP } else { 0 };
+        let mut attr = ibv_cq_init_attr_ex {
+            cqe,
+            cq_context: id.to_context(),
+            channel: channel.handle.get(),
+            comp_vector,
+            wc_flags: (IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM | stamp).into(),
+            ..Default::default()
+        };
+        // SAFETY: the context and the channel live.
+        let cq = unsafe { ibv_create_cq_ex(channel.context.handle.get(), &mut attr) };
+        let batch = if singly { 1 } else { BATCH };
+        let queue = Self::adopt(channel, cq.cast(), Some(Extended { timestamps, batch }))?;
+        // SAFETY: the queue was just created, as an extended one.
+        let cq = unsafe { *cq };
+        let polls = cq.start_poll.is_some() && cq.next_poll.is_some() && cq.end_poll.is_some();
+        let readers = [cq.read_vendor_err, cq.read_byte_len, cq.read_imm_data, cq.read_wc_flags];
+        let reads = readers.iter().all(Option::is_some) && cq.read_opcode.is_some();
+        if !(polls && reads && (!timestamps || cq.read_completion_ts.is_some())) {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                Self::CREATE,
+                "the driver lacks a reader",
+            ));
+        }
+        Ok(queue)
+    }
+
+    fn adopt(channel: &Arc<Channel>, cq: *mut ibv_cq, extended: Option<Extended>) -> Result<Self> {
+        let handle = channel.context.provider.created(Self::CREATE, cq)?;
+        Ok(Self {
+            context: Arc::clone(&channel.context),
+            channel: Arc::clone(channel),
+            handle,
+            extended,
+        })
+    }
+
+    pub(crate) fn is_extended(&self) -> bool {
+        self.extended.is_some()
+    }
+
+    pub(crate) fn capacity(&self) -> u32 {
+        // SAFETY: the queue lives.
+        unsafe { (*self.handle.get()).cqe.cast_unsigned() }
+    }
+
+    pub(crate) fn arm(&self, solicited_only: bool) -> Result<()> {
+        // SAFETY: the queue lives.
+        let result = unsafe { ibv_req_notify_cq(self.handle.get(), solicited_only.into()) };
+        self.context.provider.check("arm the completion queue", result)
+    }
+
+    /// Appends a batch of completions. None of the program's code runs while the driver's lock is held.
+    #[inline]
+    pub(crate) fn fetch(&self, into: &mut Vec<Wc>) -> Result<()> {
+        into.reserve(BATCH);
+        let result = match self.extended {
+            Some(extended) => self.fetch_extended(extended, into),
+            None => self.fetch_classic(into),
+        };
+        self.context.provider.check("poll the completion queue", result)
+    }
+
+    #[inline]
+    fn fetch_classic(&self, into: &mut Vec<Wc>) -> i32 {
+        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
+        // SAFETY: the queue lives, and the array has room.
+        let count =
+            unsafe { ibv_poll_cq(self.handle.get(), BATCH as i32, batch.as_mut_ptr().cast()) };
+        for wc in batch.iter().take(count.max(0) as usize).map(MaybeUninit::as_ptr) {
+            // SAFETY: only the fields that the status and the flags call valid are read.
+            into.push(unsafe {
+                let mut entry = Wc::bare(WrId((*wc).wr_id), (*wc).status);
+                if entry.status != IBV_WC_SUCCESS {
+                    entry.vendor_err = (*wc).vendor_err;
+                } else if entry.wr_id.is_receive() {
+                    entry.byte_len = (*wc).byte_len;
+                    if (*wc).wc_flags & IBV_WC_WITH_IMM != 0 {
+                        entry.imm = Some(u32::from_be((*wc).__bindgen_anon_1.imm_data));
+                        entry.is_write = (*wc).opcode == IBV_WC_RECV_RDMA_WITH_IMM;
+                    }
+                }
+                entry
+            });
+        }
+        count.min(0)
+    }
+
+    #[inline]
+    fn fetch_extended(&self, extended: Extended, into: &mut Vec<Wc>) -> i32 {
+        let cq = self.handle.get().cast::<ibv_cq_ex>();
+        macro_rules! call {
+            ($function:ident $(, $argument:expr)?) => {
+                (*cq).$function.unwrap_unchecked()(cq $(, $argument)?)
+            };
+        }
+        // SAFETY: creation checked these functions, and the calls follow the man page's order.
+        unsafe {
+            match call!(start_poll, &mut ibv_poll_cq_attr::default()) {
+                0 => {}
+                libc::ENOENT => return 0,
+                errno => return errno,
+            }
+            for left in (0..extended.batch).rev() {
+                let mut entry = Wc::bare(WrId((*cq).wr_id), (*cq).status);
+                if entry.status != IBV_WC_SUCCESS {
+                    entry.vendor_err = call!(read_vendor_err);
+                } else {
+                    if entry.wr_id.is_receive() {
+                        entry.byte_len = call!(read_byte_len);
+                        if call!(read_wc_flags) & IBV_WC_WITH_IMM != 0 {
+                            entry.imm = Some(u32::from_be(call!(read_imm_data)));
+                            entry.is_write = call!(read_opcode) == IBV_WC_RECV_RDMA_WITH_IMM;
+                        }
+                    }
+                    entry.ticks = extended.timestamps.then(|| call!(read_completion_ts));
+                }
+                into.push(entry);
+                // An error here comes again from the next `start_poll`.
+                if left == 0 || call!(next_poll) != 0 {
+                    break;
+                }
+            }
+            call!(end_poll);
+        }
+        0
+    }
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        // SAFETY: every queue pair on the queue has been destroyed, since each holds it.
+        if unsafe { (self.context.provider.verbs.ibv_destroy_cq)(self.handle.get()) } != 0 {
+            mem::forget(Arc::clone(&self.channel));
+        }
+    }
+}

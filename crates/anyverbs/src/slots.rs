@@ -1,0 +1,253 @@
+//! Where requests' buffers wait while the device has them.
+//!
+//! Each work queue has a ring of slots. Its queue pair fills them and its completion queue empties
+//! them, perhaps on another thread. A `wr_id` names a ring and a position in it, and positions
+//! never repeat, so a stale or invented completion frees nothing.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::Operation;
+use crate::memory::Held;
+
+/// From the lowest bit: whether it is a receive, the ring's index, and the position.
+#[derive(Clone, Copy)]
+pub(crate) struct WrId(pub(crate) u64);
+
+impl WrId {
+    const RING_BITS: u32 = 24;
+    /// How many rings a completion queue can have.
+    pub(crate) const RINGS: usize = 1 << (Self::RING_BITS - 1);
+
+    #[inline]
+    pub(crate) fn is_receive(self) -> bool {
+        self.0 & 1 != 0
+    }
+
+    #[inline]
+    pub(crate) fn ring(self) -> usize {
+        (self.0 >> 1) as usize % Self::RINGS
+    }
+
+    /// How far this request is behind `position`.
+    #[inline]
+    fn after(self, position: u64) -> u64 {
+        self.0.wrapping_sub(position << Self::RING_BITS) >> Self::RING_BITS
+    }
+}
+
+/// What the library keeps of a request in flight.
+pub(crate) struct Slot {
+    pub(crate) tag: u64,
+    pub(crate) held: Held,
+    pub(crate) len: u32,
+    pub(crate) operation: Operation,
+}
+
+#[repr(align(64))]
+struct Position(AtomicU64);
+
+/// The slots from `head` to `tail` are the consumer's, and the others the producer's.
+struct Ring {
+    slots: Box<[UnsafeCell<MaybeUninit<Slot>>]>,
+    head: Position,
+    tail: Position,
+}
+
+// SAFETY: a slot is touched only by the side that owns it, and `head` and `tail` hand it over.
+unsafe impl Sync for Ring {}
+
+impl Ring {
+    #[inline]
+    fn slot(&self, position: u64) -> *mut Slot {
+        // SAFETY: the length is a power of two, so the mask keeps the index within it.
+        unsafe { self.slots.get_unchecked(position as usize & (self.slots.len() - 1)) }.get().cast()
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        for position in *self.head.0.get_mut()..*self.tail.0.get_mut() {
+            // SAFETY: these slots are filled. The producer is dropped only once the device is done.
+            unsafe { self.slot(position).drop_in_place() };
+        }
+    }
+}
+
+/// Makes ring number `index` of a completion queue, whose first request has the position `start`.
+pub(crate) fn ring(index: usize, is_receive: bool, depth: u32, start: u64) -> (Producer, Consumer) {
+    let slots = Box::new_uninit_slice(depth.next_power_of_two() as usize);
+    // SAFETY: a `MaybeUninit` needs no initialization.
+    let slots = unsafe { slots.assume_init() };
+    let ring = Arc::new(Ring { slots, head: Position(start.into()), tail: Position(start.into()) });
+    let id = (index as u64) << 1 | u64::from(is_receive);
+    (Producer { ring: Arc::clone(&ring), id, depth: depth.into() }, Consumer { ring })
+}
+
+pub(crate) struct Producer {
+    ring: Arc<Ring>,
+    id: u64,
+    depth: u64,
+}
+
+impl Producer {
+    pub(crate) fn index(&self) -> usize {
+        WrId(self.id).ring()
+    }
+
+    pub(crate) fn depth(&self) -> usize {
+        self.depth as usize
+    }
+
+    #[inline]
+    pub(crate) fn in_flight(&self) -> usize {
+        (self.ring.tail.0.load(Relaxed) - self.ring.head.0.load(Acquire)) as usize
+    }
+
+    #[inline]
+    pub(crate) fn room(&self) -> usize {
+        self.depth() - self.in_flight()
+    }
+
+    /// Begins to fill `count` slots, if there is room.
+    #[inline]
+    pub(crate) fn stage(&mut self, count: usize) -> Option<Staging<'_>> {
+        let start = self.ring.tail.0.load(Relaxed);
+        (count <= self.room()).then(|| Staging {
+            ring: &self.ring,
+            id: self.id,
+            start,
+            next: start,
+            end: start + count as u64,
+        })
+    }
+
+    /// Takes back the newest `count` slots.
+    ///
+    /// # Safety
+    /// The device did not accept their requests, so no completion can name them.
+    #[cold]
+    pub(crate) unsafe fn retract(&mut self, count: usize) -> Vec<Slot> {
+        let end = self.ring.tail.0.fetch_sub(count as u64, Relaxed);
+        // SAFETY: the slots are filled, and the consumer has no cause to take them.
+        (end - count as u64..end)
+            .map(|position| unsafe { self.ring.slot(position).read() })
+            .collect()
+    }
+
+    /// Keeps the buffers in flight from ever being freed.
+    pub(crate) fn leak(&self) {
+        std::mem::forget(Arc::clone(&self.ring));
+    }
+}
+
+/// Slots that the consumer cannot see yet. Dropping it drops them.
+pub(crate) struct Staging<'a> {
+    ring: &'a Ring,
+    id: u64,
+    start: u64,
+    next: u64,
+    end: u64,
+}
+
+impl Staging<'_> {
+    /// The `wr_id` of the next slot.
+    #[inline]
+    pub(crate) fn wr_id(&self) -> WrId {
+        WrId(self.next << WrId::RING_BITS | self.id)
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&mut self, slot: Slot) {
+        assert!(self.next < self.end);
+        // SAFETY: `stage` found this slot vacant.
+        unsafe { self.ring.slot(self.next).write(slot) };
+        self.next += 1;
+    }
+
+    /// Must come before the device is told, since the requests may complete at once.
+    #[inline]
+    pub(crate) fn publish(self) {
+        self.ring.tail.0.store(self.next, Release);
+        std::mem::forget(self);
+    }
+
+    #[cold]
+    pub(crate) fn abandon(&mut self) -> Vec<Slot> {
+        let filled = self.start..std::mem::replace(&mut self.next, self.start);
+        // SAFETY: these slots are filled, and were never published.
+        filled.map(|position| unsafe { self.ring.slot(position).read() }).collect()
+    }
+}
+
+impl Drop for Staging<'_> {
+    fn drop(&mut self) {
+        self.abandon();
+    }
+}
+
+pub(crate) struct Consumer {
+    ring: Arc<Ring>,
+}
+
+impl Consumer {
+    /// The position that the next request would get.
+    pub(crate) fn end(&self) -> u64 {
+        self.ring.tail.0.load(Acquire)
+    }
+
+    /// The newest request in flight.
+    pub(crate) fn newest(&self) -> Option<WrId> {
+        let end = self.end();
+        (self.ring.head.0.load(Relaxed) != end).then(|| WrId((end - 1) << WrId::RING_BITS))
+    }
+
+    /// If the request `done` is in flight, takes the oldest slot, and says whether that is its own.
+    ///
+    /// The caller knows that the device is done with that request, and so with all before it.
+    #[inline(always)]
+    pub(crate) fn take_through(&mut self, done: WrId) -> Option<(Slot, bool)> {
+        let head = self.ring.head.0.load(Relaxed);
+        let before = done.after(head);
+        if before >= self.end() - head {
+            return None;
+        }
+        // SAFETY: the slot lies between `head` and `tail`, and is read once.
+        let slot = unsafe { self.ring.slot(head).read() };
+        self.ring.head.0.store(head + 1, Release);
+        Some((slot, before == 0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn post(producer: &mut Producer, tag: u64) -> WrId {
+        let mut staging = producer.stage(1).unwrap();
+        let wr_id = staging.wr_id();
+        staging.push(Slot { tag, held: Held::Nothing, len: 0, operation: Operation::Send });
+        staging.publish();
+        wr_id
+    }
+
+    #[test]
+    fn phantom_completion_frees_nothing() {
+        // The position in a `wr_id` wraps between the second request and the third.
+        let (mut producer, mut consumer) = ring(5, false, 4, (1 << 40) - 2);
+        let ids = [0, 1, 2].map(|tag| post(&mut producer, tag));
+        let mut take = |id| consumer.take_through(id).map(|(slot, own)| (slot.tag, own));
+        assert_eq!(take(ids[0]), Some((0, true)));
+        assert_eq!(take(ids[0]), None, "a repeated completion");
+        assert_eq!(
+            take(WrId(ids[2].0 + (1 << WrId::RING_BITS))),
+            None,
+            "one that was never posted"
+        );
+        assert_eq!([take(ids[2]), take(ids[2])], [Some((1, false)), Some((2, true))]);
+    }
+}

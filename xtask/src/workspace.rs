@@ -1,0 +1,60 @@
+//! Where things are, and running other programs.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+
+pub(crate) fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+/// A folder for generated files.
+pub(crate) fn scratch() -> Result<PathBuf> {
+    let folder = root().join("target/xtask");
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
+pub(crate) fn run(command: &mut Command) -> Result<()> {
+    let status = command.status().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(status.success(), "{command:?} ended with {status}");
+    Ok(())
+}
+
+/// Runs a command and returns what it prints.
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(output.status.success(), "{command:?} ended with {}", output.status);
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// Runs cargo and returns the executables that it built.
+pub(crate) fn build(arguments: &[&str]) -> Result<Vec<PathBuf>> {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(root()).args(arguments).arg("--message-format=json-render-diagnostics");
+    let messages = output(&mut cargo)?;
+    let executable = |line| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        message["executable"].as_str().map(PathBuf::from)
+    };
+    Ok(messages.lines().filter_map(executable).collect())
+}
+
+/// Installs a conda-forge package such as `ucx=1.22` into the user's cache, once.
+pub(crate) fn conda_package(spec: &str) -> Result<PathBuf> {
+    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache"))).context("HOME is unset")?;
+    let prefix = cache.join("anyverbs-xtask").join(spec.replace('=', "-"));
+    let installed = prefix.join("installed");
+    if !installed.exists() {
+        let mut micromamba = Command::new("micromamba");
+        micromamba.args(["create", "--yes", "--quiet", "--channel", "conda-forge", spec]);
+        run(micromamba.arg("--prefix").arg(&prefix))
+            .with_context(|| format!("cannot install {spec}; micromamba must be on PATH"))?;
+        fs::write(installed, "")?;
+    }
+    Ok(prefix)
+}
