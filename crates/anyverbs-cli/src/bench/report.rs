@@ -27,7 +27,7 @@ impl Row {
             Measure::Bandwidth => (per_second * case.size as f64 / 1e9, "GB/s"),
         };
         timing.trips.sort_unstable();
-        let percentile = |percent| {
+        let percentile = |percent: usize| {
             let trip = timing.trips.get(timing.trips.len() * percent / 100)?;
             Some(trip.as_nanos() as f64 / legs)
         };
