@@ -8,14 +8,8 @@ use crate::{Psn, timer};
 
 /// A value that a device does not allow.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{field} is {value}, but {device} allows {bound} {limit}")]
-pub struct OutOfRange {
-    field: &'static str,
-    value: i128,
-    device: String,
-    bound: &'static str,
-    limit: u64,
-}
+#[error("{0}")]
+pub struct OutOfRange(Box<str>);
 
 /// What one device allows of a queue pair.
 #[derive(Clone, Copy, Debug)]
@@ -72,7 +66,7 @@ impl Checker<'_> {
     #[cold]
     fn refuse(self, field: &'static str, value: i128, min: u64, max: u64) -> OutOfRange {
         let (bound, limit) = if value < min.into() { ("at least", min) } else { ("at most", max) };
-        OutOfRange { field, value, device: self.0.to_owned(), bound, limit }
+        OutOfRange(format!("{field} is {value}, but {} allows {bound} {limit}", self.0).into())
     }
 
     /// Checks the sizes of a new queue pair.

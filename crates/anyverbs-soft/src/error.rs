@@ -9,8 +9,12 @@ use rustix::io::Errno;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Boxed, so that a successful result fits a register.
 #[derive(Debug)]
-pub(crate) struct Error {
+pub(crate) struct Error(pub(crate) Box<Details>);
+
+#[derive(Debug)]
+pub(crate) struct Details {
     pub(crate) errno: Errno,
     pub(crate) reason: Box<str>,
     /// What was attempted, where the verb's name says too little.
@@ -20,9 +24,10 @@ pub(crate) struct Error {
 impl Error {
     #[cold]
     pub(crate) fn new(errno: Errno, reason: impl Display) -> Self {
-        Self { errno, reason: reason.to_string().into(), action: None }
+        Self(Box::new(Details { errno, reason: reason.to_string().into(), action: None }))
     }
 
+    #[cold]
     pub(crate) fn invalid(reason: impl Display) -> Self {
         Self::new(Errno::INVAL, reason)
     }
@@ -37,8 +42,9 @@ impl Error {
         Self::new(Errno::NOMEM, format_args!("{device} allows a process at most {limit} {things}"))
     }
 
-    pub(crate) fn during(self, action: String) -> Self {
-        Self { action: Some(action.into()), ..self }
+    pub(crate) fn during(mut self, action: String) -> Self {
+        self.0.action = Some(action.into());
+        self
     }
 }
 

@@ -18,6 +18,8 @@ pub struct Extensions {
     pub set_served: Option<unsafe extern "C" fn(context: *mut ibv_context, served: bool)>,
     /// Whether `vendor_err` holds a code from `anyverbs_proto::Cause`.
     pub reports_causes: bool,
+    /// Whether `ibv_post_send` and `ibv_poll_cq` are faster than their extended forms.
+    pub prefers_classic: bool,
 }
 
 impl Extensions {
@@ -27,5 +29,6 @@ impl Extensions {
         max_inline_data: None,
         set_served: None,
         reports_causes: false,
+        prefers_classic: false,
     };
 }

@@ -9,7 +9,10 @@ use anyverbs::{Operation, SendRequest};
 use super::case::Op;
 use super::rig::{Patience, RECV_DEPTH, Rig, Role, SEND_DEPTH};
 
-/// Notes the time of each trip. It is read just after posting, while the message is under way.
+/// One trip in this many is timed by itself, since reading the clock costs a good part of one.
+pub(super) const SAMPLING: u64 = 16;
+
+/// Times trips from post to post, reading the clock while the message is under way.
 struct Stopwatch<'a> {
     trips: std::slice::IterMut<'a, Duration>,
     last: Instant,
@@ -17,11 +20,21 @@ struct Stopwatch<'a> {
 
 impl Stopwatch<'_> {
     #[inline(always)]
-    fn lap(&mut self) {
-        if let Some(trip) = self.trips.next() {
-            let now = Instant::now();
-            *trip = now - std::mem::replace(&mut self.last, now);
+    fn lap(&mut self, trip: u64) {
+        if trip % SAMPLING < 2 && self.trips.len() > 0 {
+            self.read(trip);
         }
+    }
+
+    #[inline(never)]
+    fn read(&mut self, trip: u64) {
+        let now = Instant::now();
+        if trip % SAMPLING == 1
+            && let Some(time) = self.trips.next()
+        {
+            *time = now - self.last;
+        }
+        self.last = now;
     }
 }
 
@@ -34,7 +47,7 @@ impl Rig {
             (_, Role::Leader) => self.fetch_singly(count, &mut watch)?,
             (_, Role::Follower) => {}
         }
-        watch.lap();
+        watch.lap(count);
         Ok(())
     }
 
@@ -51,7 +64,7 @@ impl Rig {
                 self.qp.post_send(SendRequest::send(self.source.range(..)))?;
             }
             if trip > 0 {
-                watch.lap();
+                watch.lap(trip);
                 if unposted > 0 {
                     self.post_receives(1)?;
                     unposted -= 1;
@@ -93,7 +106,7 @@ impl Rig {
                 self.qp.post_send(SendRequest::write(self.source.range(..), self.remote))?;
             }
             if trip > 0 {
-                watch.lap();
+                watch.lap(trip);
             }
             if let Some(completion) = self.cq.poll()? {
                 completion.result()?;
@@ -123,7 +136,7 @@ impl Rig {
         for trip in 0..count {
             self.post_batch(1)?;
             if trip > 0 {
-                watch.lap();
+                watch.lap(trip);
             }
             let completion = self.next()?;
             self.recycle(completion, self.case.op == Op::Atomic)?;

@@ -12,6 +12,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::case::{Case, Measure, Memory, Op};
 use super::control::Control;
+use super::latency::SAMPLING;
 
 pub(super) const SEND_DEPTH: usize = 128;
 pub(super) const RECV_DEPTH: usize = 512;
@@ -112,7 +113,7 @@ impl Rig {
         self.prepare();
         let mut trips = Vec::new();
         if self.case.measure == Measure::Latency && self.role == Role::Leader {
-            trips.resize(count.min(1 << 22) as usize, Duration::MAX);
+            trips.resize(count.div_ceil(SAMPLING).min(1 << 22) as usize, Duration::MAX);
         }
         let is_ping_pong =
             self.case.measure == Measure::Latency && matches!(self.case.op, Op::Send | Op::Write);

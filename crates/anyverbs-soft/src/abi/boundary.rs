@@ -25,7 +25,7 @@ pub(super) fn attempt<T>(action: &str, verb: impl FnOnce() -> Result<T>) -> Resu
 }
 
 #[cold]
-fn report(action: &str, error: Error) -> c_int {
+fn report(action: &str, Error(error): Error) -> c_int {
     let sentence =
         format!("cannot {}: {}", error.action.as_deref().unwrap_or(action), error.reason);
     let sentence = CString::new(sentence).unwrap_or_default();

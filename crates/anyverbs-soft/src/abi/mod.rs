@@ -71,5 +71,6 @@ pub static EXTENSIONS: Extensions = {
     extensions.max_inline_data = Some(crate::limits::QP.max_inline_data);
     extensions.set_served = Some(context::set_served);
     extensions.reports_causes = true;
+    extensions.prefers_classic = true;
     extensions
 };

@@ -9,7 +9,8 @@ use super::boundary::{array, is_null, status};
 use super::qp::QpObject;
 use crate::error::Result;
 use crate::memory::Sge;
-use crate::qp::SendQueue;
+use crate::os::Span;
+use crate::qp::{Local, Poster, SendQueue, SendWqe};
 
 pub(super) const POST_SEND: &str = "post a send request";
 
@@ -21,10 +22,13 @@ pub(super) unsafe extern "C" fn post_send(
     // SAFETY: the verb's contract.
     unsafe {
         let errno = status(POST_SEND, || {
-            QpObject::get("qp", qp)?.state.qp.post_send(|queue| {
+            QpObject::get("qp", qp)?.state.qp.post_send(|poster| {
                 while let Some(request) = wr.as_ref() {
-                    let len = queue.len();
-                    enqueue(queue, request).inspect_err(|_| queue.truncate(len))?;
+                    if try_shortcut(poster, request).is_none() {
+                        let queue = poster.queue();
+                        let len = queue.len();
+                        enqueue(queue, request).inspect_err(|_| queue.truncate(len))?;
+                    }
                     wr = request.next;
                 }
                 Ok(())
@@ -66,7 +70,38 @@ unsafe fn blame<W>(errno: c_int, wr: *mut W, bad_wr: *mut *mut W) -> c_int {
     errno
 }
 
-#[inline]
+#[inline(always)]
+unsafe fn try_shortcut(poster: &mut Poster, request: &ibv_send_wr) -> Option<()> {
+    let &ibv_send_wr { wr_id, opcode, send_flags: flags, .. } = request;
+    if request.num_sge != 1 || flags & !SendWqe::FLAGS != 0 {
+        return None;
+    }
+    // SAFETY: as in `enqueue`. Inline bytes are only read.
+    unsafe {
+        let sge = *request.sg_list.cast::<Sge>().as_ref()?;
+        let local = match flags & IBV_SEND_INLINE {
+            0 => Local::Registered(sge),
+            _ if sge.addr == 0 => return None,
+            _ => Local::Inline(Span::new(
+                ptr::with_exposed_provenance_mut(sge.addr as usize),
+                sge.len as usize,
+            )),
+        };
+        match opcode {
+            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => {
+                let imm_data = (opcode != IBV_WR_SEND).then(|| request.__bindgen_anon_1.imm_data);
+                poster.try_send(wr_id, flags, imm_data, local)
+            }
+            IBV_WR_RDMA_WRITE | IBV_WR_RDMA_READ => {
+                let remote = (request.wr.rdma.remote_addr, request.wr.rdma.rkey);
+                poster.try_copy(wr_id, flags, opcode, remote, local)
+            }
+            _ => None,
+        }
+    }
+}
+
+#[inline(never)]
 unsafe fn enqueue(queue: &mut SendQueue, request: &ibv_send_wr) -> Result<()> {
     queue.check_num_sge(request.num_sge)?;
     let wqe = queue.begin(request.wr_id, request.opcode, request.send_flags)?;

@@ -76,7 +76,7 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
         let (mut batch, object) =
             unsafe { (batch_of(qp).make_guard_unchecked(), &*qp.cast::<QpObject>()) };
         let posted = match batch.error.take() {
-            None => object.state.qp.post_send(|queue| queue.append(&mut batch.requests)),
+            None => object.state.qp.post_send(|poster| poster.queue().append(&mut batch.requests)),
             Some(error) => Err(error),
         };
         batch.requests.clear();

@@ -33,12 +33,12 @@ pub(crate) struct Cqe {
 }
 
 impl Cqe {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn status(&self) -> ibv_wc_status {
         self.failure.map_or(IBV_WC_SUCCESS, Cause::status)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn vendor_err(&self) -> u32 {
         self.failure.map_or(0, |cause| cause as u32)
     }
@@ -118,7 +118,7 @@ impl Cq {
         self.node.bells.remove(self.index as usize);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn bell(&self) -> &Doorbell {
         self.node.directory.bell(self.index)
     }
@@ -127,7 +127,7 @@ impl Cq {
     ///
     /// A poll of this queue passes its own list as `ready`. While nothing older is queued, the
     /// completion goes straight there and no lock is taken.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&self, mut cqe: Cqe, ready: Option<&mut Vec<Cqe>>) -> bool {
         if self.stamps.timestamp {
             cqe.timestamp = os::nanoseconds(Self::CLOCK);
@@ -148,12 +148,11 @@ impl Cq {
         }
     }
 
+    #[inline(always)]
     fn enqueue(&self, cqe: Cqe) -> bool {
         let mut queue = self.queue.lock();
         if queue.len() == self.capacity || self.overrun.load(Relaxed) {
-            if !self.overrun.swap(true, Relaxed) {
-                self.context.events.push(&self.source, IBV_EVENT_CQ_ERR);
-            }
+            self.note_overrun();
             return false;
         }
         queue.push(cqe);
@@ -171,7 +170,14 @@ impl Cq {
         true
     }
 
-    #[inline]
+    #[cold]
+    fn note_overrun(&self) {
+        if !self.overrun.swap(true, Relaxed) {
+            self.context.events.push(&self.source, IBV_EVENT_CQ_ERR);
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn has_queued(&self) -> bool {
         self.has_queued.load(Acquire)
     }
@@ -186,7 +192,7 @@ impl Cq {
     }
 
     /// Fails once completions have been lost.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_overrun(&self) -> Result<()> {
         if self.overrun.load(Relaxed) { Err(self.overrun_error()) } else { Ok(()) }
     }
@@ -207,7 +213,7 @@ impl Cq {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_armed(&self) -> bool {
         self.armed.load(Relaxed) != UNARMED
     }

@@ -51,6 +51,7 @@ impl<T> EventQueue<T> {
         self.semaphore.as_raw_fd()
     }
 
+    #[inline(never)]
     pub(crate) fn push(&self, source: &Arc<Source>, event: T) {
         unpoisoned(self.events.lock()).push_back((Arc::clone(source), event));
         let _ = rustix::io::write(&self.semaphore, &1_u64.to_ne_bytes());

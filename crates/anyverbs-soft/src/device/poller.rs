@@ -12,8 +12,10 @@ use crate::qp::{Awaiting, Qp};
 
 /// A queue pair is parked once this many fruitless looks, at it and its fellows, have been spent.
 const IDLE_LOOKS: usize = 8192;
-/// How long a reply is given to bring the acknowledgement with it.
-const PATIENCE: Duration = Duration::from_micros(2);
+/// How many looks a reply is given to bring the acknowledgement with it: about a microsecond.
+const PATIENCE: usize = 48;
+/// Reading the clock takes as long as a short message does, so it waits until a reply is overdue.
+const LOOKS_PER_CLOCK: usize = 64;
 /// How long a peer may leave a request unacknowledged before its service thread is woken.
 const FIRST_NAG: Duration = Duration::from_micros(100);
 const LONGEST_NAG_PAUSE: Duration = Duration::from_millis(1);
@@ -32,7 +34,7 @@ struct Hot {
     looks: usize,
     idle_looks: usize,
     waiting_since: Instant,
-    waited: Duration,
+
     next_nag: Duration,
 }
 
@@ -42,7 +44,7 @@ impl Poller {
     }
 
     /// Finds more completions if all have been taken. Fails if there will be none ever again.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn refill(&mut self, cq: &Cq) -> Result<()> {
         if self.taken < self.ready.len() {
             return Ok(());
@@ -64,7 +66,7 @@ impl Poller {
         if self.ready.is_empty() { cq.check_overrun() } else { Ok(()) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn collect(&mut self, cq: &Cq) {
         if self.taken == self.ready.len() && cq.has_queued() {
             cq.collect(&mut self.ready);
@@ -72,7 +74,7 @@ impl Poller {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next(&mut self, cq: &Cq) -> Option<&Cqe> {
         self.collect(cq);
         let cqe = self.ready.get(self.taken)?;
@@ -90,7 +92,7 @@ impl Poller {
                     looks: 0,
                     idle_looks: 0,
                     waiting_since: Instant::now(),
-                    waited: Duration::ZERO,
+
                     next_nag: FIRST_NAG,
                 });
             }
@@ -100,29 +102,28 @@ impl Poller {
 
 impl Hot {
     /// Returns whether the queue pair stays hot.
-    #[inline]
+    #[inline(always)]
     fn look(&mut self, cq: &Cq, ready: &mut Vec<Cqe>, fellows: usize) -> bool {
         let awaiting = if self.sends { self.qp.awaiting() } else { Awaiting::Nothing };
         // Reading the receipt takes its cache line from the peer, and so delays a reply.
         let read_receipt = match awaiting {
             Awaiting::Nothing => false,
-            Awaiting::Reply => self.waited >= PATIENCE || cq.is_armed(),
+            Awaiting::Reply => self.looks >= PATIENCE || cq.is_armed(),
             Awaiting::Receipt => true,
         };
         let has_receipt = read_receipt && self.qp.has_new_receipt();
         if (has_receipt || self.qp.has_mail()) && self.qp.poll(cq, ready, has_receipt) {
-            (self.looks, self.idle_looks, self.waited) = (0, 0, Duration::ZERO);
+            (self.looks, self.idle_looks) = (0, 0);
             return true;
         }
         if awaiting != Awaiting::Nothing {
             self.looks += 1;
-            // The second look's time shows up a program that polls only now and then.
-            if self.looks <= 2 || self.waited >= PATIENCE || self.looks.is_multiple_of(32) {
+            if self.looks.is_multiple_of(LOOKS_PER_CLOCK) {
                 self.keep_time(cq, ready);
             }
             return true;
         }
-        (self.looks, self.waited) = (0, Duration::ZERO);
+        self.looks = 0;
         self.idle_looks += 1;
         self.idle_looks * fellows < IDLE_LOOKS || !self.qp.park(cq)
     }
@@ -130,12 +131,12 @@ impl Hot {
     #[inline(never)]
     fn keep_time(&mut self, cq: &Cq, ready: &mut Vec<Cqe>) {
         let now = Instant::now();
-        if self.looks == 1 {
+        if self.looks == LOOKS_PER_CLOCK {
             (self.waiting_since, self.next_nag) = (now, FIRST_NAG);
         }
-        self.waited = now - self.waiting_since;
-        if self.waited >= self.next_nag {
-            self.next_nag = self.waited + self.waited.min(LONGEST_NAG_PAUSE);
+        let waited = now - self.waiting_since;
+        if waited >= self.next_nag {
+            self.next_nag = waited + waited.min(LONGEST_NAG_PAUSE);
             self.qp.nag(cq, ready);
         }
     }

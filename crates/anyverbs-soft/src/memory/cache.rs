@@ -25,7 +25,7 @@ pub(crate) struct Sge {
 
 impl Sge {
     /// The part of `list` that starts `offset` bytes in, as far as one entry and `limit` reach.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn piece(list: &[Self], mut offset: u32, limit: u32) -> Option<Self> {
         for sge in list {
             if offset < sge.len {
@@ -50,7 +50,7 @@ impl RegionCache {
         Self { node, qp_num, pd, entries: [const { None }; _] }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn region(&mut self, key: u32) -> Result<&Region, Denial> {
         let index = key_index(key) % ENTRIES;
         if self.entries[index].as_ref().is_none_or(|region| region.key != key) {
@@ -69,7 +69,7 @@ impl RegionCache {
     }
 
     /// The memory that `sge` names, if its key allows `access`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn span(&mut self, sge: Sge, access: ibv_access_flags) -> Result<Span<'_>, Denial> {
         let pd = self.pd;
         let region = self.region(sge.key)?;
@@ -78,8 +78,26 @@ impl RegionCache {
     }
 
     /// Calls `each` on the pieces of `list` from `offset` on, and the matching pieces of `flat`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn zip(
+        &mut self,
+        list: &[Sge],
+        offset: u32,
+        access: ibv_access_flags,
+        flat: Span,
+        each: impl Fn(Span, Span),
+    ) -> Result<(), Denial> {
+        match *list {
+            [only] if offset == 0 && (1..=only.len as usize).contains(&flat.len()) => {
+                each(self.span(Sge { len: flat.len() as u32, ..only }, access)?, flat);
+                Ok(())
+            }
+            _ => self.zip_pieces(list, offset, access, flat, each),
+        }
+    }
+
+    #[inline(never)]
+    fn zip_pieces(
         &mut self,
         list: &[Sge],
         offset: u32,
@@ -98,13 +116,13 @@ impl RegionCache {
     }
 
     /// Fills `target` from `list`, starting `offset` bytes in.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn gather(&mut self, list: &[Sge], offset: u32, target: Span) -> Result<(), Denial> {
         self.zip(list, offset, 0, target, |listed, flat| flat.copy_from(listed))
     }
 
     /// Spreads `source` over `list`, starting `offset` bytes in.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn scatter(
         &mut self,
         list: &[Sge],

@@ -23,7 +23,7 @@ pub(crate) enum Denial {
 
 impl Grant {
     /// Checks an access by a queue pair of `pd`, and returns its offset in the region.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(
         &self,
         pd: u32,

@@ -15,7 +15,7 @@ use super::Node;
 use super::handshake::{self, Greeting};
 use crate::os::process::{self, Direction};
 use crate::os::{Mapping, Shared, Span, unpoisoned};
-use crate::shm::{ArenaFile, Directory, Home, Lanes};
+use crate::shm::{ArenaFile, Directory, Lanes};
 
 /// The allocations of one peer that stay mapped. Freed ones cost address space but no memory.
 const MAX_MAPPINGS: usize = 512;
@@ -72,21 +72,21 @@ impl Peer {
     }
 
     /// Has the peer's service thread look at one of its queue pairs.
+    #[inline(never)]
     pub(crate) fn wake(&self, qp_num: u32) {
         super::service::wake(&self.directory.service, &self.waker, qp_num);
     }
 
-    pub(crate) fn map(&self, home: Home) -> Option<Arc<Mapping>> {
+    #[cold]
+    pub(crate) fn map(&self, offset: u64, len: u64) -> Option<Arc<Mapping>> {
         let mut mappings = unpoisoned(self.mappings.lock());
-        if mappings.len() >= MAX_MAPPINGS && !mappings.contains_key(&home.offset) {
+        if mappings.len() >= MAX_MAPPINGS && !mappings.contains_key(&offset) {
             let oldest = *mappings.keys().min()?;
             mappings.remove(&oldest);
         }
-        Some(Arc::clone(match mappings.entry(home.offset) {
+        Some(Arc::clone(match mappings.entry(offset) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                entry.insert(self.arena.map_bytes(home.offset, home.len).ok()?.into())
-            }
+            Entry::Vacant(entry) => entry.insert(self.arena.map_bytes(offset, len).ok()?.into()),
         }))
     }
 }

@@ -68,7 +68,7 @@ mod tests {
         let mut indices: Vec<usize> = (0..3).map(|_| *table.insert(Ok).unwrap()).collect();
         indices.sort_unstable();
         assert_eq!(indices, [0, 1, 2]);
-        let reason = table.insert(Ok).unwrap_err().reason;
+        let reason = table.insert(Ok).unwrap_err().0.reason;
         assert_eq!(&*reason, "soft0 allows a process at most 3 things");
         table.remove(1);
         assert_eq!(*table.insert(Ok).unwrap(), 1);

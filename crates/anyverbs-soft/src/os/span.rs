@@ -20,30 +20,30 @@ pub(crate) struct Span<'a> {
 impl<'a> Span<'a> {
     /// # Safety
     /// The range stays mapped for `'a`, and allows each access that is made through the span.
-    #[inline]
-    pub(super) unsafe fn new(start: *mut u8, len: usize) -> Self {
+    #[inline(always)]
+    pub(crate) unsafe fn new(start: *mut u8, len: usize) -> Self {
         Self { start, len, mapped: PhantomData }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of_words(words: &'a [AtomicU64]) -> Self {
         // SAFETY: atomics may be written through a shared reference.
         unsafe { Self::new(words.as_ptr().cast_mut().cast(), size_of_val(words)) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of_bytes(bytes: &'a mut [u8]) -> Self {
         // SAFETY: the bytes are borrowed mutably for as long as the span lives.
         unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn len(self) -> usize {
         self.len
     }
 
     /// The `len` bytes at `offset`, if they lie within the span.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(self, offset: usize, len: usize) -> Option<Self> {
         (len <= self.len.checked_sub(offset)?).then(|| Self {
             start: self.start.wrapping_add(offset),
@@ -54,7 +54,7 @@ impl<'a> Span<'a> {
 
     /// Copies as many bytes as both spans have. Programs poll a message's end to learn that it has
     /// arrived, so the last word or byte is stored last.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy_from(self, source: Span) {
         let len = self.len.min(source.len);
         let (to, from) = (self.start, source.start);
@@ -75,7 +75,7 @@ impl<'a> Span<'a> {
     }
 
     /// The span as an atomic, if it is one aligned word.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn as_word(self) -> Option<&'a AtomicU64> {
         let word = self.start.cast::<u64>();
         // SAFETY: the word is mapped for `'a` and aligned.
@@ -135,7 +135,7 @@ impl Registered {
         self.start.expose_provenance() as u64
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn span(&self) -> Span<'_> {
         // SAFETY: the promise made to `new`.
         unsafe { Span::new(self.start, self.len) }

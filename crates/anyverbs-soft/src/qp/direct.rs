@@ -42,12 +42,12 @@ pub(super) struct Reach {
 
 impl Reach {
     /// The `len` bytes at `offset` in a region of library memory.
-    #[inline]
+    #[inline(always)]
     fn span(&mut self, peer: &Peer, home: Home, offset: u64, len: usize) -> Result<Span<'_>, Miss> {
         let hash = home.offset.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - MAPPINGS.ilog2());
         let entry = &mut self.mappings[hash as usize];
         if entry.as_ref().is_none_or(|(cached, _)| *cached != home.offset) {
-            *entry = peer.map(home).map(|mapping| (home.offset, mapping));
+            *entry = peer.map(home.offset, home.len).map(|mapping| (home.offset, mapping));
         }
         let start = home.start.wrapping_add(offset) as usize;
         entry.as_ref().and_then(|(_, mapping)| mapping.span().get(start, len)).ok_or(Miss::Served)
@@ -56,7 +56,7 @@ impl Reach {
 
 impl Link {
     /// Whether the peer's queue pair lets us carry out `access` by ourselves.
-    #[inline]
+    #[inline(always)]
     pub(super) fn allows(&self, access: ibv_access_flags) -> bool {
         self.inbox.terms.direct_access.load(Relaxed) & access != 0
     }
@@ -69,7 +69,7 @@ impl Link {
     }
 
     /// Must be called before waiting for anything, and before the queue pair's lock is released.
-    #[inline]
+    #[inline(always)]
     pub(super) fn leave_lane(&mut self) {
         if let Some(turn) = self.reach.turn.take() {
             self.peer.lanes.leave(turn);
@@ -77,7 +77,7 @@ impl Link {
     }
 
     /// Enters a lane, unless one is held, and checks `range`. Returns its offset in its region.
-    #[inline]
+    #[inline(always)]
     fn admit(
         &mut self,
         range: Sge,
@@ -110,7 +110,7 @@ impl Link {
 
     /// Copies between `local`, at most a chunk, and the start of `range`. The key must allow all of
     /// `range`, so that a message which ends out of bounds does not begin to land.
-    #[inline]
+    #[inline(always)]
     pub(super) fn copy(
         &mut self,
         range: Sge,
@@ -201,7 +201,7 @@ pub(super) fn apply_atomic(target: Span, opcode: ibv_wr_opcode, operands: [u64; 
 }
 
 /// The access that a request needs of the peer's queue pair and region. A SEND needs none.
-#[inline]
+#[inline(always)]
 pub(super) fn remote_access(opcode: ibv_wr_opcode) -> ibv_access_flags {
     match opcode {
         IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => IBV_ACCESS_REMOTE_WRITE,

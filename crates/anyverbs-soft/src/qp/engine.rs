@@ -74,7 +74,7 @@ pub(super) struct Engine<'a> {
 
 impl<'a> Engine<'a> {
     /// Runs `work`, and then whatever must be done before the lock is released.
-    #[inline]
+    #[inline(always)]
     pub(super) fn run<T>(
         qp: &'a Qp,
         state: &'a mut State,
@@ -93,7 +93,7 @@ impl<'a> Engine<'a> {
         result
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, cq: &Cq, cqe: Cqe) {
         let polled = self.poll.as_mut().filter(|(polled, _)| ptr::eq(*polled, cq));
         let ready = polled.map(|(_, ready)| &mut **ready);

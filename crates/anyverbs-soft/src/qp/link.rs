@@ -33,7 +33,7 @@ pub(super) struct Link {
 }
 
 impl Link {
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_up(&self) -> bool {
         self.inbox.is_open() && !self.peer.is_gone()
     }
@@ -44,7 +44,7 @@ impl Link {
 
     /// Has the requests just published noticed. `unpolled` says that they consume no receive, so
     /// that the peer's program has no reason to be polling.
-    #[inline]
+    #[inline(always)]
     pub(super) fn announce_requests(&self, unpolled: bool) {
         fence(SeqCst);
         let attention = self.inbox.attention();
@@ -58,7 +58,7 @@ impl Link {
     }
 
     /// Publishes a receipt, and wakes the peer if it sleeps.
-    #[inline]
+    #[inline(always)]
     pub(super) fn announce_receipt(&self, receipt: Receipt) {
         self.inbox.publish_receipt(receipt);
         fence(SeqCst);
@@ -160,7 +160,7 @@ impl Engine<'_> {
     }
 
     /// Makes sure that there is a live link, or says why there is none yet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn ensure_link(&mut self) -> Result<(), Cause> {
         match &self.state.link {
             Some(link) if link.is_up() => Ok(()),

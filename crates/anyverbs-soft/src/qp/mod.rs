@@ -13,6 +13,7 @@ mod queues;
 mod requester;
 mod responder;
 mod retire;
+mod shortcut;
 mod timer;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use anyverbs_sys::*;
 use engine::{Engine, State};
 pub(crate) use progress::Awaiting;
 pub(crate) use queues::{RecvQueue, SendQueue, SendWqe};
+pub(crate) use shortcut::{Local, Poster};
 
 use crate::device::{Context, Cq, Source};
 use crate::error::Result;
@@ -114,19 +116,19 @@ impl Qp {
     }
 
     /// Runs `work` under the lock.
-    #[inline]
+    #[inline(always)]
     fn drive<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
         Engine::run(self, &mut self.state.lock(), None, work)
     }
 
     /// Has `fill` add requests to the send queue, and starts them even if it then fails.
-    #[inline]
-    pub(crate) fn post_send(&self, fill: impl FnOnce(&mut SendQueue) -> Result<()>) -> Result<()> {
+    #[inline(always)]
+    pub(crate) fn post_send(&self, fill: impl FnOnce(&mut Poster) -> Result<()>) -> Result<()> {
         self.drive(|engine| engine.post_send(fill))
     }
 
     /// Has `fill` add requests to the receive queue.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post_recv(&self, fill: impl FnOnce(&mut RecvQueue) -> Result<()>) -> Result<()> {
         self.drive(|engine| engine.post_recv(fill))
     }

@@ -18,18 +18,18 @@ pub(crate) enum Awaiting {
 }
 
 impl Qp {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has_mail(&self) -> bool {
         self.inbox.requests.peek(self.hints.cursor.load(Relaxed)).is_some()
             && !self.hints.halted.load(Relaxed)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has_new_receipt(&self) -> bool {
         self.inbox.receipt() != self.hints.receipt.load(Relaxed)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn awaiting(&self) -> Awaiting {
         match self.hints.awaiting.load(Relaxed) {
             0 => Awaiting::Nothing,
@@ -72,7 +72,7 @@ impl Qp {
     }
 
     /// Works on behalf of a poll of `cq`. Returns whether anything advanced.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&self, cq: &Cq, ready: &mut Vec<Cqe>, read_receipt: bool) -> bool {
         // A program that has armed the queue will sleep if this poll finds nothing.
         let locked = if cq.is_armed() { Some(self.state.lock()) } else { self.state.try_lock() };
@@ -112,15 +112,13 @@ impl Qp {
 
 impl Engine<'_> {
     /// Does all that can be done without waiting. Returns whether there is more.
-    #[inline]
+    #[inline(always)]
     pub(super) fn progress(&mut self, read_receipt: bool) -> bool {
         if read_receipt {
             self.read_receipt();
         }
         let more = self.respond();
-        if self.state.send_queue.len() > self.state.requester.sent {
-            self.start_requests();
-        }
+        self.start_requests();
         if self.moved {
             self.update_awaiting();
         }
@@ -143,7 +141,7 @@ impl Engine<'_> {
             && let Some(link) = &self.state.link
         {
             let receipt = &mut self.state.responder.receipt;
-            receipt.pulse = receipt.pulse.wrapping_add(1);
+            receipt.pulse();
             link.inbox.publish_receipt(*receipt);
         }
     }
@@ -158,14 +156,14 @@ impl Engine<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn note_poll(&mut self) {
         self.state.timer.polled = true;
         let is_hot = self.qp.hints.hot_for_recv.load(Relaxed);
         self.set_attention(if is_hot { Attention::Polled } else { Attention::Parked });
     }
 
-    #[inline]
+    #[inline(always)]
     fn set_attention(&mut self, attention: Attention) {
         if self.state.attention != attention && self.state.extent.is_some() {
             self.state.attention = attention;
@@ -173,14 +171,14 @@ impl Engine<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn update_awaiting(&mut self) {
         let awaiting = if self.has_requests_due() { Awaiting::Receipt } else { Awaiting::Nothing };
         self.qp.hints.awaiting.store(awaiting as u8, Relaxed);
     }
 
     /// Makes sure that someone will see to what was posted and has not completed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn await_after_post(&mut self, was_idle: bool) {
         let (qp, heard) = (self.qp, mem::take(&mut self.state.timer.heard));
         self.update_awaiting();

@@ -32,19 +32,30 @@ impl<W: FromZeros + Copy> WorkQueue<W> {
         Ok(Self { wqes, data, stride, depth, max_sge, head: 0, len: 0 })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn len(&self) -> u32 {
         self.len
     }
 
+    #[inline(always)]
+    fn slot(&self, index: u32) -> usize {
+        self.head.wrapping_add(index) as usize & (self.wqes.len() - 1)
+    }
+
     /// The request `index` places behind the oldest.
-    #[inline]
+    #[inline(always)]
+    pub(super) fn wqe(&mut self, index: u32) -> &mut W {
+        &mut self.wqes[self.slot(index)]
+    }
+
+    /// The same, with its data.
+    #[inline(always)]
     pub(super) fn get(&mut self, index: u32) -> (&mut W, &mut [Sge]) {
-        let slot = self.head.wrapping_add(index) as usize & (self.wqes.len() - 1);
+        let slot = self.slot(index);
         (&mut self.wqes[slot], &mut self.data[slot * self.stride..][..self.stride])
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, wqe: W, limit: &str) -> Result<(&mut W, &mut [Sge])> {
         if self.len == self.depth {
             return Err(self.full(limit));
@@ -64,10 +75,10 @@ impl<W: FromZeros + Copy> WorkQueue<W> {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<W> {
         let len = self.len.checked_sub(1)?;
-        let wqe = *self.get(0).0;
+        let wqe = *self.wqe(0);
         // Starting over keeps a deep queue that is little used in a few cache lines.
         (self.head, self.len) = (if len == 0 { 0 } else { self.head.wrapping_add(1) }, len);
         Some(wqe)
@@ -83,7 +94,7 @@ impl<W: FromZeros + Copy> WorkQueue<W> {
     }
 
     /// Checks a list's length before the list is read.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_num_sge(&self, num_sge: impl TryInto<i128>) -> Result<()> {
         Ok(anyverbs_proto::limits::Checker("the queue pair").at_most(
             "num_sge",
@@ -94,7 +105,7 @@ impl<W: FromZeros + Copy> WorkQueue<W> {
 }
 
 /// Copies a list, and returns the sum of its lengths, saturated.
-#[inline]
+#[inline(always)]
 fn copy_list(target: &mut [Sge], list: &[Sge]) -> u32 {
     if let ([target, ..], [only]) = (&mut *target, list) {
         *target = *only;
@@ -115,34 +126,48 @@ pub(crate) struct SendWqe {
     pub(super) len: u32,
     /// The position in the peer's ring just after this request.
     pub(super) end: u32,
-    opcode: u8,
-    flags: u8,
-    num_sge: u8,
+    pub(super) opcode: u8,
+    pub(super) flags: u8,
+    pub(super) num_sge: u8,
 }
 
 impl SendWqe {
-    #[inline]
+    /// The flags that a request may have.
+    pub(crate) const FLAGS: ibv_send_flags =
+        IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE;
+
+    /// A request without data. The opcode and the flags have been checked.
+    #[inline(always)]
+    pub(super) fn new(wr_id: u64, opcode: ibv_wr_opcode, flags: ibv_send_flags) -> Self {
+        Self {
+            wr_id,
+            opcode: opcode.0 as u8,
+            flags: (flags & !IBV_SEND_INLINE) as u8,
+            ..Self::default()
+        }
+    }
+    #[inline(always)]
     pub(super) fn opcode(&self) -> ibv_wr_opcode {
         ibv_wr_opcode(self.opcode.into())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has(&self, flag: ibv_send_flags) -> bool {
         u32::from(self.flags) & flag != 0
     }
 
     /// Whether the peer answers with data.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fetches(&self) -> bool {
         self.opcode >= IBV_WR_RDMA_READ.0 as u8
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn list<'a>(&self, data: &'a [Sge]) -> &'a [Sge] {
         &data[..self.num_sge.into()]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn completion(&self) -> Cqe {
         let opcode = match self.opcode() {
             IBV_WR_RDMA_WRITE | IBV_WR_RDMA_WRITE_WITH_IMM => IBV_WC_RDMA_WRITE,
@@ -170,24 +195,28 @@ impl SendQueue {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn begin(
         &mut self,
         wr_id: u64,
         opcode: ibv_wr_opcode,
         flags: ibv_send_flags,
     ) -> Result<&mut SendWqe> {
-        const KEPT: ibv_send_flags = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
-        known_bits("send_flags", flags, KEPT | IBV_SEND_INLINE)?;
+        known_bits("send_flags", flags, SendWqe::FLAGS)?;
         CHECK.at_most("opcode", opcode.0, IBV_WR_ATOMIC_FETCH_AND_ADD.0)?;
-        let (opcode, flags) = (opcode.0 as u8, (flags & KEPT) as u8);
-        Ok(self
-            .queue
-            .push(SendWqe { wr_id, opcode, flags, ..SendWqe::default() }, "max_send_wr")?
-            .0)
+        Ok(self.queue.push(SendWqe::new(wr_id, opcode, flags), "max_send_wr")?.0)
     }
 
-    #[inline]
+    /// Adds a request whose data is sent already, unless the queue is full.
+    #[inline(always)]
+    pub(super) fn push_sent(&mut self, wqe: SendWqe) -> Option<()> {
+        (self.len < self.depth).then(|| {
+            *self.queue.wqe(self.len) = wqe;
+            self.len += 1;
+        })
+    }
+
+    #[inline(always)]
     fn newest(&mut self) -> Result<(&mut SendWqe, &mut [Sge])> {
         let index = self.queue.len.checked_sub(1);
         Ok(self
@@ -195,7 +224,7 @@ impl SendQueue {
             .get(index.ok_or_else(|| Error::invalid("data was set before any operation"))?))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set_list(&mut self, list: &[Sge]) -> Result<()> {
         self.check_num_sge(list.len())?;
         let (wqe, data) = self.newest()?;
@@ -205,7 +234,7 @@ impl SendQueue {
     }
 
     /// Makes the request inline, and returns the room for its `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set_inline(&mut self, len: usize) -> Result<&mut [u8]> {
         let limit = self.max_inline_data;
         anyverbs_proto::limits::Checker("the queue pair").at_most(
@@ -223,7 +252,7 @@ impl SendQueue {
     }
 
     /// Moves all the requests of `batch`, which has the same sizes, or none.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn append(&mut self, batch: &mut Self) -> Result<()> {
         if self.len == 0 {
             std::mem::swap(&mut self.queue, &mut batch.queue);
@@ -245,14 +274,14 @@ impl SendQueue {
 impl Deref for SendQueue {
     type Target = WorkQueue<SendWqe>;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &Self::Target {
         &self.queue
     }
 }
 
 impl DerefMut for SendQueue {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut Self::Target {
         &mut self.queue
     }
@@ -272,7 +301,7 @@ impl RecvQueue {
         Self::allocate(cap.max_recv_wr, cap.max_recv_sge, 0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post(&mut self, wr_id: u64, list: &[Sge]) -> Result<()> {
         self.check_num_sge(list.len())?;
         let wqe = RecvWqe { wr_id, len: 0, num_sge: list.len() as u32 };

@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::direct::{CHUNK, Miss, remote_access};
 use super::link::Link;
-use super::{Engine, SendQueue, SendWqe, State};
+use super::{Engine, Poster, SendWqe, State};
 use crate::error::{Error, Result};
 use crate::limits::MAX_MESSAGE;
 use crate::memory::{Denial, RegionCache, Sge};
@@ -42,7 +42,7 @@ pub(super) struct Requester {
 
 impl Requester {
     /// Whether the peer has requests that it has not acknowledged.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_busy(&self) -> bool {
         self.sent > 0 || self.offset > 0
     }
@@ -58,20 +58,22 @@ enum Step {
 }
 
 impl Engine<'_> {
-    #[inline]
-    pub(super) fn post_send(
-        &mut self,
-        fill: impl FnOnce(&mut SendQueue) -> Result<()>,
-    ) -> Result<()> {
+    #[inline(always)]
+    pub(super) fn post_send(&mut self, fill: impl FnOnce(&mut Poster) -> Result<()>) -> Result<()> {
         let state = self.state.attr.qp_state;
         if !matches!(state, IBV_QPS_RTS | IBV_QPS_SQD | IBV_QPS_ERR) {
-            let state = state_name(state);
-            return Err(Error::invalid(format_args!(
-                "the queue pair is in {state}; connect it first"
-            )));
+            return Err(not_connected(state));
         }
         let was_idle = self.state.send_queue.len() == 0;
-        let posted = fill(&mut self.state.send_queue);
+        let State { requester, send_queue, link, .. } = &*self.state;
+        let is_clear =
+            state == IBV_QPS_RTS && requester.sent == send_queue.len() && requester.fetches == 0;
+        let link = link.as_ref().filter(|link| is_clear && link.in_sequence && link.is_up());
+        let before = link.map(|link| link.requests.produced());
+        let posted = fill(&mut Poster { engine: self, is_open: before.is_some() });
+        if let Some(before) = before {
+            self.end_run(before, false);
+        }
         if state == IBV_QPS_ERR {
             self.flush_sends(None);
         } else {
@@ -82,16 +84,21 @@ impl Engine<'_> {
     }
 
     /// Starts as many requests as can be started.
+    #[inline(always)]
     pub(super) fn start_requests(&mut self) {
-        if self.state.requester.sent == self.state.send_queue.len() {
-            return;
+        if self.state.requester.sent < self.state.send_queue.len() {
+            self.start_queued();
         }
+    }
+
+    #[inline(never)]
+    fn start_queued(&mut self) {
         self.state.requester.obstacle =
             self.ensure_link().and_then(|()| self.check_sequence()).err();
         if self.state.requester.obstacle.is_some() {
             return self.give_up_if_hopeless();
         }
-        let before = self.state.link.as_ref().map(|link| link.requests.produced());
+        let before = self.state.link.as_ref().map_or(0, |link| link.requests.produced());
         let (mut unpolled, mut failure) = (false, None);
         while self.state.requester.sent < self.state.send_queue.len() {
             match self.state.start_next(self.qp.served, &mut unpolled) {
@@ -105,20 +112,26 @@ impl Engine<'_> {
                 }
             }
         }
-        if let Some(link) = &mut self.state.link {
-            link.leave_lane();
-            link.inbox.psn.store(self.state.attr.sq_psn, Relaxed);
-            if Some(link.requests.produced()) != before {
-                link.announce_requests(unpolled);
-                self.moved = true;
-            }
-        }
+        self.end_run(before, unpolled);
         if failure.is_some() {
             self.enter_error(failure, None);
         }
     }
 
-    #[inline]
+    /// Tells the peer of the requests started since its ring stood at `before`.
+    #[inline(always)]
+    fn end_run(&mut self, before: u32, unpolled: bool) {
+        if let Some(link) = &mut self.state.link {
+            link.leave_lane();
+            link.inbox.psn.store(self.state.attr.sq_psn, Relaxed);
+            if link.requests.produced() != before {
+                link.announce_requests(unpolled);
+                self.moved = true;
+            }
+        }
+    }
+
+    #[inline(always)]
     fn check_sequence(&mut self) -> Result<(), Cause> {
         let link = self.state.link.as_mut().ok_or(Cause::PeerNotReady)?;
         link.in_sequence =
@@ -127,10 +140,15 @@ impl Engine<'_> {
     }
 }
 
+#[cold]
+fn not_connected(state: ibv_qp_state) -> Error {
+    Error::invalid(format_args!("the queue pair is in {}; connect it first", state_name(state)))
+}
+
 impl State {
     /// Advances the first request that is not yet sent. Sets `unpolled` if the peer is given work
     /// that consumes no receive.
-    #[inline]
+    #[inline(always)]
     fn start_next(&mut self, served: bool, unpolled: &mut bool) -> Result<Step, Cause> {
         let Self { attr, requester, regions, link: Some(link), .. } = self else {
             return Ok(Step::Wait);
@@ -143,7 +161,7 @@ impl State {
             }
             check(wqe, attr)?;
         }
-        let acknowledgement = self.responder.receipt.requests;
+        let acknowledgement = self.responder.receipt.requests();
         let mut request = Request { wqe, data, regions, link, acknowledgement };
         let (opcode, access) = (request.wqe.opcode(), remote_access(request.wqe.opcode()));
         let notifies = opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
@@ -191,7 +209,7 @@ impl State {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn check(wqe: &SendWqe, attr: &ibv_qp_attr) -> Result<(), Cause> {
     if wqe.len > MAX_MESSAGE {
         Err(Cause::MessageTooLong)
@@ -217,7 +235,7 @@ struct Request<'a> {
 
 impl Request<'_> {
     /// Does a WRITE, a READ or an atomic from this side.
-    #[inline]
+    #[inline(always)]
     fn carry_out(&mut self, access: ibv_access_flags) -> Result<(), Miss> {
         let Self { wqe, regions, link, .. } = self;
         let mut range = Sge { addr: wqe.remote_addr, len: wqe.len, key: wqe.rkey };
@@ -244,7 +262,7 @@ impl Request<'_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn header(&self, carrier: Carrier) -> Header {
         Header {
             opcode: self.wqe.opcode().0 as u8,
@@ -271,7 +289,7 @@ impl Request<'_> {
     }
 
     /// Sends the data from `offset` on, as far as the ring has room. Returns whether that was all.
-    #[inline]
+    #[inline(always)]
     fn send_data(&mut self, offset: &mut u32, served: bool) -> Result<bool, Denial> {
         if self.wqe.len > SHORT || remote_access(self.wqe.opcode()) != 0 {
             return self.send_fragments(offset, served);
@@ -323,7 +341,7 @@ impl Request<'_> {
 }
 
 /// Fills `target` with a request's data from `offset` on.
-#[inline]
+#[inline(always)]
 fn gather(
     wqe: &SendWqe,
     data: &mut [Sge],

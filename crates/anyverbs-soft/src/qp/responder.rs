@@ -57,7 +57,7 @@ enum Halt {
 const MALFORMED: Halt = Halt::Violation(Cause::BadRequest);
 
 impl Engine<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn post_recv(
         &mut self,
         fill: impl FnOnce(&mut RecvQueue) -> Result<()>,
@@ -73,13 +73,18 @@ impl Engine<'_> {
         if state == IBV_QPS_ERR {
             self.flush_receives(None);
         } else if self.state.responder.not_ready.is_some() {
-            self.progress(false);
+            self.retry_not_ready();
         }
         posted
     }
 
+    #[inline(never)]
+    fn retry_not_ready(&mut self) {
+        self.progress(false);
+    }
+
     /// Carries out the requests in the inbox, as far as the budget goes. Returns whether it ran out.
-    #[inline]
+    #[inline(always)]
     pub(super) fn respond(&mut self) -> bool {
         let inbox = &*self.qp.inbox;
         if !self.qp.has_mail() {
@@ -91,7 +96,7 @@ impl Engine<'_> {
         let (mut spent, mut halt) = (0, None);
         while spent < BUDGET
             && let Some((slot, acknowledgement)) =
-                inbox.requests.peek(self.state.responder.receipt.requests)
+                inbox.requests.peek(self.state.responder.receipt.requests())
         {
             if is_linked {
                 self.acknowledge(acknowledgement);
@@ -107,19 +112,20 @@ impl Engine<'_> {
                 }
             }
             let responder = &mut self.state.responder;
-            responder.receipt.requests = responder.receipt.requests.wrapping_add(1);
+            responder.receipt = responder.receipt.next();
             responder.not_ready = None;
         }
-        self.qp.hints.cursor.store(self.state.responder.receipt.requests, Relaxed);
+        self.qp.hints.cursor.store(self.state.responder.receipt.requests(), Relaxed);
         if let Some(link) = &mut self.state.link {
             link.leave_lane();
         }
         if let Some(Halt::Refuse(cause) | Halt::Violation(cause) | Halt::BadReceive(cause)) = halt {
-            self.state.responder.receipt.refusal = match (&halt, cause) {
+            let refusal = match (&halt, cause) {
                 (Some(Halt::BadReceive(_)), Cause::ReceiveTooSmall) => Cause::RemoteReceiveTooSmall,
                 (Some(Halt::BadReceive(_)), _) => Cause::RemoteReceiveUnusable,
                 _ => cause,
-            } as u8;
+            };
+            self.state.responder.receipt.refuse(refusal as u8);
         }
         if self.state.responder.receipt != before {
             self.moved = true;
@@ -135,7 +141,7 @@ impl Engine<'_> {
 
     /// Whether our link leads to whoever wrote to the inbox. If that queue pair is gone, its last
     /// messages are still delivered.
-    #[inline]
+    #[inline(always)]
     fn is_linked_to_claimant(&self) -> bool {
         let claimant = self.qp.inbox.claim.claimant.load(Acquire);
         self.state.link.as_ref().is_some_and(|link| link.id == claimant)
@@ -175,7 +181,7 @@ impl Engine<'_> {
     }
 
     /// Carries out one slot, and returns how many bytes that moved.
-    #[inline]
+    #[inline(always)]
     fn execute(&mut self, slot: &Slot) -> Result<u32, Halt> {
         let header = slot.header();
         let is_send =
@@ -214,9 +220,7 @@ impl Engine<'_> {
         if let Some(link) =
             self.state.link.as_ref().filter(|_| moved >= FRAGMENT && self.is_linked_to_claimant())
         {
-            let receipt = self.state.responder.receipt;
-            link.inbox
-                .publish_receipt(Receipt { requests: receipt.requests.wrapping_add(1), ..receipt });
+            link.inbox.publish_receipt(self.state.responder.receipt.next());
         }
         Ok(moved.min(BUDGET))
     }
@@ -233,11 +237,11 @@ impl Engine<'_> {
     }
 
     /// Makes sure that the oldest receive exists and holds `len` bytes.
-    #[inline]
+    #[inline(always)]
     fn match_receive(&mut self, len: u32) -> Result<(), Halt> {
         if self.state.recv_queue.len() == 0 {
             Err(self.not_ready())
-        } else if len > self.state.recv_queue.get(0).0.len {
+        } else if len > self.state.recv_queue.wqe(0).len {
             Err(Halt::BadReceive(Cause::ReceiveTooSmall))
         } else {
             Ok(())
@@ -260,7 +264,7 @@ impl Engine<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete_receive(&mut self, header: Header, byte_len: u32) {
         let Some(wqe) = self.state.recv_queue.pop() else { return };
         let (opcode, wc_flags) = match ibv_wr_opcode(header.opcode.into()) {
@@ -350,7 +354,7 @@ impl Engine<'_> {
                 .map_err(|denial| Halt::Violation(denial.remote()))?,
         };
         let (responder, ring) = (&mut state.responder, &link.inbox.responses);
-        link.responses.acknowledge_low(Receipt::from_word(self.qp.inbox.receipt()).responses);
+        link.responses.acknowledge_low(Receipt(self.qp.inbox.receipt()).responses());
         loop {
             let offset = responder.answered;
             let len = range.len.checked_sub(offset).ok_or(MALFORMED)?.min(FRAGMENT);
@@ -366,7 +370,7 @@ impl Engine<'_> {
             }
             slot.set_record(&Record { offset, len, operands: [at.into(), 0], ..*request });
             link.responses.publish(ring, len, 0);
-            responder.receipt.pulse = responder.receipt.pulse.wrapping_add(1);
+            responder.receipt.pulse();
             if offset + len == range.len {
                 responder.answered = 0;
                 return Ok(len);

@@ -10,7 +10,7 @@ use crate::shm::Receipt;
 
 impl Engine<'_> {
     /// Completes the oldest request, which has succeeded.
-    #[inline]
+    #[inline(always)]
     pub(super) fn retire_oldest(&mut self) {
         let wqe = self.state.send_queue.pop();
         if let Some(wqe) = wqe.filter(|wqe| wqe.has(IBV_SEND_SIGNALED) || self.qp.signal_all) {
@@ -23,30 +23,30 @@ impl Engine<'_> {
     pub(super) fn read_receipt(&mut self) {
         let word = self.qp.inbox.receipt();
         self.qp.hints.receipt.store(word, Relaxed);
-        let (receipt, Some(link)) = (Receipt::from_word(word), &mut self.state.link) else {
+        let (receipt, Some(link)) = (Receipt(word), &mut self.state.link) else {
             return;
         };
-        link.responses.acknowledge_low(receipt.responses);
-        self.moved |= link.requests.acknowledge(receipt.requests);
+        link.responses.acknowledge_low(receipt.responses());
+        self.moved |= link.requests.acknowledge(receipt.requests());
         self.retire();
-        if receipt.refusal != 0 && self.state.requester.is_busy() {
-            let cause = Cause::from_code(receipt.refusal.into()).unwrap_or(Cause::BadResponse);
+        if receipt.refusal() != 0 && self.state.requester.is_busy() {
+            let cause = Cause::from_code(receipt.refusal().into()).unwrap_or(Cause::BadResponse);
             self.enter_error(Some(cause), None);
         }
     }
 
     /// Acts on an acknowledgement that came with a request.
-    #[inline]
+    #[inline(always)]
     pub(super) fn acknowledge(&mut self, consumed: u32) {
         if self.state.link.as_mut().is_some_and(|link| link.requests.acknowledge(consumed)) {
             self.retire();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn retire(&mut self) {
         while self.state.requester.sent > 0 {
-            let wqe = *self.state.send_queue.get(0).0;
+            let wqe = *self.state.send_queue.wqe(0);
             if wqe.fetches() {
                 match self.take_response(wqe.len) {
                     Ok(true) => self.state.requester.fetches -= 1,
@@ -88,7 +88,7 @@ impl Engine<'_> {
             is_whole = record.offset + record.len == len;
             state.requester.fetched = if is_whole { 0 } else { record.offset + record.len };
             state.responder.responses_taken = state.responder.responses_taken.wrapping_add(1);
-            state.responder.receipt.responses = state.responder.responses_taken as u16;
+            state.responder.receipt.set_responses(state.responder.responses_taken as u16);
             link.inbox.publish_receipt(state.responder.receipt);
         }
         if start != state.responder.responses_taken {

@@ -67,7 +67,8 @@ impl Engine<'_> {
 
     fn tick(&mut self, now: Instant) -> Option<Duration> {
         let polled = mem::take(&mut self.state.timer.polled);
-        if self.has_requests_due() && !(polled && self.state.timer.moved) {
+        let is_tended = polled && self.state.timer.moved;
+        if self.has_requests_due() && !is_tended {
             self.stand_in();
             self.chase_peer();
         }

@@ -28,12 +28,12 @@ impl Directory {
         &self.inboxes[qp_num as usize % MAX_QP]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn bell(&self, cq: u32) -> &Doorbell {
         &self.bells[cq as usize % MAX_CQ]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn key(&self, key: u32) -> &KeyEntry {
         &self.keys[key_index(key)]
     }
@@ -99,7 +99,7 @@ impl KeyEntry {
         self.home_offset.store(0, Relaxed);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lookup(&self, key: u32) -> Option<Listing> {
         if key == 0 || self.key.load(Acquire) != key {
             return None;

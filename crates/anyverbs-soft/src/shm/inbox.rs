@@ -60,36 +60,47 @@ pub(crate) enum Attention {
     Asleep,
 }
 
-/// How far a queue pair has got with what its peer wrote. It fits one word.
+/// How far a queue pair has got with what its peer wrote.
+///
+/// From the lowest bit: [`requests`](Self::requests), [`responses`](Self::responses),
+/// [`refusal`](Self::refusal), and a byte that [`pulse`](Self::pulse) changes.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Receipt {
-    /// Request slots that are done with. This is the acknowledgement.
-    pub(crate) requests: u32,
-    /// The low bits of the number of response slots that are done with.
-    pub(crate) responses: u16,
-    /// The code of the cause for which the next request is refused, or zero.
-    pub(crate) refusal: u8,
-    /// Changes when there are new responses, and as a sign of life.
-    pub(crate) pulse: u8,
-}
+pub(crate) struct Receipt(pub(crate) u64);
 
 impl Receipt {
+    /// How many request slots are done with. This is the acknowledgement.
     #[inline]
-    pub(crate) fn to_word(self) -> u64 {
-        u64::from(self.requests)
-            | u64::from(self.responses) << 32
-            | u64::from(self.refusal) << 48
-            | u64::from(self.pulse) << 56
+    pub(crate) fn requests(self) -> u32 {
+        self.0 as u32
     }
 
+    /// The receipt for one request slot more.
     #[inline]
-    pub(crate) fn from_word(word: u64) -> Self {
-        Self {
-            requests: word as u32,
-            responses: (word >> 32) as u16,
-            refusal: (word >> 48) as u8,
-            pulse: (word >> 56) as u8,
-        }
+    pub(crate) fn next(self) -> Self {
+        Self(self.0 >> 32 << 32 | u64::from(self.requests().wrapping_add(1)))
+    }
+
+    /// The low bits of how many response slots are done with.
+    pub(crate) fn responses(self) -> u16 {
+        (self.0 >> 32) as u16
+    }
+
+    pub(crate) fn set_responses(&mut self, responses: u16) {
+        self.0 ^= u64::from(self.responses() ^ responses) << 32;
+    }
+
+    /// The code of the cause for which the next request is refused, or zero.
+    pub(crate) fn refusal(self) -> u8 {
+        (self.0 >> 48) as u8
+    }
+
+    pub(crate) fn refuse(&mut self, code: u8) {
+        self.0 ^= u64::from(self.refusal() ^ code) << 48;
+    }
+
+    /// Makes the receipt differ: there are new responses, or the peer wants a sign of life.
+    pub(crate) fn pulse(&mut self) {
+        self.0 = self.0.wrapping_add(1 << 56);
     }
 }
 
@@ -119,6 +130,6 @@ impl Inbox {
 
     #[inline]
     pub(crate) fn publish_receipt(&self, receipt: Receipt) {
-        self.receipt.store(receipt.to_word(), Release);
+        self.receipt.store(receipt.0, Release);
     }
 }

@@ -50,7 +50,7 @@ impl<'a> CqBuilder<'a> {
         // Soft-RoCE in rdma-core 44 invents a completion once `ibv_next_poll` has reached the end.
         let singly = matches!(device.0.attr.orig_attr.vendor_id, 0 | 0xff_ffff);
         let id = CqId::unique();
-        let api = if timestamps { Api::Extended } else { device.0.api };
+        let api = if timestamps { Api::Extended } else { device.api() };
         let raw = api.choose(|extended| match extended {
             true => Cq::extended(&channel, id, capacity, vector, timestamps, singly),
             false => Cq::classic(&channel, id, capacity, vector),

@@ -1,6 +1,7 @@
 //! What became of a request.
 
 use std::fmt;
+use std::mem::{self, ManuallyDrop};
 use std::time::Duration;
 
 use anyverbs_proto::Cause;
@@ -17,10 +18,34 @@ use crate::{Buffer, Device, Error, ErrorKind, Refused, Result};
 #[doc(alias = "ibv_wc")]
 pub struct Completion {
     tag: u64,
-    held: Held,
+    held: Carried,
     qp_num: u32,
     operation: Operation,
-    outcome: Result<Transfer, Failure>,
+    status: ibv_wc_status,
+    /// The length on success, and the vendor's code on failure.
+    detail: u32,
+    /// Whether that code is a [`Cause`].
+    has_cause: bool,
+    imm: Option<u32>,
+    nanoseconds: Option<u64>,
+}
+
+/// Drops what it holds by value, which lets a completion stay in registers.
+#[derive(Debug)]
+struct Carried(ManuallyDrop<Held>);
+
+impl Carried {
+    #[inline(always)]
+    fn take(&mut self) -> Held {
+        mem::replace(&mut self.0, Held::Nothing)
+    }
+}
+
+impl Drop for Carried {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.take().release();
+    }
 }
 
 /// What a request that succeeded did. A failed one has no valid length or immediate.
@@ -36,13 +61,6 @@ pub struct Transfer {
     pub timestamp: Option<Duration>,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Failure {
-    status: Status,
-    vendor_err: u32,
-    cause: Option<Cause>,
-}
-
 impl Completion {
     #[inline(always)]
     pub(super) fn new(slot: Slot, wc: &Wc, qp_num: u32, device: &Device) -> Self {
@@ -54,14 +72,18 @@ impl Completion {
                 operation = Operation::ReceiveWrite;
             }
         }
-        let outcome = match wc.status {
-            IBV_WC_SUCCESS => {
-                let timestamp = wc.ticks.map(|ticks| device.duration_of(ticks));
-                Ok(Transfer { len: len as usize, imm: wc.imm, timestamp })
-            }
-            status => Err(Failure::new(status, wc.vendor_err, device)),
-        };
-        Self { tag, held, qp_num, operation, outcome }
+        let has_failed = wc.status != IBV_WC_SUCCESS;
+        Self {
+            tag,
+            held: Carried(ManuallyDrop::new(held)),
+            qp_num,
+            operation,
+            status: wc.status,
+            detail: if has_failed { wc.vendor_err } else { len },
+            has_cause: has_failed && device.0.context.provider.extensions.reports_causes,
+            imm: wc.imm,
+            nanoseconds: wc.ticks.map(|ticks| device.nanoseconds_of(ticks)),
+        }
     }
 
     /// The tag that the request was given, or 0.
@@ -86,13 +108,23 @@ impl Completion {
     /// How the request ended.
     #[inline]
     pub fn status(&self) -> Status {
-        self.outcome.map_or_else(|failure| failure.status, |_| Status::Success)
+        Status::from_raw(self.status)
     }
 
     /// What the request did, or an error that says why it failed.
     #[inline]
     pub fn result(&self) -> Result<Transfer> {
-        self.outcome.map_err(|failure| failure.to_error(self.operation, self.qp_num))
+        if self.status != IBV_WC_SUCCESS {
+            return Err(failure(
+                self.operation,
+                self.qp_num,
+                self.status,
+                self.detail,
+                self.has_cause,
+            ));
+        }
+        let timestamp = self.nanoseconds.map(Duration::from_nanos);
+        Ok(Transfer { len: self.detail as usize, imm: self.imm, timestamp })
     }
 
     /// The [`Buffer`] of a request that succeeded and was given one. After a receive, its length
@@ -100,47 +132,42 @@ impl Completion {
     ///
     /// If the request failed, the error holds its buffers.
     #[inline]
-    pub fn into_buffer(self) -> Result<Buffer, Refused<Vec<Buffer>>> {
-        match (self.result(), self.held) {
-            (Ok(_), Held::Buffer(buffer)) => Ok(buffer),
-            (result, held) => Err(no_buffer(result, held)),
+    pub fn into_buffer(mut self) -> Result<Buffer, Refused<Vec<Buffer>>> {
+        match (self.result().err(), self.held.take()) {
+            (None, Held::Buffer(buffer)) => Ok(buffer),
+            (failure, held) => Err(no_buffer(failure, held)),
         }
     }
 
     /// All the [`Buffer`]s that the request was given, whether it succeeded or not.
-    pub fn into_buffers(self) -> Vec<Buffer> {
-        self.held.into_buffers()
+    pub fn into_buffers(mut self) -> Vec<Buffer> {
+        self.held.take().into_buffers()
     }
 }
 
 #[cold]
-fn no_buffer(result: Result<Transfer>, held: Held) -> Refused<Vec<Buffer>> {
+fn no_buffer(failure: Option<Error>, held: Held) -> Refused<Vec<Buffer>> {
     let misuse =
         || Error::invalid("take a completion's buffer", "its request was not given one `Buffer`");
-    Refused::new(result.err().unwrap_or_else(misuse), held.into_buffers())
+    Refused::new(failure.unwrap_or_else(misuse), held.into_buffers())
 }
 
-impl Failure {
-    #[cold]
-    fn new(status: ibv_wc_status, vendor_err: u32, device: &Device) -> Self {
-        let reports_causes = device.0.context.provider.extensions.reports_causes;
-        let cause = Cause::from_code(vendor_err).filter(|_| reports_causes);
-        Self { status: Status::from_raw(status), vendor_err, cause }
-    }
-
-    #[cold]
-    fn to_error(self, operation: Operation, qp_num: u32) -> Error {
-        let Self { status, vendor_err, cause } = self;
-        let reason = match (cause, vendor_err) {
-            (Some(cause), _) => format!("{status}: {cause}"),
-            (None, 0) => format!("{status}: {}", status.usual_cause()),
-            (None, _) => {
-                format!("{status} (vendor code {vendor_err:#x}): {}", status.usual_cause())
-            }
-        };
-        let action = format_args!("complete {operation} on queue pair {qp_num:#x}");
-        Error::new(ErrorKind::Completion(status), action, reason)
-    }
+#[cold]
+fn failure(
+    operation: Operation,
+    qp_num: u32,
+    status: ibv_wc_status,
+    vendor_err: u32,
+    has_cause: bool,
+) -> Error {
+    let status = Status::from_raw(status);
+    let reason = match (Cause::from_code(vendor_err).filter(|_| has_cause), vendor_err) {
+        (Some(cause), _) => format!("{status}: {cause}"),
+        (None, 0) => format!("{status}: {}", status.usual_cause()),
+        (None, _) => format!("{status} (vendor code {vendor_err:#x}): {}", status.usual_cause()),
+    };
+    let action = format_args!("complete {operation} on queue pair {qp_num:#x}");
+    Error::new(ErrorKind::Completion(status), action, reason)
 }
 
 /// What a request was for.

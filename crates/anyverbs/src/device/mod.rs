@@ -97,12 +97,12 @@ impl Device {
     /// Reads the clock that [timestamps](crate::Transfer::timestamp) come from.
     #[doc(alias = "ibv_query_rt_values_ex")]
     pub fn now(&self) -> Result<Duration> {
-        Ok(self.duration_of(self.0.context.ticks()?))
+        Ok(Duration::from_nanos(self.nanoseconds_of(self.0.context.ticks()?)))
     }
 
-    pub(crate) fn duration_of(&self, ticks: u64) -> Duration {
+    pub(crate) fn nanoseconds_of(&self, ticks: u64) -> u64 {
         let kilohertz = u128::from(self.0.attr.hca_core_clock.max(1));
-        Duration::from_nanos((u128::from(ticks) * 1_000_000 / kilohertz) as u64)
+        (u128::from(ticks) * 1_000_000 / kilohertz) as u64
     }
 
     /// Allocates a protection domain.
@@ -142,6 +142,14 @@ impl Device {
     /// The C functions that go with this device's raw handles.
     pub fn verbs(&self) -> &'static sys::Verbs {
         self.0.context.provider.verbs
+    }
+
+    /// The verbs to try for a new queue.
+    pub(crate) fn api(&self) -> Api {
+        match self.0.api {
+            Api::Auto if self.0.context.provider.extensions.prefers_classic => Api::Classic,
+            api => api,
+        }
     }
 
     pub(crate) fn checker(&self) -> Checker<'_> {

@@ -17,7 +17,10 @@ use crate::{Error, ErrorKind, Refused, sys};
 ///
 /// The region is deregistered when its last piece is dropped.
 #[doc(alias = "ibv_mr")]
-pub struct Buffer {
+pub struct Buffer(Box<Part>);
+
+/// Boxed, so that a buffer moves to and from the device as one word.
+struct Part {
     start: NonNull<u8>,
     len: usize,
     capacity: usize,
@@ -33,13 +36,18 @@ impl Buffer {
     /// # Safety
     /// `bytes` are initialized, lie in `region`, and belong to no other buffer.
     pub(super) unsafe fn new(region: Arc<Region>, bytes: NonNull<[u8]>) -> Self {
-        Self { start: bytes.cast(), len: bytes.len(), capacity: bytes.len(), region }
+        Self(Box::new(Part {
+            start: bytes.cast(),
+            len: bytes.len(),
+            capacity: bytes.len(),
+            region,
+        }))
     }
 
     /// The number of bytes that the buffer owns.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.0.capacity
     }
 
     /// Sets the length. Bytes beyond it keep their values.
@@ -49,7 +57,7 @@ impl Buffer {
     #[inline]
     #[track_caller]
     pub fn set_len(&mut self, len: usize) {
-        self.len = index(..len, self.capacity).end;
+        self.0.len = index(..len, self.0.capacity).end;
     }
 
     /// Splits the capacity in two, and returns the part from `at` on. Nothing is copied.
@@ -59,17 +67,17 @@ impl Buffer {
     #[must_use]
     #[track_caller]
     pub fn split_off(&mut self, at: usize) -> Self {
-        let capacity = index(at.., self.capacity).len();
+        let capacity = index(at.., self.0.capacity).len();
         // SAFETY: `at` lies within the capacity.
-        let start = unsafe { self.start.add(at) };
-        let rest = Self {
+        let start = unsafe { self.0.start.add(at) };
+        let rest = Part {
             start,
-            len: self.len.saturating_sub(at),
+            len: self.0.len.saturating_sub(at),
             capacity,
-            region: Arc::clone(&self.region),
+            region: Arc::clone(&self.0.region),
         };
-        (self.len, self.capacity) = (self.len.min(at), at);
-        rest
+        (self.0.len, self.0.capacity) = (self.0.len.min(at), at);
+        Self(Box::new(rest))
     }
 
     /// Splits the capacity into pieces of `size` bytes. The last may be shorter.
@@ -79,7 +87,7 @@ impl Buffer {
     #[track_caller]
     pub fn into_chunks(mut self, size: usize) -> Vec<Self> {
         assert!(size > 0, "the size of a chunk is 0, but must be at least 1");
-        let starts = (0..self.capacity).step_by(size).rev();
+        let starts = (0..self.0.capacity).step_by(size).rev();
         let mut chunks: Vec<_> = starts.map(|start| self.split_off(start)).collect();
         chunks.reverse();
         chunks
@@ -87,14 +95,14 @@ impl Buffer {
 
     /// Joins the piece that directly follows this one. The length then ends where that one's did.
     pub fn unsplit(&mut self, next: Self) -> Result<(), Refused<Self>> {
-        let end = self.start.addr().get() + self.capacity;
-        if !Arc::ptr_eq(&self.region, &next.region) || end != next.start.addr().get() {
+        let end = self.0.start.addr().get() + self.0.capacity;
+        if !Arc::ptr_eq(&self.0.region, &next.0.region) || end != next.0.start.addr().get() {
             let error =
                 Error::invalid("join two buffers", "the second does not directly follow the first");
             return Err(Refused::new(error, next));
         }
-        self.len = self.capacity + next.len;
-        self.capacity += next.capacity;
+        self.0.len = self.0.capacity + next.0.len;
+        self.0.capacity += next.0.capacity;
         Ok(())
     }
 
@@ -103,8 +111,8 @@ impl Buffer {
     #[doc(alias = "ibv_dereg_mr")]
     pub fn into_memory<M: OwnedMemory>(mut self) -> Result<M, Refused<Self>> {
         const ACTION: &str = "take back registered memory";
-        let others = Arc::strong_count(&self.region) - 1;
-        let released = match Arc::get_mut(&mut self.region) {
+        let others = Arc::strong_count(&self.0.region) - 1;
+        let released = match Arc::get_mut(&mut self.0.region) {
             Some(region) if region.holds::<M>() => region.release(),
             Some(_) => Err(Error::invalid(
                 ACTION,
@@ -126,13 +134,13 @@ impl Buffer {
 
     /// The C object of the whole region, which is valid while any piece lives.
     pub fn as_raw(&self) -> *mut sys::ibv_mr {
-        self.region.mr.as_ptr()
+        self.0.region.mr.as_ptr()
     }
 
     /// The bytes in use, without making a reference to them.
     #[inline]
     pub(crate) fn piece(&self) -> Piece<'_> {
-        Piece { mr: &self.region.mr, start: self.start, len: self.len }
+        Piece { mr: &self.0.region.mr, start: self.0.start, len: self.0.len }
     }
 }
 
@@ -142,7 +150,7 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are initialized, and whoever can name the buffer has them to itself.
-        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+        unsafe { slice::from_raw_parts(self.0.start.as_ptr(), self.0.len) }
     }
 }
 
@@ -150,7 +158,7 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as above.
-        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+        unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
     }
 }
 
@@ -169,8 +177,8 @@ impl AsMut<[u8]> for Buffer {
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Buffer")
-            .field("len", &self.len)
-            .field("capacity", &self.capacity)
+            .field("len", &self.0.len)
+            .field("capacity", &self.0.capacity)
             .finish_non_exhaustive()
     }
 }

@@ -22,7 +22,7 @@ impl Piece<'_> {
 
     /// `range` lies within the piece.
     #[inline]
-    pub(super) fn part(self, range: &Range<usize>) -> Self {
+    pub(crate) fn part(self, range: &Range<usize>) -> Self {
         let start = self.start.map_addr(|start| start.saturating_add(range.start));
         Self { start, len: range.len(), ..self }
     }
@@ -31,8 +31,8 @@ impl Piece<'_> {
 /// A part of a buffer that has several holders.
 #[derive(Clone, Debug)]
 pub(crate) struct Loan {
-    pub(super) buffer: Arc<Buffer>,
-    pub(super) range: Range<usize>,
+    pub(crate) buffer: Arc<Buffer>,
+    pub(crate) range: Range<usize>,
 }
 
 impl Loan {
@@ -42,13 +42,16 @@ impl Loan {
     }
 }
 
+/// Each variant is one pointer, so that the whole travels in two registers.
 #[derive(Debug)]
+#[allow(clippy::box_collection)]
 pub(crate) enum Held {
     Nothing,
     Buffer(Buffer),
-    Loan(Loan),
-    Buffers(Vec<Buffer>),
-    Loans(Vec<Loan>),
+    /// The request itself says which part of the buffer it uses.
+    Loan(Arc<Buffer>),
+    Buffers(Box<Vec<Buffer>>),
+    Loans(Box<Vec<Loan>>),
 }
 
 impl Held {
@@ -73,10 +76,19 @@ impl Held {
         }
     }
 
+    /// Drops it, without a call in the common case that there is nothing.
+    #[inline(always)]
+    pub(crate) fn release(self) {
+        match self {
+            Self::Nothing => std::mem::forget(self),
+            held => drop(held),
+        }
+    }
+
     pub(crate) fn into_buffers(self) -> Vec<Buffer> {
         match self {
             Self::Buffer(buffer) => vec![buffer],
-            Self::Buffers(buffers) => buffers,
+            Self::Buffers(buffers) => *buffers,
             _ => Vec::new(),
         }
     }

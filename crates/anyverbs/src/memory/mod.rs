@@ -18,7 +18,7 @@ use std::ops::{Bound, Range, RangeBounds};
 
 pub use buffer::Buffer;
 pub use exposed::{Access, ExposedBuffer, ExposedRange, ReadableBuffer};
-pub(crate) use held::{Held, Piece};
+pub(crate) use held::{Held, Loan, Piece};
 pub use region::OwnedMemory;
 pub(crate) use region::{allocate, register};
 pub use remote::RemoteMemory;

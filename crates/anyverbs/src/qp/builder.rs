@@ -152,7 +152,7 @@ impl<'a> QpBuilder<'a> {
         let cqs = [&self.send_cq.raw, &self.recv_cq.raw];
         let create =
             |extended| Qp::new(&self.pd.raw, cqs, cap, if extended { operations } else { 0 });
-        Ok((device.0.api.choose(create)?, cap))
+        Ok((device.api().choose(create)?, cap))
     }
 }
 

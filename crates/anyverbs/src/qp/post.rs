@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyverbs_proto::limits::Checker;
 
 use super::marker::{Connected, Rc};
-use super::request::Payload;
+use super::request::{Part, Payload};
 use super::{Inner, QueuePair, RecvRequest, SendRequest};
 use crate::memory::{Held, Piece};
 use crate::raw::{Data, Pd};
@@ -42,44 +42,38 @@ impl QueuePair<Rc, Connected> {
     where
         I: IntoIterator<Item = SendRequest<'a>, IntoIter: ExactSizeIterator>,
     {
-        let held = |request: SendRequest| match request.payload {
-            Payload::Held(held) => held,
-            _ => Held::Nothing,
-        };
+        let held_by = |request: SendRequest| request.held;
         let Inner { raw, poster, sends, rules, capacity, .. } = &mut *self.inner;
         let mut requests = requests.into_iter();
         let count @ 1.. = requests.len() else { return Ok(()) };
         let Some(mut staging) = sends.slots.stage(count) else {
             return Err(refuse(
                 full(SEND, "max_send_wr", count, capacity.max_send_wr),
-                requests.map(held),
+                requests.map(held_by),
             ));
         };
         let mut batch = poster.sends(raw, count);
         for left in (0..count).rev() {
-            let Some(mut request) = requests.next() else {
+            let Some(SendRequest { mut work, operation, remote_len, payload, held, tag }) =
+                requests.next()
+            else {
                 return Err(abandon(SEND, SHORT.into(), &mut staging, []));
             };
             if left == 0 {
-                request.work.flags |= IBV_SEND_SIGNALED;
+                work.flags |= IBV_SEND_SIGNALED;
             }
-            let len = match rules.check_send(&request, capacity) {
+            let len = match rules.check_send(operation, remote_len, &payload, &held, capacity) {
                 Ok((data, len)) => {
                     // SAFETY: the request fits the queue pair, and its memory goes into the slot.
-                    unsafe { batch.add(staging.wr_id(), request.work, data) };
+                    unsafe { batch.add(staging.wr_id(), work, data) };
                     len
                 }
                 Err(flaw) => {
-                    let rest = std::iter::once(request).chain(requests).map(held);
+                    let rest = std::iter::once(held).chain(requests.map(held_by));
                     return Err(abandon(SEND, flaw, &mut staging, rest));
                 }
             };
-            staging.push(Slot {
-                tag: request.tag,
-                len,
-                operation: request.operation,
-                held: held(request),
-            });
+            staging.push(Slot { tag, len, operation, held });
         }
         staging.publish();
         // SAFETY: the device says how many of the batch it accepted.
@@ -113,10 +107,10 @@ impl<S> QueuePair<Rc, S> {
         };
         let mut batch = poster.receives(raw, count);
         for _ in 0..count {
-            let Some(RecvRequest { held, tag }) = requests.next() else {
+            let Some(RecvRequest { part, held, tag }) = requests.next() else {
                 return Err(abandon(RECEIVE, SHORT.into(), &mut staging, []));
             };
-            match rules.list(&held, capacity.max_recv_sge) {
+            match rules.list(&held, part, capacity.max_recv_sge) {
                 // SAFETY: the request fits the queue pair, and its memory goes into the slot.
                 Ok((data, _)) => unsafe { batch.add(staging.wr_id(), data) },
                 Err(flaw) => {
@@ -188,26 +182,29 @@ impl Rules {
     #[inline(always)]
     fn check_send<'batch, 'now>(
         &'now mut self,
-        request: &'now SendRequest<'batch>,
+        operation: Operation,
+        remote_len: u64,
+        payload: &'now Payload<'batch>,
+        held: &Held,
         capacity: &Capacity,
     ) -> Result<(Data<'batch, 'now>, u32), Flaw> {
         let inline = |len: usize| {
             LIMIT.at_most("the inline length", len, capacity.max_inline_data).map(|()| len as u64)
         };
         let (max_message, atomics) = (self.max_message, self.atomics);
-        let (data, len) = match &request.payload {
+        let (data, len) = match payload {
             Payload::Borrowed(bytes) => (Data::Borrowed(bytes), inline(bytes.len())?),
             Payload::Small(bytes, len) => {
                 (Data::Small(bytes, (*len).into()), inline((*len).into())?)
             }
-            Payload::Held(held) => {
-                let (data, len) = self.list(held, capacity.max_send_sge)?;
+            Payload::Held(part) => {
+                let (data, len) = self.list(held, *part, capacity.max_send_sge)?;
                 Checker("the port").at_most("the message's length", len, max_message)?;
                 (data, len)
             }
         };
-        Checker("the remote memory").at_most("the message's length", len, request.remote_len)?;
-        if matches!(request.operation, Operation::CompareSwap | Operation::FetchAdd) {
+        Checker("the remote memory").at_most("the message's length", len, remote_len)?;
+        if matches!(operation, Operation::CompareSwap | Operation::FetchAdd) {
             if !atomics {
                 return Err("the device has no atomics".into());
             }
@@ -218,11 +215,16 @@ impl Rules {
 
     /// Returns the entries for `held`, and the sum of their lengths.
     #[inline(always)]
-    fn list<'batch>(&mut self, held: &Held, max_sge: u32) -> Result<(Data<'batch, '_>, u64), Flaw> {
+    fn list<'batch>(
+        &mut self,
+        held: &Held,
+        (start, end): Part,
+        max_sge: u32,
+    ) -> Result<(Data<'batch, '_>, u64), Flaw> {
         let sge = match held {
             Held::Nothing => ibv_sge::default(),
             Held::Buffer(buffer) => entry(&self.pd, buffer.piece())?,
-            Held::Loan(loan) => entry(&self.pd, loan.piece())?,
+            Held::Loan(buffer) => entry(&self.pd, buffer.piece().part(&(start..end)))?,
             Held::Buffers(buffers) => {
                 return self.long_list(buffers.iter().map(Buffer::piece), max_sge);
             }

@@ -1,6 +1,6 @@
 //! Work requests, and the memory that they take.
 
-use crate::memory::Held;
+use crate::memory::{Held, Loan};
 use crate::raw::{Poster, Work};
 use crate::sys::*;
 use crate::{Buffer, ExposedRange, Operation, RemoteMemory, SharedBuffer};
@@ -13,30 +13,57 @@ use crate::{Buffer, ExposedRange, Operation, RemoteMemory, SharedBuffer};
 /// | [`Buffer`] or `Vec<Buffer>` | Moved, and returned by the completion |
 /// | [`SharedBuffer`], `Vec<SharedBuffer>` or [`ExposedRange`] | Held until the completion is dropped |
 #[derive(Debug)]
-pub struct Source<'a>(pub(super) Payload<'a>);
+pub struct Source<'a> {
+    payload: Payload<'a>,
+    held: Held,
+}
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) enum Payload<'a> {
     Borrowed(&'a [u8]),
     Small([u8; Poster::SMALL], u8),
-    Held(Held),
+    /// The held memory, and the part of it that is on loan if it is.
+    Held(Part),
 }
+
+/// The start and the end of a part of a buffer.
+pub(super) type Part = (usize, usize);
 
 /// The memory that a request fills: a [`Buffer`], a `Vec<Buffer>` or an [`ExposedRange`].
 #[derive(Debug)]
-pub struct Target(Held);
+pub struct Target {
+    part: Part,
+    held: Held,
+}
+
+impl Target {
+    #[inline(always)]
+    fn whole(held: Held) -> Self {
+        Self { part: (0, 0), held }
+    }
+
+    #[inline(always)]
+    fn loaned(Loan { buffer, range }: Loan) -> Self {
+        Self { part: (range.start, range.end), held: Held::Loan(buffer) }
+    }
+
+    #[inline(always)]
+    fn into_source<'a>(self) -> Source<'a> {
+        Source { payload: Payload::Held(self.part), held: self.held }
+    }
+}
 
 impl<'a> From<&'a [u8]> for Source<'a> {
     #[inline]
     fn from(bytes: &'a [u8]) -> Self {
-        Self(Payload::Borrowed(bytes))
+        Self { payload: Payload::Borrowed(bytes), held: Held::Nothing }
     }
 }
 
 impl<'a, const N: usize> From<&'a [u8; N]> for Source<'a> {
     #[inline]
     fn from(bytes: &'a [u8; N]) -> Self {
-        Self(Payload::Borrowed(bytes))
+        bytes.as_slice().into()
     }
 }
 
@@ -46,7 +73,7 @@ impl<const N: usize> From<[u8; N]> for Source<'_> {
         const { assert!(N <= Poster::SMALL, "pass a longer array by reference") };
         let mut small = [0; Poster::SMALL];
         small[..N].copy_from_slice(&bytes);
-        Self(Payload::Small(small, N as u8))
+        Self { payload: Payload::Small(small, N as u8), held: Held::Nothing }
     }
 }
 
@@ -55,21 +82,24 @@ macro_rules! conversions {
         impl From<$from> for $into {
             #[inline]
             fn from($value: $from) -> Self {
-                Self($make)
+                $make
             }
         }
     )*};
 }
 
 conversions! {
-    Source<'_>: |buffer: Buffer| Payload::Held(Held::Buffer(buffer));
-    Source<'_>: |buffers: Vec<Buffer>| Payload::Held(Held::Buffers(buffers));
-    Source<'_>: |shared: SharedBuffer| Payload::Held(Held::Loan(shared.0));
-    Source<'_>: |shared: Vec<SharedBuffer>| Payload::Held(Held::Loans(shared.into_iter().map(|it| it.0).collect()));
-    Source<'_>: |range: ExposedRange| Payload::Held(Held::Loan(range.0));
-    Target: |buffer: Buffer| Held::Buffer(buffer);
-    Target: |buffers: Vec<Buffer>| Held::Buffers(buffers);
-    Target: |range: ExposedRange| Held::Loan(range.0);
+    Target: |buffer: Buffer| Target::whole(Held::Buffer(buffer));
+    Target: |buffers: Vec<Buffer>| Target::whole(Held::Buffers(buffers.into()));
+    Target: |range: ExposedRange| Target::loaned(range.0);
+    Source<'_>: |buffer: Buffer| Target::from(buffer).into_source();
+    Source<'_>: |buffers: Vec<Buffer>| Target::from(buffers).into_source();
+    Source<'_>: |range: ExposedRange| Target::from(range).into_source();
+    Source<'_>: |shared: SharedBuffer| Target::loaned(shared.0).into_source();
+    Source<'_>: |shared: Vec<SharedBuffer>| {
+        let loans = shared.into_iter().map(|shared| shared.0).collect::<Vec<_>>();
+        Target::whole(Held::Loans(loans.into())).into_source()
+    };
 }
 
 /// A request for the send queue.
@@ -83,6 +113,7 @@ pub struct SendRequest<'a> {
     pub(super) operation: Operation,
     pub(super) remote_len: u64,
     pub(super) payload: Payload<'a>,
+    pub(super) held: Held,
     pub(super) tag: u64,
 }
 
@@ -91,12 +122,12 @@ impl<'a> SendRequest<'a> {
     fn new(
         operation: Operation,
         opcode: ibv_wr_opcode,
-        payload: Payload<'a>,
+        Source { payload, held }: Source<'a>,
         remote: RemoteMemory,
     ) -> Self {
         let (remote_addr, rkey) = (remote.addr(), remote.rkey());
         let work = Work { opcode, flags: 0, imm: 0, rkey, remote_addr, compare_add: 0, swap: 0 };
-        Self { work, operation, remote_len: remote.len(), payload, tag: 0 }
+        Self { work, operation, remote_len: remote.len(), payload, held, tag: 0 }
     }
 
     #[inline(always)]
@@ -109,7 +140,7 @@ impl<'a> SendRequest<'a> {
     #[inline(always)]
     #[doc(alias("IBV_WR_SEND", "ibv_wr_send"))]
     pub fn send(source: impl Into<Source<'a>>) -> Self {
-        Self::new(Operation::Send, IBV_WR_SEND, source.into().0, RemoteMemory::new(0, u64::MAX, 0))
+        Self::new(Operation::Send, IBV_WR_SEND, source.into(), RemoteMemory::new(0, u64::MAX, 0))
     }
 
     /// Sends a message, and a number that arrives in its completion.
@@ -122,7 +153,7 @@ impl<'a> SendRequest<'a> {
     #[inline(always)]
     #[doc(alias("IBV_WR_RDMA_WRITE", "ibv_wr_rdma_write"))]
     pub fn write(source: impl Into<Source<'a>>, remote: RemoteMemory) -> Self {
-        Self::new(Operation::Write, IBV_WR_RDMA_WRITE, source.into().0, remote)
+        Self::new(Operation::Write, IBV_WR_RDMA_WRITE, source.into(), remote)
     }
 
     /// Writes to the peer's memory, and then completes its next receive with `imm`.
@@ -136,7 +167,7 @@ impl<'a> SendRequest<'a> {
     #[inline(always)]
     #[doc(alias("IBV_WR_RDMA_READ", "ibv_wr_rdma_read"))]
     pub fn read(target: impl Into<Target>, remote: RemoteMemory) -> Self {
-        Self::new(Operation::Read, IBV_WR_RDMA_READ, Payload::Held(target.into().0), remote)
+        Self::new(Operation::Read, IBV_WR_RDMA_READ, target.into().into_source(), remote)
     }
 
     /// Replaces the peer's aligned word with `new` if it equals `expected`. The 8 bytes of `target`
@@ -152,7 +183,7 @@ impl<'a> SendRequest<'a> {
         Self::new(
             Operation::CompareSwap,
             IBV_WR_ATOMIC_CMP_AND_SWP,
-            Payload::Held(target.into().0),
+            target.into().into_source(),
             remote,
         )
         .with(|work| (work.compare_add, work.swap) = (expected, new))
@@ -165,7 +196,7 @@ impl<'a> SendRequest<'a> {
         Self::new(
             Operation::FetchAdd,
             IBV_WR_ATOMIC_FETCH_AND_ADD,
-            Payload::Held(target.into().0),
+            target.into().into_source(),
             remote,
         )
         .with(|work| work.compare_add = add)
@@ -202,6 +233,7 @@ impl<'a> SendRequest<'a> {
 #[must_use = "a request does nothing until it is posted"]
 #[doc(alias = "ibv_recv_wr")]
 pub struct RecvRequest {
+    pub(super) part: Part,
     pub(super) held: Held,
     pub(super) tag: u64,
 }
@@ -210,15 +242,15 @@ impl RecvRequest {
     /// Receives a message into `target`, whose buffers offer their whole capacities.
     #[inline(always)]
     pub fn new(target: impl Into<Target>) -> Self {
-        let mut held = target.into().0;
+        let Target { part, mut held } = target.into();
         held.open();
-        Self { held, tag: 0 }
+        Self { part, held, tag: 0 }
     }
 
     /// Receives only an immediate: that of a WRITE, or of an empty SEND.
     #[inline]
     pub fn empty() -> Self {
-        Self { held: Held::Nothing, tag: 0 }
+        Self { part: (0, 0), held: Held::Nothing, tag: 0 }
     }
 
     /// Sets a number for the completion to carry.
