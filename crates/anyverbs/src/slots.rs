@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::Operation;
 use crate::memory::Held;
+use crate::{Buffer, Operation};
 
 /// From the lowest bit: whether it is a receive, the ring's index, and the position.
 #[derive(Clone, Copy)]
@@ -23,18 +23,18 @@ impl WrId {
     /// How many rings a completion queue can have.
     pub(crate) const RINGS: usize = 1 << (Self::RING_BITS - 1);
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_receive(self) -> bool {
         self.0 & 1 != 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ring(self) -> usize {
         (self.0 >> 1) as usize % Self::RINGS
     }
 
     /// How far this request is behind `position`.
-    #[inline]
+    #[inline(always)]
     fn after(self, position: u64) -> u64 {
         self.0.wrapping_sub(position << Self::RING_BITS) >> Self::RING_BITS
     }
@@ -62,7 +62,18 @@ struct Ring {
 unsafe impl Sync for Ring {}
 
 impl Ring {
-    #[inline]
+    /// Takes the buffers out of the slots from `start` to `end`.
+    ///
+    /// # Safety
+    /// The slots are filled and are the caller's, and count as vacant afterwards.
+    #[cold]
+    unsafe fn empty(&self, start: u64, end: u64) -> Vec<Buffer> {
+        // SAFETY: the caller's promise.
+        (start..end)
+            .flat_map(|position| unsafe { self.slot(position).read() }.held.into_buffers())
+            .collect()
+    }
+    #[inline(always)]
     fn slot(&self, position: u64) -> *mut Slot {
         // SAFETY: the length is a power of two, so the mask keeps the index within it.
         unsafe { self.slots.get_unchecked(position as usize & (self.slots.len() - 1)) }.get().cast()
@@ -71,10 +82,8 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        for position in *self.head.0.get_mut()..*self.tail.0.get_mut() {
-            // SAFETY: these slots are filled. The producer is dropped only once the device is done.
-            unsafe { self.slot(position).drop_in_place() };
-        }
+        // SAFETY: these slots are filled. The producer is dropped only once the device is done.
+        unsafe { self.empty(self.head.0.load(Relaxed), self.tail.0.load(Relaxed)) };
     }
 }
 
@@ -103,18 +112,18 @@ impl Producer {
         self.depth as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn in_flight(&self) -> usize {
         (self.ring.tail.0.load(Relaxed) - self.ring.head.0.load(Acquire)) as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn room(&self) -> usize {
         self.depth() - self.in_flight()
     }
 
     /// Begins to fill `count` slots, if there is room.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn stage(&mut self, count: usize) -> Option<Staging<'_>> {
         let start = self.ring.tail.0.load(Relaxed);
         (count <= self.room()).then(|| Staging {
@@ -122,7 +131,6 @@ impl Producer {
             id: self.id,
             start,
             next: start,
-            end: start + count as u64,
         })
     }
 
@@ -131,12 +139,10 @@ impl Producer {
     /// # Safety
     /// The device did not accept their requests, so no completion can name them.
     #[cold]
-    pub(crate) unsafe fn retract(&mut self, count: usize) -> Vec<Slot> {
+    pub(crate) unsafe fn retract(&mut self, count: usize) -> Vec<Buffer> {
         let end = self.ring.tail.0.fetch_sub(count as u64, Relaxed);
         // SAFETY: the slots are filled, and the consumer has no cause to take them.
-        (end - count as u64..end)
-            .map(|position| unsafe { self.ring.slot(position).read() })
-            .collect()
+        unsafe { self.ring.empty(end - count as u64, end) }
     }
 
     /// Keeps the buffers in flight from ever being freed.
@@ -151,40 +157,40 @@ pub(crate) struct Staging<'a> {
     id: u64,
     start: u64,
     next: u64,
-    end: u64,
 }
 
 impl Staging<'_> {
     /// The `wr_id` of the next slot.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn wr_id(&self) -> WrId {
         WrId(self.next << WrId::RING_BITS | self.id)
     }
 
+    /// # Safety
+    /// Fewer slots have been pushed than were staged.
     #[inline(always)]
-    pub(crate) fn push(&mut self, slot: Slot) {
-        assert!(self.next < self.end);
+    pub(crate) unsafe fn push(&mut self, slot: Slot) {
         // SAFETY: `stage` found this slot vacant.
         unsafe { self.ring.slot(self.next).write(slot) };
         self.next += 1;
     }
 
     /// Must come before the device is told, since the requests may complete at once.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish(self) {
         self.ring.tail.0.store(self.next, Release);
         std::mem::forget(self);
     }
 
-    #[cold]
-    pub(crate) fn abandon(&mut self) -> Vec<Slot> {
-        let filled = self.start..std::mem::replace(&mut self.next, self.start);
+    #[inline(always)]
+    pub(crate) fn abandon(&mut self) -> Vec<Buffer> {
         // SAFETY: these slots are filled, and were never published.
-        filled.map(|position| unsafe { self.ring.slot(position).read() }).collect()
+        unsafe { self.ring.empty(self.start, std::mem::replace(&mut self.next, self.start)) }
     }
 }
 
 impl Drop for Staging<'_> {
+    #[inline(always)]
     fn drop(&mut self) {
         self.abandon();
     }
@@ -230,7 +236,10 @@ mod tests {
     fn post(producer: &mut Producer, tag: u64) -> WrId {
         let mut staging = producer.stage(1).unwrap();
         let wr_id = staging.wr_id();
-        staging.push(Slot { tag, held: Held::Nothing, len: 0, operation: Operation::Send });
+        // SAFETY: one slot was staged.
+        unsafe {
+            staging.push(Slot { tag, held: Held::Nothing, len: 0, operation: Operation::Send })
+        };
         staging.publish();
         wr_id
     }

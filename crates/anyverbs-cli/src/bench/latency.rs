@@ -65,10 +65,7 @@ impl Rig {
             }
             if trip > 0 {
                 watch.lap(trip);
-                if unposted > 0 {
-                    self.post_receives(1)?;
-                    unposted -= 1;
-                }
+                self.replenish(&mut unposted)?;
             }
             if self.role == Role::Leader {
                 self.await_message()?;

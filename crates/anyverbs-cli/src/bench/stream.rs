@@ -66,11 +66,18 @@ impl Rig {
         for _ in 0..count {
             let completion = self.next()?;
             self.recycle(completion, has_spare)?;
-            if unposted > 0 && self.qp.recv_room() >= BATCH {
-                let batch = unposted.min(BATCH as u64);
-                self.post_receives(batch as usize)?;
-                unposted -= batch;
-            }
+            self.replenish(&mut unposted)?;
+        }
+        Ok(())
+    }
+
+    /// Posts a batch of the receives that are still needed, if there is room for it.
+    #[inline(always)]
+    pub(super) fn replenish(&mut self, unposted: &mut u64) -> Result<()> {
+        if *unposted > 0 && self.qp.recv_room() >= BATCH {
+            let batch = (*unposted).min(BATCH as u64);
+            self.post_receives(batch as usize)?;
+            *unposted -= batch;
         }
         Ok(())
     }

@@ -136,16 +136,28 @@ impl Cq {
             cqe.wallclock = os::nanoseconds(ClockId::Realtime);
         }
         match ready {
-            Some(ready)
-                if ready.len() < self.capacity
-                    && !self.has_queued.load(Relaxed)
-                    && !self.is_armed() =>
-            {
+            Some(ready) if self.room_in(ready) > 0 => {
                 ready.push(cqe);
                 true
             }
             _ => self.enqueue(cqe),
         }
+    }
+
+    /// How many completions may go straight to a poll's list.
+    #[inline(always)]
+    fn room_in(&self, ready: &[Cqe]) -> usize {
+        if self.has_queued.load(Relaxed) || self.is_armed() {
+            0
+        } else {
+            self.capacity - ready.len()
+        }
+    }
+
+    /// How many may go there without passing through [`Self::push`].
+    #[inline(always)]
+    pub(crate) fn plain_room(&self, ready: &[Cqe]) -> usize {
+        if self.stamps.timestamp || self.stamps.wallclock { 0 } else { self.room_in(ready) }
     }
 
     #[inline(always)]

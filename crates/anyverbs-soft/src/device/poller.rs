@@ -14,6 +14,8 @@ use crate::qp::{Awaiting, Qp};
 const IDLE_LOOKS: usize = 8192;
 /// How many looks a reply is given to bring the acknowledgement with it: about a microsecond.
 const PATIENCE: usize = 48;
+/// The same time, as reads of the next slot.
+const LINGER: u32 = 1024;
 /// Reading the clock takes as long as a short message does, so it waits until a reply is overdue.
 const LOOKS_PER_CLOCK: usize = 64;
 /// How long a peer may leave a request unacknowledged before its service thread is woken.
@@ -30,6 +32,8 @@ struct Hot {
     qp: Arc<Qp>,
     /// Whether this is its send queue's completion queue.
     sends: bool,
+    /// Whether the last reply came within our patience.
+    is_prompt: bool,
     /// Looks since something last happened: those with requests outstanding, and the others.
     looks: usize,
     idle_looks: usize,
@@ -89,6 +93,7 @@ impl Poller {
                 self.hot.push(Hot {
                     sends: qp.completes_sends_on(cq),
                     qp,
+                    is_prompt: false,
                     looks: 0,
                     idle_looks: 0,
                     waiting_since: Instant::now(),
@@ -107,15 +112,22 @@ impl Hot {
         let awaiting = if self.sends { self.qp.awaiting() } else { Awaiting::Nothing };
         // Reading the receipt takes its cache line from the peer, and so delays a reply.
         let read_receipt = match awaiting {
-            Awaiting::Nothing => false,
+            Awaiting::Nothing | Awaiting::Retirement => false,
             Awaiting::Reply => self.looks >= PATIENCE || cq.is_armed(),
             Awaiting::Receipt => true,
         };
         let has_receipt = read_receipt && self.qp.has_new_receipt();
-        if (has_receipt || self.qp.has_mail()) && self.qp.poll(cq, ready, has_receipt) {
+        let is_reply_due = awaiting == Awaiting::Reply && !read_receipt;
+        // A prompt peer's reply is waited for in place, if that keeps nothing else waiting.
+        let lingers = is_reply_due && self.is_prompt && fellows == 1 && !cq.has_queued();
+        let has_work =
+            lingers || has_receipt || awaiting == Awaiting::Retirement || self.qp.has_mail();
+        if has_work && self.qp.poll(cq, ready, has_receipt, if lingers { LINGER } else { 0 }) {
+            self.is_prompt = is_reply_due || (self.is_prompt && awaiting != Awaiting::Reply);
             (self.looks, self.idle_looks) = (0, 0);
             return true;
         }
+        self.is_prompt &= !lingers;
         if awaiting != Awaiting::Nothing {
             self.looks += 1;
             if self.looks.is_multiple_of(LOOKS_PER_CLOCK) {

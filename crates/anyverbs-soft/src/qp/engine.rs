@@ -67,13 +67,34 @@ pub(super) struct Engine<'a> {
     pub(super) qp: &'a Qp,
     pub(super) state: &'a mut State,
     /// The completion queue whose poll this is, and the completions it is about to return.
-    poll: Option<(&'a Cq, &'a mut Vec<Cqe>)>,
+    pub(super) poll: Option<(&'a Cq, &'a mut Vec<Cqe>)>,
     /// Whether any request has advanced.
     pub(super) moved: bool,
 }
 
 impl<'a> Engine<'a> {
-    /// Runs `work`, and then whatever must be done before the lock is released.
+    #[inline(always)]
+    pub(super) fn new(
+        qp: &'a Qp,
+        state: &'a mut State,
+        poll: Option<(&'a Cq, &'a mut Vec<Cqe>)>,
+    ) -> Self {
+        Self { qp, state, poll, moved: false }
+    }
+
+    /// Does what must be done before the lock is released.
+    #[inline(always)]
+    pub(super) fn finish(&mut self) {
+        if self.qp.hints.nudged.load(Relaxed) {
+            self.serve();
+        }
+        if self.state.lost_completion {
+            self.die_of_overrun();
+        }
+        self.state.timer.moved |= self.moved;
+    }
+
+    /// Runs `work`, and finishes.
     #[inline(always)]
     pub(super) fn run<T>(
         qp: &'a Qp,
@@ -81,15 +102,9 @@ impl<'a> Engine<'a> {
         poll: Option<(&'a Cq, &'a mut Vec<Cqe>)>,
         work: impl FnOnce(&mut Self) -> T,
     ) -> T {
-        let mut engine = Self { qp, state, poll, moved: false };
+        let mut engine = Self::new(qp, state, poll);
         let result = work(&mut engine);
-        if qp.hints.nudged.load(Relaxed) {
-            engine.serve();
-        }
-        if engine.state.lost_completion {
-            engine.die_of_overrun();
-        }
-        engine.state.timer.moved |= engine.moved;
+        engine.finish();
         result
     }
 

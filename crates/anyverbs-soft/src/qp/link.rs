@@ -62,6 +62,11 @@ impl Link {
     pub(super) fn announce_receipt(&self, receipt: Receipt) {
         self.inbox.publish_receipt(receipt);
         fence(SeqCst);
+        self.wake_sender();
+    }
+
+    #[inline(always)]
+    pub(super) fn wake_sender(&self) {
         let bell = self.peer.directory.bell(self.inbox.terms.send_cq.load(Relaxed));
         if self.inbox.attention() == Attention::Asleep || bell.is_armed() {
             self.wake();

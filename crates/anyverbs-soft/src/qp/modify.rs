@@ -131,7 +131,7 @@ impl Engine<'_> {
                 // The first message should not have to pay for this.
                 let _ = self.ensure_link();
                 self.start_requests();
-                self.await_after_post(false);
+                self.await_after_post();
             }
         }
     }

@@ -15,6 +15,8 @@ pub(crate) enum Awaiting {
     /// An acknowledgement that will probably come with the peer's next message.
     Reply,
     Receipt,
+    /// Nothing from the peer: the acknowledgement has come, and completing the requests was put off.
+    Retirement,
 }
 
 impl Qp {
@@ -34,7 +36,8 @@ impl Qp {
         match self.hints.awaiting.load(Relaxed) {
             0 => Awaiting::Nothing,
             1 => Awaiting::Reply,
-            _ => Awaiting::Receipt,
+            2 => Awaiting::Receipt,
+            _ => Awaiting::Retirement,
         }
     }
 
@@ -71,17 +74,26 @@ impl Qp {
         })
     }
 
-    /// Works on behalf of a poll of `cq`. Returns whether anything advanced.
+    /// Works on behalf of a poll of `cq`, which may look `spins` more times for a short message.
+    /// Returns whether anything advanced.
     #[inline(always)]
-    pub(crate) fn poll(&self, cq: &Cq, ready: &mut Vec<Cqe>, read_receipt: bool) -> bool {
+    pub(crate) fn poll(
+        &self,
+        cq: &Cq,
+        ready: &mut Vec<Cqe>,
+        read_receipt: bool,
+        spins: u32,
+    ) -> bool {
         // A program that has armed the queue will sleep if this poll finds nothing.
         let locked = if cq.is_armed() { Some(self.state.lock()) } else { self.state.try_lock() };
         let Some(mut state) = locked else { return false };
-        Engine::run(self, &mut state, Some((cq, ready)), |engine| {
-            engine.note_poll();
+        let mut engine = Engine::new(self, &mut state, Some((cq, ready)));
+        engine.note_poll();
+        if read_receipt || !engine.try_receive(spins) {
             engine.progress(read_receipt);
-            engine.moved
-        })
+        }
+        engine.finish();
+        engine.moved
     }
 
     /// The poller has waited long: the peer may not be polling, or be there at all.
@@ -112,8 +124,11 @@ impl Qp {
 
 impl Engine<'_> {
     /// Does all that can be done without waiting. Returns whether there is more.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn progress(&mut self, read_receipt: bool) -> bool {
+        if self.qp.awaiting() == Awaiting::Retirement {
+            self.catch_up();
+        }
         if read_receipt {
             self.read_receipt();
         }
@@ -179,14 +194,20 @@ impl Engine<'_> {
 
     /// Makes sure that someone will see to what was posted and has not completed.
     #[inline(always)]
-    pub(super) fn await_after_post(&mut self, was_idle: bool) {
+    pub(super) fn await_after_post(&mut self) {
         let (qp, heard) = (self.qp, mem::take(&mut self.state.timer.heard));
+        if qp.awaiting() == Awaiting::Retirement {
+            self.catch_up();
+        }
         self.update_awaiting();
         if !self.has_requests_due() {
             return;
         }
         // One message that follows one from the peer is taken for a turn in a conversation.
-        if heard && was_idle && self.state.requester.sent == 1 && self.state.requester.fetches == 0
+        if heard
+            && self.state.send_queue.len() == 1
+            && self.state.requester.sent == 1
+            && self.state.requester.fetches == 0
         {
             qp.hints.awaiting.store(Awaiting::Reply as u8, Relaxed);
         }

@@ -207,13 +207,16 @@ impl SendQueue {
         Ok(self.queue.push(SendWqe::new(wr_id, opcode, flags), "max_send_wr")?.0)
     }
 
-    /// Adds a request whose data is sent already, unless the queue is full.
     #[inline(always)]
-    pub(super) fn push_sent(&mut self, wqe: SendWqe) -> Option<()> {
-        (self.len < self.depth).then(|| {
-            *self.queue.wqe(self.len) = wqe;
-            self.len += 1;
-        })
+    pub(super) fn has_room(&self) -> bool {
+        self.len < self.depth
+    }
+
+    /// Adds a request whose data is sent already. The queue has room.
+    #[inline(always)]
+    pub(super) fn push_sent(&mut self, wqe: SendWqe) {
+        *self.queue.wqe(self.len) = wqe;
+        self.len += 1;
     }
 
     #[inline(always)]

@@ -64,7 +64,7 @@ impl Engine<'_> {
         if !matches!(state, IBV_QPS_RTS | IBV_QPS_SQD | IBV_QPS_ERR) {
             return Err(not_connected(state));
         }
-        let was_idle = self.state.send_queue.len() == 0;
+
         let State { requester, send_queue, link, .. } = &*self.state;
         let is_clear =
             state == IBV_QPS_RTS && requester.sent == send_queue.len() && requester.fetches == 0;
@@ -78,7 +78,7 @@ impl Engine<'_> {
             self.flush_sends(None);
         } else {
             self.start_requests();
-            self.await_after_post(was_idle);
+            self.await_after_post();
         }
         posted
     }

@@ -31,14 +31,14 @@ pub(super) struct Responder {
     /// How many bytes of the present READ are answered.
     answered: u32,
     /// Since when the present request has found no receive.
-    not_ready: Option<NotReady>,
+    pub(super) not_ready: Option<NotReady>,
     /// Whether any request has come.
     pub(super) established: bool,
 }
 
-enum NotReady {
+pub(super) enum NotReady {
     Since(Instant),
-    /// The sender retries for ever, so no clock is read.
+    /// No clock is read: the sender retries for ever, or has been refused already.
     Indefinitely,
 }
 
@@ -55,6 +55,28 @@ enum Halt {
 }
 
 const MALFORMED: Halt = Halt::Violation(Cause::BadRequest);
+
+#[inline(always)]
+pub(super) fn receive_completion(
+    wr_id: u64,
+    header: Header,
+    byte_len: u32,
+    attr: &ibv_qp_attr,
+) -> Cqe {
+    let opcode = ibv_wr_opcode(header.opcode.into());
+    let wc_opcode =
+        if opcode == IBV_WR_RDMA_WRITE_WITH_IMM { IBV_WC_RECV_RDMA_WITH_IMM } else { IBV_WC_RECV };
+    Cqe {
+        wr_id,
+        byte_len,
+        imm_data: header.imm_data,
+        src_qp: attr.dest_qp_num,
+        opcode: wc_opcode.0 as u8,
+        wc_flags: if opcode == IBV_WR_SEND { 0 } else { IBV_WC_WITH_IMM as u8 },
+        solicited: header.solicited,
+        ..Cqe::default()
+    }
+}
 
 impl Engine<'_> {
     #[inline(always)]
@@ -73,14 +95,9 @@ impl Engine<'_> {
         if state == IBV_QPS_ERR {
             self.flush_receives(None);
         } else if self.state.responder.not_ready.is_some() {
-            self.retry_not_ready();
+            self.progress(false);
         }
         posted
-    }
-
-    #[inline(never)]
-    fn retry_not_ready(&mut self) {
-        self.progress(false);
     }
 
     /// Carries out the requests in the inbox, as far as the budget goes. Returns whether it ran out.
@@ -162,7 +179,7 @@ impl Engine<'_> {
         match halt {
             Halt::Wait => {}
             Halt::Refuse(_) => {
-                self.state.responder.not_ready = None;
+                self.state.responder.not_ready = Some(NotReady::Indefinitely);
                 self.qp.hints.halted.store(true, Relaxed);
             }
             Halt::Violation(cause) => {
@@ -184,9 +201,7 @@ impl Engine<'_> {
     #[inline(always)]
     fn execute(&mut self, slot: &Slot) -> Result<u32, Halt> {
         let header = slot.header();
-        let is_send =
-            matches!(ibv_wr_opcode(header.opcode.into()), IBV_WR_SEND | IBV_WR_SEND_WITH_IMM);
-        if header.carrier != Carrier::Short || !is_send {
+        if !header.is_short_send() {
             return self.execute_record(header, slot.record().ok_or(MALFORMED)?);
         }
         let len = header.short_len.into();
@@ -267,21 +282,7 @@ impl Engine<'_> {
     #[inline(always)]
     fn complete_receive(&mut self, header: Header, byte_len: u32) {
         let Some(wqe) = self.state.recv_queue.pop() else { return };
-        let (opcode, wc_flags) = match ibv_wr_opcode(header.opcode.into()) {
-            IBV_WR_SEND => (IBV_WC_RECV, 0),
-            IBV_WR_SEND_WITH_IMM => (IBV_WC_RECV, IBV_WC_WITH_IMM),
-            _ => (IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM),
-        };
-        let cqe = Cqe {
-            wr_id: wqe.wr_id,
-            byte_len,
-            imm_data: header.imm_data,
-            src_qp: self.state.attr.dest_qp_num,
-            opcode: opcode.0 as u8,
-            wc_flags: wc_flags as u8,
-            solicited: header.solicited,
-            ..Cqe::default()
-        };
+        let cqe = receive_completion(wqe.wr_id, header, byte_len, &self.state.attr);
         self.state.timer.heard = true;
         self.complete(&self.qp.recv_cq, cqe);
     }

@@ -43,7 +43,14 @@ impl Engine<'_> {
         }
     }
 
-    #[inline(always)]
+    /// Completes the requests that are acknowledged, and starts those that waited for them.
+    #[inline(never)]
+    pub(super) fn catch_up(&mut self) {
+        self.retire();
+        self.start_requests();
+        self.update_awaiting();
+    }
+
     fn retire(&mut self) {
         while self.state.requester.sent > 0 {
             let wqe = *self.state.send_queue.wqe(0);

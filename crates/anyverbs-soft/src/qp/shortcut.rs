@@ -1,16 +1,26 @@
-//! Running a small request inside the post, without queueing it first.
+//! The short cuts for small messages: running a request inside the post while nothing holds the
+//! send queue, and delivering a message inside the poll.
 //!
-//! This is open only while nothing holds the send queue. It handles success alone: at the least
-//! doubt it declines, having changed nothing that matters, and the request takes the usual way.
+//! They handle success alone. At the least doubt they decline, having changed nothing that
+//! matters, and the message takes the usual way through the requester or the responder.
+
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use anyverbs_proto::Psn;
 use anyverbs_sys::*;
 
 use super::direct::CHUNK;
-use super::{Engine, SendQueue, SendWqe, State};
+use super::queues::RecvWqe;
+use super::responder::receive_completion;
+use super::{Awaiting, Engine, SendQueue, SendWqe, State};
+use crate::device::Cqe;
 use crate::memory::{RegionCache, Sge};
 use crate::os::Span;
 use crate::shm::{Carrier, Header, SHORT};
+
+/// The most messages that one poll takes from one queue pair.
+const BURST: usize = 32;
 
 /// A request's data, when it is in one piece.
 #[derive(Clone, Copy)]
@@ -33,6 +43,72 @@ impl<'a> Local<'a> {
             }
             Self::Registered(sge) => regions.span(sge, access).ok(),
         }
+    }
+}
+
+impl Engine<'_> {
+    /// Delivers the short messages at the head of the inbox straight into a poll's results.
+    /// Returns false if there was none, and the responder is to see to whatever there is.
+    ///
+    /// With everything else prepared, it looks `spins` more times for the first.
+    #[inline(always)]
+    pub(super) fn try_receive(&mut self, mut spins: u32) -> bool {
+        let (qp, inbox) = (self.qp, &*self.qp.inbox);
+        let State { recv_queue, regions, link, responder, attr, timer, .. } = self.state;
+        let (Some((cq, ready)), Some(link)) = (&mut self.poll, link) else { return false };
+        let is_plain = attr.qp_state == IBV_QPS_RTS && responder.not_ready.is_none();
+        if !(is_plain
+            && ptr::eq(*cq, &*qp.recv_cq)
+            && link.id == inbox.claim.claimant.load(Acquire))
+        {
+            return false;
+        }
+        let (start, mut acknowledgement) = (responder.receipt.requests(), 0);
+        let (mut receipt, is_reply) = (responder.receipt, qp.awaiting() == Awaiting::Reply);
+        // After a reply, looking ahead would take a line from a peer that is about to write it.
+        let burst = if is_reply { 1 } else { BURST };
+        'burst: for _ in 0..cq.plain_room(ready).min(burst).min(recv_queue.len() as usize) {
+            let (&mut RecvWqe { wr_id, num_sge: 1, .. }, &mut [sge, ..]) = recv_queue.get(0) else {
+                break;
+            };
+            let room = Sge { len: sge.len.min(SHORT), ..sge };
+            let Ok(room) = regions.span(room, IBV_ACCESS_LOCAL_WRITE) else { break };
+            let (slot, consumed) = loop {
+                match inbox.requests.peek(receipt.requests()) {
+                    Some(found) => break found,
+                    None if spins == 0 => break 'burst,
+                    None => spins -= 1,
+                }
+            };
+            let header = slot.header();
+            let len = u32::from(header.short_len);
+            let Some(target) = room.get(0, len as usize).filter(|_| header.is_short_send()) else {
+                break;
+            };
+            target.copy_from(slot.payload());
+            ready.push(Cqe { qp_num: qp.qp_num, ..receive_completion(wr_id, header, len, attr) });
+            recv_queue.pop();
+            (receipt, acknowledgement) = (receipt.next(), consumed);
+        }
+        if receipt.requests() == start {
+            return false;
+        }
+        (responder.receipt, timer.heard, self.moved) = (receipt, true, true);
+        qp.hints.cursor.store(receipt.requests(), Relaxed);
+        let is_acknowledged = link.requests.acknowledge(acknowledgement);
+        if is_acknowledged && is_reply {
+            // The program will answer, so whatever can wait until it has, does. Without the fence a
+            // peer that falls asleep this very instant is left to its tick.
+            link.inbox.publish_receipt(receipt);
+            link.wake_sender();
+            qp.hints.awaiting.store(Awaiting::Retirement as u8, Relaxed);
+        } else {
+            link.announce_receipt(receipt);
+            if qp.awaiting() != Awaiting::Nothing {
+                self.catch_up();
+            }
+        }
+        true
     }
 }
 
@@ -68,7 +144,7 @@ impl Poster<'_, '_> {
         let slot = link.requests.vacant(ring)?;
         let opcode = if imm_data.is_some() { IBV_WR_SEND_WITH_IMM } else { IBV_WR_SEND };
         let end = link.requests.produced().wrapping_add(1);
-        send_queue.push_sent(SendWqe { len, end, ..SendWqe::new(wr_id, opcode, flags) })?;
+        send_queue.has_room().then_some(())?;
 
         slot.payload().copy_from(source);
         slot.set_header(Header {
@@ -79,6 +155,7 @@ impl Poster<'_, '_> {
             imm_data: imm_data.unwrap_or(0),
         });
         link.requests.publish(ring, 0, responder.receipt.requests());
+        send_queue.push_sent(SendWqe { len, end, ..SendWqe::new(wr_id, opcode, flags) });
         requester.sent += 1;
         attr.sq_psn = Psn::new(attr.sq_psn + 1).get();
         Some(())

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyverbs_sys::{IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, ibv_wr_opcode};
+
 use super::Slot;
 
 /// Where a fragment's bytes are.
@@ -30,6 +32,14 @@ pub(crate) struct Header {
     pub(crate) imm_data: u32,
 }
 
+impl Header {
+    #[inline]
+    pub(crate) fn is_short_send(self) -> bool {
+        self.carrier == Carrier::Short
+            && matches!(ibv_wr_opcode(self.opcode.into()), IBV_WR_SEND | IBV_WR_SEND_WITH_IMM)
+    }
+}
+
 /// The body of a slot that is not short.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Record {
@@ -51,7 +61,7 @@ impl Slot {
         self.header.store(join(u32::from_le_bytes(low), header.imm_data), Relaxed);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn header(&self) -> Header {
         let (low, imm_data) = split(self.header.load(Relaxed));
         let [opcode, carrier, solicited, short_len] = low.to_le_bytes();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{CompletionChannel, CompletionQueue, CqId};
+use super::{CompletionChannel, CompletionQueue, CqId, Queues};
 use crate::raw::{Channel, Cq};
 use crate::{Api, Device, Error, ErrorKind, Result};
 
@@ -56,12 +56,13 @@ impl<'a> CqBuilder<'a> {
             false => Cq::classic(&channel, id, capacity, vector),
         })?;
         Ok(CompletionQueue {
+            queues: Queues::new(raw.has_timestamps()),
             raw: Arc::new(raw),
             registry: Arc::default(),
             device: device.clone(),
             id,
             owns_channel: self.channel.is_none(),
-            queues: Default::default(),
+
             fetched: Vec::new(),
             taken: 0,
         })

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyverbs_proto::Cause;
 
 use crate::memory::Held;
-use crate::raw::Wc;
+use crate::raw::Report;
 use crate::slots::Slot;
 use crate::sys::*;
 use crate::{Buffer, Device, Error, ErrorKind, Refused, Result};
@@ -63,7 +63,7 @@ pub struct Transfer {
 
 impl Completion {
     #[inline(always)]
-    pub(super) fn new(slot: Slot, wc: &Wc, qp_num: u32, device: &Device) -> Self {
+    pub(super) fn new(slot: Slot, wc: Report, qp_num: u32, device: &Device) -> Self {
         let Slot { tag, mut held, mut len, mut operation } = slot;
         if operation == Operation::Receive {
             len = wc.byte_len;

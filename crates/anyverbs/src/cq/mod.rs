@@ -71,7 +71,7 @@ impl CompletionQueue {
         Ok(!self.fetched.is_empty())
     }
 
-    #[inline]
+    #[inline(always)]
     fn fetch(&mut self) -> Result<()> {
         let fetched = self.raw.fetch(&mut self.fetched);
         // Afterwards, so that every queue pair that has completed anything is known.
@@ -160,7 +160,7 @@ impl CompletionQueue {
         let start = Instant::now();
         self.queues.update(&self.registry);
         loop {
-            for wc in self.fetched.extract_if(self.taken.., |wc| wc.wr_id.ring() == ring) {
+            for wc in self.fetched.extract_if(self.taken.., |wc| wc.wr_id().ring() == ring) {
                 while let Some((completion, _)) = self.queues.complete_through(&wc, &self.device) {
                     into.push(completion);
                 }

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::Completion;
 use crate::Device;
-use crate::raw::Wc;
+use crate::raw::{Report, Wc};
 use crate::slots::{self, Consumer, Producer, WrId};
 use crate::sys::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
 
@@ -64,11 +64,15 @@ impl Registry {
     }
 }
 
-/// By index.
-#[derive(Default)]
-pub(super) struct Queues(Vec<Option<Queue>>);
+pub(super) struct Queues {
+    by_index: Vec<Option<Queue>>,
+    timestamps: bool,
+}
 
 impl Queues {
+    pub(super) fn new(timestamps: bool) -> Self {
+        Self { by_index: Vec::new(), timestamps }
+    }
     #[inline]
     pub(super) fn update(&mut self, registry: &Registry) {
         if registry.has_news.load(Ordering::Acquire) {
@@ -82,21 +86,21 @@ impl Queues {
         let mut closed = Vec::new();
         let mut book = registry.book();
         registry.has_news.store(false, Ordering::Relaxed);
-        self.0.resize_with(book.len, || None);
+        self.by_index.resize_with(book.len, || None);
         for index in mem::take(&mut book.closed) {
-            if let Some(queue) = self.0[index].take() {
+            if let Some(queue) = self.by_index[index].take() {
                 book.free.push((index, queue.slots.end()));
                 closed.push(queue);
             }
         }
         for (index, queue) in book.opened.drain(..) {
-            self.0[index] = Some(queue);
+            self.by_index[index] = Some(queue);
         }
     }
 
     #[inline]
     fn get(&mut self, ring: usize) -> Option<&mut Queue> {
-        self.0.get_mut(ring)?.as_mut()
+        self.by_index.get_mut(ring)?.as_mut()
     }
 
     pub(super) fn is_empty(&mut self, ring: usize) -> bool {
@@ -111,16 +115,17 @@ impl Queues {
         wc: &Wc,
         device: &Device,
     ) -> Option<(Completion, bool)> {
-        let queue = self.get(wc.wr_id.ring())?;
-        let (slot, is_own) = queue.slots.take_through(wc.wr_id)?;
-        let wc = if is_own { *wc } else { Wc::bare(wc.wr_id, IBV_WC_SUCCESS) };
-        Some((Completion::new(slot, &wc, queue.qp_num, device), is_own))
+        let timestamps = self.timestamps;
+        let queue = self.get(wc.wr_id().ring())?;
+        let (slot, is_own) = queue.slots.take_through(wc.wr_id())?;
+        let report = if is_own { wc.report(timestamps) } else { Report::bare(IBV_WC_SUCCESS) };
+        Some((Completion::new(slot, report, queue.qp_num, device), is_own))
     }
 
     pub(super) fn flush_oldest(&mut self, ring: usize, device: &Device) -> Option<Completion> {
         let queue = self.get(ring)?;
         let newest = queue.slots.newest()?;
         let (slot, _) = queue.slots.take_through(newest)?;
-        Some(Completion::new(slot, &Wc::bare(newest, IBV_WC_WR_FLUSH_ERR), queue.qp_num, device))
+        Some(Completion::new(slot, Report::bare(IBV_WC_WR_FLUSH_ERR), queue.qp_num, device))
     }
 }

@@ -21,7 +21,7 @@ impl Piece<'_> {
     }
 
     /// `range` lies within the piece.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn part(self, range: &Range<usize>) -> Self {
         let start = self.start.map_addr(|start| start.saturating_add(range.start));
         Self { start, len: range.len(), ..self }
@@ -36,7 +36,7 @@ pub(crate) struct Loan {
 }
 
 impl Loan {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn piece(&self) -> Piece<'_> {
         self.buffer.piece().part(&self.range)
     }
@@ -56,13 +56,13 @@ pub(crate) enum Held {
 
 impl Held {
     /// Gives the owned buffers their whole capacities, for a receive.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open(&mut self) {
         self.fill(usize::MAX);
     }
 
     /// Sets the owned buffers' lengths to hold a message of `len` bytes between them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fill(&mut self, mut len: usize) {
         let mut fill = |buffer: &mut Buffer| {
             let share = len.min(buffer.capacity());

@@ -10,7 +10,7 @@ use super::request::{Part, Payload};
 use super::{Inner, QueuePair, RecvRequest, SendRequest};
 use crate::memory::{Held, Piece};
 use crate::raw::{Data, Pd};
-use crate::slots::{Producer, Slot, Staging};
+use crate::slots::Slot;
 use crate::sys::{IBV_SEND_SIGNALED, ibv_sge};
 use crate::{Buffer, Capacity, Error, ErrorKind, Operation, ProtectionDomain, Refused, Result};
 
@@ -42,44 +42,47 @@ impl QueuePair<Rc, Connected> {
     where
         I: IntoIterator<Item = SendRequest<'a>, IntoIter: ExactSizeIterator>,
     {
-        let held_by = |request: SendRequest| request.held;
         let Inner { raw, poster, sends, rules, capacity, .. } = &mut *self.inner;
         let mut requests = requests.into_iter();
         let count @ 1.. = requests.len() else { return Ok(()) };
-        let Some(mut staging) = sends.slots.stage(count) else {
-            return Err(refuse(
-                full(SEND, "max_send_wr", count, capacity.max_send_wr),
-                requests.map(held_by),
-            ));
-        };
-        let mut batch = poster.sends(raw, count);
-        for left in (0..count).rev() {
-            let Some(SendRequest { mut work, operation, remote_len, payload, held, tag }) =
-                requests.next()
-            else {
-                return Err(abandon(SEND, SHORT.into(), &mut staging, []));
+        let (error, mut unposted) = 'refused: {
+            let Some(mut staging) = sends.slots.stage(count) else {
+                break 'refused (
+                    full(SEND, "max_send_wr", count, capacity.max_send_wr),
+                    Vec::new(),
+                );
             };
-            if left == 0 {
-                work.flags |= IBV_SEND_SIGNALED;
+            let mut batch = poster.sends(raw, count);
+            for left in (0..count).rev() {
+                let Some(SendRequest { mut work, operation, remote_len, payload, held, tag }) =
+                    requests.next()
+                else {
+                    break 'refused flawed(SEND, SHORT.into(), staging.abandon(), Held::Nothing);
+                };
+                work.flags |= if left == 0 { IBV_SEND_SIGNALED } else { 0 };
+                let (data, len) =
+                    match rules.check_send(operation, remote_len, &payload, &held, capacity) {
+                        Ok(checked) => checked,
+                        Err(flaw) => break 'refused flawed(SEND, flaw, staging.abandon(), held),
+                    };
+                // SAFETY: the request fits the queue pair and the batch, and its slot has its memory
+                // before the device can.
+                unsafe {
+                    let wr_id = staging.wr_id();
+                    staging.push(Slot { tag, len, operation, held });
+                    batch.add(wr_id, work, data);
+                }
             }
-            let len = match rules.check_send(operation, remote_len, &payload, &held, capacity) {
-                Ok((data, len)) => {
-                    // SAFETY: the request fits the queue pair, and its memory goes into the slot.
-                    unsafe { batch.add(staging.wr_id(), work, data) };
-                    len
-                }
-                Err(flaw) => {
-                    let rest = std::iter::once(held).chain(requests.map(held_by));
-                    return Err(abandon(SEND, flaw, &mut staging, rest));
-                }
-            };
-            staging.push(Slot { tag, len, operation, held });
+            staging.publish();
+            // SAFETY: the device says how many of the batch it accepted.
+            return batch.submit().map_err(|(accepted, error)| {
+                Refused::new(error, unsafe { sends.slots.retract(count - accepted) })
+            });
+        };
+        for request in requests {
+            salvage(request.held, &mut unposted);
         }
-        staging.publish();
-        // SAFETY: the device says how many of the batch it accepted.
-        batch.submit().map_err(|(accepted, error)| unsafe {
-            retract(&mut sends.slots, count - accepted, error)
-        })
+        Err(Refused::new(error, unposted))
     }
 }
 
@@ -101,30 +104,39 @@ impl<S> QueuePair<Rc, S> {
         let Inner { raw, poster, receives, rules, capacity, .. } = &mut *self.inner;
         let mut requests = requests.into_iter().map(Into::<RecvRequest>::into);
         let count @ 1.. = requests.len() else { return Ok(()) };
-        let Some(mut staging) = receives.slots.stage(count) else {
-            let error = full(RECEIVE, "max_recv_wr", count, capacity.max_recv_wr);
-            return Err(refuse(error, requests.map(|request| request.held)));
-        };
-        let mut batch = poster.receives(raw, count);
-        for _ in 0..count {
-            let Some(RecvRequest { part, held, tag }) = requests.next() else {
-                return Err(abandon(RECEIVE, SHORT.into(), &mut staging, []));
+        let (error, mut unposted) = 'refused: {
+            let Some(mut staging) = receives.slots.stage(count) else {
+                break 'refused (
+                    full(RECEIVE, "max_recv_wr", count, capacity.max_recv_wr),
+                    Vec::new(),
+                );
             };
-            match rules.list(&held, part, capacity.max_recv_sge) {
-                // SAFETY: the request fits the queue pair, and its memory goes into the slot.
-                Ok((data, _)) => unsafe { batch.add(staging.wr_id(), data) },
-                Err(flaw) => {
-                    let rest = std::iter::once(held).chain(requests.map(|request| request.held));
-                    return Err(abandon(RECEIVE, flaw, &mut staging, rest));
+            let mut batch = poster.receives(raw, count);
+            for _ in 0..count {
+                let Some(RecvRequest { part, held, tag }) = requests.next() else {
+                    break 'refused flawed(RECEIVE, SHORT.into(), staging.abandon(), Held::Nothing);
+                };
+                let (data, _) = match rules.list(&held, part, capacity.max_recv_sge) {
+                    Ok(checked) => checked,
+                    Err(flaw) => break 'refused flawed(RECEIVE, flaw, staging.abandon(), held),
+                };
+                // SAFETY: as for a send request.
+                unsafe {
+                    let wr_id = staging.wr_id();
+                    staging.push(Slot { tag, held, len: 0, operation: Operation::Receive });
+                    batch.add(wr_id, data);
                 }
             }
-            staging.push(Slot { tag, held, len: 0, operation: Operation::Receive });
+            staging.publish();
+            // SAFETY: the device says how many of the batch it accepted.
+            return batch.submit().map_err(|(accepted, error)| {
+                Refused::new(error, unsafe { receives.slots.retract(count - accepted) })
+            });
+        };
+        for request in requests {
+            salvage(request.held, &mut unposted);
         }
-        staging.publish();
-        // SAFETY: the device says how many of the batch it accepted.
-        batch.submit().map_err(|(accepted, error)| unsafe {
-            retract(&mut receives.slots, count - accepted, error)
-        })
+        Err(Refused::new(error, unposted))
     }
 }
 
@@ -136,30 +148,16 @@ fn full(action: &str, field: &str, count: usize, depth: u32) -> Error {
     Error::new(ErrorKind::QueueFull, action, reason)
 }
 
+/// The cold paths take single values, so that a request never has to leave its registers.
 #[cold]
-fn refuse(error: Error, unposted: impl IntoIterator<Item = Held>) -> Refused<Vec<Buffer>> {
-    Refused::new(error, unposted.into_iter().flat_map(Held::into_buffers).collect())
+fn flawed(action: &str, flaw: Flaw, mut unposted: Vec<Buffer>, held: Held) -> (Error, Vec<Buffer>) {
+    salvage(held, &mut unposted);
+    (Error::invalid(action, flaw), unposted)
 }
 
-#[inline(always)]
-fn abandon(
-    action: &str,
-    flaw: Flaw,
-    staging: &mut Staging,
-    rest: impl IntoIterator<Item = Held>,
-) -> Refused<Vec<Buffer>> {
-    refuse(
-        Error::invalid(action, flaw),
-        staging.abandon().into_iter().map(|slot| slot.held).chain(rest),
-    )
-}
-
-/// # Safety
-/// The device did not accept the newest `count` requests.
 #[cold]
-unsafe fn retract(slots: &mut Producer, count: usize, error: Error) -> Refused<Vec<Buffer>> {
-    // SAFETY: the caller's promise.
-    refuse(error, unsafe { slots.retract(count) }.into_iter().map(|slot| slot.held))
+fn salvage(held: Held, unposted: &mut Vec<Buffer>) {
+    unposted.extend(held.into_buffers());
 }
 
 /// What a request must obey, besides the queue pair's sizes.

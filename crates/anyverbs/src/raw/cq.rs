@@ -1,6 +1,6 @@
 //! Completion queues and channels.
 
-use std::mem::{self, MaybeUninit};
+use std::mem;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use anyverbs_sys::*;
 
-use super::{Context, Handle, wait_for};
-use crate::slots::WrId;
+use super::{Context, Handle, Wc, wait_for};
 use crate::{CqId, Error, ErrorKind, Result};
 
 /// The most completions that are taken from the device at once.
@@ -60,26 +59,6 @@ impl Drop for Channel {
         {
             mem::forget(Arc::clone(&self.context));
         }
-    }
-}
-
-/// What the device says of a request. The other fields are zero where they have no meaning.
-#[derive(Clone, Copy)]
-pub(crate) struct Wc {
-    pub(crate) wr_id: WrId,
-    pub(crate) status: ibv_wc_status,
-    pub(crate) vendor_err: u32,
-    pub(crate) byte_len: u32,
-    pub(crate) imm: Option<u32>,
-    /// Whether a receive was consumed by a WRITE.
-    pub(crate) is_write: bool,
-    pub(crate) ticks: Option<u64>,
-}
-
-impl Wc {
-    #[inline]
-    pub(crate) fn bare(wr_id: WrId, status: ibv_wc_status) -> Self {
-        Self { wr_id, status, vendor_err: 0, byte_len: 0, imm: None, is_write: false, ticks: None }
     }
 }
 
@@ -177,78 +156,47 @@ impl Cq {
         self.context.provider.check("arm the completion queue", result)
     }
 
+    pub(crate) fn has_timestamps(&self) -> bool {
+        self.extended.is_some_and(|extended| extended.timestamps)
+    }
+
     /// Appends a batch of completions. None of the program's code runs while the driver's lock is held.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fetch(&self, into: &mut Vec<Wc>) -> Result<()> {
         into.reserve(BATCH);
         let result = match self.extended {
             Some(extended) => self.fetch_extended(extended, into),
-            None => self.fetch_classic(into),
+            // SAFETY: the queue lives, there is room for a batch, and a `Wc` is an `ibv_wc`.
+            None => unsafe {
+                let count = ibv_poll_cq(
+                    self.handle.get(),
+                    BATCH as i32,
+                    into.as_mut_ptr().add(into.len()).cast(),
+                );
+                into.set_len(into.len() + count.max(0) as usize);
+                count.min(0)
+            },
         };
         self.context.provider.check("poll the completion queue", result)
     }
 
-    #[inline]
-    fn fetch_classic(&self, into: &mut Vec<Wc>) -> i32 {
-        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
-        // SAFETY: the queue lives, and the array has room.
-        let count =
-            unsafe { ibv_poll_cq(self.handle.get(), BATCH as i32, batch.as_mut_ptr().cast()) };
-        for wc in batch.iter().take(count.max(0) as usize).map(MaybeUninit::as_ptr) {
-            // SAFETY: only the fields that the status and the flags call valid are read.
-            into.push(unsafe {
-                let mut entry = Wc::bare(WrId((*wc).wr_id), (*wc).status);
-                if entry.status != IBV_WC_SUCCESS {
-                    entry.vendor_err = (*wc).vendor_err;
-                } else if entry.wr_id.is_receive() {
-                    entry.byte_len = (*wc).byte_len;
-                    if (*wc).wc_flags & IBV_WC_WITH_IMM != 0 {
-                        entry.imm = Some(u32::from_be((*wc).__bindgen_anon_1.imm_data));
-                        entry.is_write = (*wc).opcode == IBV_WC_RECV_RDMA_WITH_IMM;
-                    }
-                }
-                entry
-            });
-        }
-        count.min(0)
-    }
-
-    #[inline]
     fn fetch_extended(&self, extended: Extended, into: &mut Vec<Wc>) -> i32 {
         let cq = self.handle.get().cast::<ibv_cq_ex>();
-        macro_rules! call {
-            ($function:ident $(, $argument:expr)?) => {
-                (*cq).$function.unwrap_unchecked()(cq $(, $argument)?)
-            };
-        }
         // SAFETY: creation checked these functions, and the calls follow the man page's order.
         unsafe {
-            match call!(start_poll, &mut ibv_poll_cq_attr::default()) {
+            match (*cq).start_poll.unwrap_unchecked()(cq, &mut ibv_poll_cq_attr::default()) {
                 0 => {}
                 libc::ENOENT => return 0,
                 errno => return errno,
             }
             for left in (0..extended.batch).rev() {
-                let mut entry = Wc::bare(WrId((*cq).wr_id), (*cq).status);
-                if entry.status != IBV_WC_SUCCESS {
-                    entry.vendor_err = call!(read_vendor_err);
-                } else {
-                    if entry.wr_id.is_receive() {
-                        entry.byte_len = call!(read_byte_len);
-                        if call!(read_wc_flags) & IBV_WC_WITH_IMM != 0 {
-                            entry.imm = Some(u32::from_be(call!(read_imm_data)));
-                            entry.is_write = call!(read_opcode) == IBV_WC_RECV_RDMA_WITH_IMM;
-                        }
-                    }
-                    entry.ticks = extended.timestamps.then(|| call!(read_completion_ts));
-                }
-                into.push(entry);
+                into.push(Wc::read(cq, extended.timestamps));
                 // An error here comes again from the next `start_poll`.
-                if left == 0 || call!(next_poll) != 0 {
+                if left == 0 || (*cq).next_poll.unwrap_unchecked()(cq) != 0 {
                     break;
                 }
             }
-            call!(end_poll);
+            (*cq).end_poll.unwrap_unchecked()(cq);
         }
         0
     }

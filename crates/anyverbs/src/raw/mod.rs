@@ -10,19 +10,21 @@ mod mr;
 mod post;
 mod provider;
 mod qp;
+mod wc;
 
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
 pub(crate) use context::{Context, Pd};
-pub(crate) use cq::{Channel, Cq, Wc};
+pub(crate) use cq::{Channel, Cq};
 pub(crate) use mr::{LibraryMemory, Mr};
 pub(crate) use post::{Data, Poster, Work};
 pub(crate) use provider::Provider;
 pub(crate) use qp::Qp;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+pub(crate) use wc::{Report, Wc};
 
 use crate::{Error, Result};
 

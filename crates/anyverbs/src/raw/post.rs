@@ -33,7 +33,9 @@ pub(crate) enum Data<'batch, 'now> {
 /// How many requests of a batch the device took, and why it took no more.
 pub(crate) type Shortfall = (usize, Error);
 
+/// A pointer to an entry is a pointer to its request.
 #[derive(Clone, Default)]
+#[repr(C)]
 struct Entry<W> {
     wr: W,
     sge: ibv_sge,
@@ -43,9 +45,8 @@ struct Entry<W> {
 /// Room for the linked lists of classic posting. It grows to the largest batch.
 #[derive(Default)]
 pub(crate) struct Poster {
-    sends: Vec<Entry<ibv_send_wr>>,
-    receives: Vec<Entry<ibv_recv_wr>>,
-    lists: Vec<ibv_sge>,
+    sends: Scratch<ibv_send_wr>,
+    receives: Scratch<ibv_recv_wr>,
 }
 
 // SAFETY: the pointers in the lists are used only during a batch, which borrows the poster mutably.
@@ -58,7 +59,7 @@ impl Poster {
     pub(crate) const SMALL: usize = 32;
 
     /// Begins a batch of `count` send requests, at least one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn sends<'a, 'batch>(
         &'a mut self,
         qp: &'a mut Qp,
@@ -66,35 +67,55 @@ impl Poster {
     ) -> Sends<'a, 'batch> {
         let extended = qp.extended.as_ref().map_or(ptr::null_mut(), |handle| handle.get());
         if extended.is_null() {
-            prepare(&mut self.sends, &mut self.lists, count, qp.cap.max_send_sge);
+            self.sends.prepare(count, qp.cap.max_send_sge);
         } else {
             // SAFETY: the queue pair is extended, and the batch ends this in `submit` or its drop.
             unsafe { (*extended).wr_start.unwrap_unchecked()(extended) };
         }
-        Sends { poster: self, qp, extended, len: 0, borrowed: PhantomData }
+        Sends {
+            entries: self.sends.entries.as_mut_ptr(),
+            lists: &mut self.sends.lists,
+            qp,
+            extended,
+            len: 0,
+            borrowed: PhantomData,
+        }
     }
 
     /// Begins a batch of `count` receive requests, at least one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receives<'a>(&'a mut self, qp: &'a mut Qp, count: usize) -> Receives<'a> {
-        prepare(&mut self.receives, &mut self.lists, count, qp.cap.max_recv_sge);
-        Receives { poster: self, qp, len: 0 }
+        self.receives.prepare(count, qp.cap.max_recv_sge);
+        Receives {
+            entries: self.receives.entries.as_mut_ptr(),
+            lists: &mut self.receives.lists,
+            qp,
+            len: 0,
+        }
     }
 }
 
-/// Makes room beforehand, because the lists will point into it.
-#[inline]
-fn prepare<W: Clone + Default>(
-    entries: &mut Vec<Entry<W>>,
-    lists: &mut Vec<ibv_sge>,
-    count: usize,
-    max_sge: u32,
-) {
-    if entries.len() < count {
-        entries.resize(count, Entry::default());
+#[derive(Default)]
+struct Scratch<W> {
+    entries: Vec<Entry<W>>,
+    lists: Vec<ibv_sge>,
+}
+
+impl<W: Clone + Default> Scratch<W> {
+    /// Makes room beforehand, because the requests will point into it.
+    #[inline(always)]
+    fn prepare(&mut self, count: usize, max_sge: u32) {
+        self.lists.clear();
+        if self.entries.len() < count {
+            self.grow(count, max_sge);
+        }
     }
-    lists.clear();
-    lists.reserve(count * max_sge as usize);
+
+    #[cold]
+    fn grow(&mut self, count: usize, max_sge: u32) {
+        self.entries.resize(count, Entry::default());
+        self.lists.reserve(count * max_sge as usize);
+    }
 }
 
 /// Stores `data` with an entry, and returns the request's `sg_list` and `num_sge`.
@@ -135,13 +156,14 @@ unsafe fn attach<W>(
 
 /// How many entries precede `bad`. If the driver does not say, all are taken to be in flight.
 #[cold]
-fn accepted<W>(entries: &[Entry<W>], bad: *mut W) -> usize {
-    entries.iter().position(|entry| ptr::eq(&entry.wr, bad)).unwrap_or(entries.len())
+fn accepted<W>(entries: *mut Entry<W>, len: usize, bad: *mut W) -> usize {
+    (0..len).position(|index| entries.wrapping_add(index).cast() == bad).unwrap_or(len)
 }
 
 /// A batch of send requests. Dropping it posts none of them.
 pub(crate) struct Sends<'a, 'batch> {
-    poster: &'a mut Poster,
+    entries: *mut Entry<ibv_send_wr>,
+    lists: &'a mut Vec<ibv_sge>,
     qp: &'a mut Qp,
     /// Null for classic posting, and once the batch is submitted.
     extended: *mut ibv_qp_ex,
@@ -174,16 +196,15 @@ impl<'batch> Sends<'_, 'batch> {
     unsafe fn add_classic(&mut self, wr_id: WrId, work: Work, data: Data) {
         // SAFETY: the batch has room for this entry. The last one's `next` is cleared on submission.
         unsafe {
-            let entry = self.poster.sends.as_mut_ptr().add(self.len);
-            let (sg_list, num_sge) = attach(entry, &mut self.poster.lists, data);
+            let entry = self.entries.add(self.len);
+            let (sg_list, num_sge) = attach(entry, self.lists, data);
             let wr = &mut (*entry).wr;
-            wr.next = entry
-                .wrapping_add(1)
-                .wrapping_byte_add(std::mem::offset_of!(Entry<ibv_send_wr>, wr))
-                .cast();
+            wr.next = entry.add(1).cast();
             (wr.wr_id, wr.sg_list, wr.num_sge) = (wr_id.0, sg_list, num_sge);
             (wr.opcode, wr.send_flags) = (work.opcode, work.flags);
-            wr.__bindgen_anon_1.imm_data = work.imm.to_be();
+            if matches!(work.opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM) {
+                wr.__bindgen_anon_1.imm_data = work.imm.to_be();
+            }
             let Work { remote_addr, rkey, compare_add, swap, .. } = work;
             match work.opcode {
                 IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => {}
@@ -237,7 +258,7 @@ impl<'batch> Sends<'_, 'batch> {
     }
 
     /// Posts the requests, of which there is at least one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit(mut self) -> Result<(), Shortfall> {
         const ACTION: &str = "post a send request";
         let extended = std::mem::take(&mut self.extended);
@@ -247,19 +268,19 @@ impl<'batch> Sends<'_, 'batch> {
             return self.qp.provider.check(ACTION, result).map_err(|error| (0, error));
         }
         assert!(self.len > 0);
-        let (entries, mut bad) = (self.poster.sends.as_mut_ptr(), ptr::null_mut());
+        let (entries, mut bad) = (self.entries, ptr::null_mut());
         // SAFETY: `add` filled these entries, and its caller answers for their memory.
         let result = unsafe {
             (*entries.add(self.len - 1)).wr.next = ptr::null_mut();
-            ibv_post_send(self.qp.as_ptr(), &raw mut (*entries).wr, &mut bad)
+            ibv_post_send(self.qp.as_ptr(), entries.cast(), &mut bad)
         };
         let posted = self.qp.provider.check(ACTION, result);
-        posted.map_err(|error| (accepted(&self.poster.sends[..self.len], bad), error))
+        posted.map_err(|error| (accepted(entries, self.len, bad), error))
     }
 }
 
 impl Drop for Sends<'_, '_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if !self.extended.is_null() {
             // SAFETY: this ends what `wr_start` began.
@@ -270,7 +291,8 @@ impl Drop for Sends<'_, '_> {
 
 /// A batch of receive requests. Dropping it posts none of them.
 pub(crate) struct Receives<'a> {
-    poster: &'a mut Poster,
+    entries: *mut Entry<ibv_recv_wr>,
+    lists: &'a mut Vec<ibv_sge>,
     qp: &'a mut Qp,
     len: usize,
 }
@@ -283,28 +305,25 @@ impl Receives<'_> {
     pub(crate) unsafe fn add(&mut self, wr_id: WrId, data: Data) {
         // SAFETY: the batch has room for this entry. The last one's `next` is cleared on submission.
         unsafe {
-            let entry = self.poster.receives.as_mut_ptr().add(self.len);
-            let (sg_list, num_sge) = attach(entry, &mut self.poster.lists, data);
-            let next = entry
-                .wrapping_add(1)
-                .wrapping_byte_add(std::mem::offset_of!(Entry<ibv_recv_wr>, wr))
-                .cast();
+            let entry = self.entries.add(self.len);
+            let (sg_list, num_sge) = attach(entry, self.lists, data);
+            let next = entry.add(1).cast();
             (*entry).wr = ibv_recv_wr { wr_id: wr_id.0, next, sg_list, num_sge };
         }
         self.len += 1;
     }
 
     /// Posts the requests, of which there is at least one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit(self) -> Result<(), Shortfall> {
         assert!(self.len > 0);
-        let (entries, mut bad) = (self.poster.receives.as_mut_ptr(), ptr::null_mut());
+        let (entries, mut bad) = (self.entries, ptr::null_mut());
         // SAFETY: `add` filled these entries, and its caller answers for their memory.
         let result = unsafe {
             (*entries.add(self.len - 1)).wr.next = ptr::null_mut();
-            ibv_post_recv(self.qp.as_ptr(), &raw mut (*entries).wr, &mut bad)
+            ibv_post_recv(self.qp.as_ptr(), entries.cast(), &mut bad)
         };
         let posted = self.qp.provider.check("post a receive request", result);
-        posted.map_err(|error| (accepted(&self.poster.receives[..self.len], bad), error))
+        posted.map_err(|error| (accepted(entries, self.len, bad), error))
     }
 }

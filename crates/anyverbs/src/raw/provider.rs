@@ -59,14 +59,14 @@ impl Provider {
     }
 
     /// Checks the result of a verb that returns 0 on success.
-    #[inline]
-    pub(super) fn check(self, action: impl fmt::Display, result: c_int) -> Result<()> {
-        if result == 0 { Ok(()) } else { Err(self.error(&action, result)) }
+    #[inline(always)]
+    pub(super) fn check(&self, action: impl fmt::Display, result: c_int) -> Result<()> {
+        if result == 0 { Ok(()) } else { Err(self.error(action, result)) }
     }
 
     /// Verbs return an errno, its negative, or -1 with `errno` set.
     #[cold]
-    pub(super) fn error(self, action: &dyn fmt::Display, result: c_int) -> Error {
+    fn error(self, action: impl fmt::Display, result: c_int) -> Error {
         let errno = match result {
             -1 => io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO),
             _ => result.saturating_abs(),
