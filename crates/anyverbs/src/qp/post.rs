@@ -1,6 +1,7 @@
 //! Posting: checking requests, and moving their memory into slots before the device gets them.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use anyverbs_proto::limits::Checker;
@@ -29,7 +30,7 @@ impl QueuePair<Rc, Connected> {
     #[inline(always)]
     #[doc(alias = "ibv_post_send")]
     pub fn post_send(&mut self, request: SendRequest<'_>) -> Posted {
-        self.post_sends(std::iter::once(request))
+        self.post_sends(only(request))
     }
 
     /// Posts a batch, which is much cheaper than posting its requests singly.
@@ -61,7 +62,7 @@ impl QueuePair<Rc, Connected> {
                 };
                 work.flags |= if left == 0 { IBV_SEND_SIGNALED } else { 0 };
                 let (data, len) =
-                    match rules.check_send(operation, remote_len, &payload, &held, capacity) {
+                    match rules.check_send(operation, remote_len, payload, &held, capacity) {
                         Ok(checked) => checked,
                         Err(flaw) => break 'refused flawed(SEND, flaw, staging.abandon(), held),
                     };
@@ -91,7 +92,7 @@ impl<S> QueuePair<Rc, S> {
     #[inline(always)]
     #[doc(alias = "ibv_post_recv")]
     pub fn post_recv(&mut self, request: impl Into<RecvRequest>) -> Posted {
-        self.post_recvs(std::iter::once(request))
+        self.post_recvs(only(request.into()))
     }
 
     /// Posts a batch of receives. If one is bad or there is no [room](Self::recv_room), none is
@@ -140,6 +141,15 @@ impl<S> QueuePair<Rc, S> {
     }
 }
 
+/// Like `iter::once`, whose destructor would force the request out of its registers. Posting
+/// always takes the request, and if a panic comes first it leaks.
+#[inline(always)]
+fn only<T>(request: T) -> impl ExactSizeIterator<Item = T> {
+    let mut request = ManuallyDrop::new(request);
+    // SAFETY: the range yields once.
+    (0..1_usize).map(move |_| unsafe { ManuallyDrop::take(&mut request) })
+}
+
 const SHORT: &str = "the iterator ended before the length that it stated";
 
 #[cold]
@@ -182,7 +192,7 @@ impl Rules {
         &'now mut self,
         operation: Operation,
         remote_len: u64,
-        payload: &'now Payload<'batch>,
+        payload: Payload<'batch>,
         held: &Held,
         capacity: &Capacity,
     ) -> Result<(Data<'batch, 'now>, u32), Flaw> {
@@ -193,10 +203,10 @@ impl Rules {
         let (data, len) = match payload {
             Payload::Borrowed(bytes) => (Data::Borrowed(bytes), inline(bytes.len())?),
             Payload::Small(bytes, len) => {
-                (Data::Small(bytes, (*len).into()), inline((*len).into())?)
+                (Data::Small(bytes, len.into()), inline(len.into())?)
             }
             Payload::Held(part) => {
-                let (data, len) = self.list(held, *part, capacity.max_send_sge)?;
+                let (data, len) = self.list(held, part, capacity.max_send_sge)?;
                 Checker("the port").at_most("the message's length", len, max_message)?;
                 (data, len)
             }

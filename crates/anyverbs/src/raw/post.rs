@@ -25,7 +25,7 @@ pub(crate) struct Work {
 #[derive(Clone, Copy)]
 pub(crate) enum Data<'batch, 'now> {
     Borrowed(&'batch [u8]),
-    Small(&'now [u8; Poster::SMALL], usize),
+    Small([u8; Poster::SMALL], usize),
     One(ibv_sge),
     List(&'now [ibv_sge]),
 }
@@ -138,7 +138,7 @@ unsafe fn attach<W>(
         (*entry).sge = match data {
             Data::Borrowed(bytes) => inline(bytes.as_ptr(), bytes.len()),
             Data::Small(bytes, len) => {
-                (*entry).small = *bytes;
+                (*entry).small = bytes;
                 inline((&raw const (*entry).small).cast(), len)
             }
             Data::One(sge) => sge,
@@ -247,8 +247,8 @@ impl<'batch> Sends<'_, 'batch> {
                 Data::Borrowed(bytes) => {
                     call!(wr_set_inline_data, bytes.as_ptr().cast_mut().cast(), bytes.len())
                 }
-                Data::Small(bytes, len) => {
-                    call!(wr_set_inline_data, bytes.as_ptr().cast_mut().cast(), len)
+                Data::Small(mut bytes, len) => {
+                    call!(wr_set_inline_data, bytes.as_mut_ptr().cast(), len)
                 }
                 Data::One(ibv_sge { length: 0, .. }) => call!(wr_set_sge_list, 0, [].as_ptr()),
                 Data::One(sge) => call!(wr_set_sge, sge.lkey, sge.addr, sge.length),
