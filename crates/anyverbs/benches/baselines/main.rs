@@ -1,0 +1,68 @@
+//! The baselines of `cargo xtask compare`, printed as JSON.
+//!
+//! `cargo bench --bench baselines -- [--millis MS] [NAME]...` measures those named, or all.
+#![allow(unsafe_code)]
+
+mod bare;
+mod pair;
+mod rate;
+mod raw;
+mod safe;
+
+use std::time::Duration;
+
+use pair::Pair;
+use rate::Op;
+use serde_json::json;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// A name, a unit, and what both processes run.
+type Baseline = (&'static str, &'static str, fn(&Pair) -> Result<f64>);
+
+const BASELINES: [Baseline; 6] = [
+    ("bare-65536", "GB/s", |pair| bare::measure(pair, 1 << 16)),
+    ("bare-1048576", "GB/s", |pair| bare::measure(pair, 1 << 20)),
+    ("safe-send", "M/s", |pair| rate::measure::<safe::Safe>(pair, Op::Send)),
+    ("raw-send", "M/s", |pair| rate::measure::<raw::Raw>(pair, Op::Send)),
+    ("safe-write", "M/s", |pair| rate::measure::<safe::Safe>(pair, Op::Write)),
+    ("raw-write", "M/s", |pair| rate::measure::<raw::Raw>(pair, Op::Write)),
+];
+
+fn find(name: &str) -> Result<Baseline> {
+    let found = BASELINES.into_iter().find(|baseline| baseline.0 == name);
+    Ok(found.ok_or_else(|| format!("{name} is not one of {:?}", BASELINES.map(|each| each.0)))?)
+}
+
+fn main() -> Result<()> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    if let [flag, name] = &arguments[..]
+        && flag == pair::FOLLOW
+    {
+        return find(name)?.2(&Pair::follow()?).map(drop);
+    }
+    // `cargo bench` passes this, and `cargo test` does not.
+    if !arguments.iter().any(|argument| argument == "--bench") {
+        return Ok(());
+    }
+
+    let (mut chosen, mut millis) = (Vec::new(), 250);
+    let mut arguments = arguments.iter();
+    while let Some(argument) = arguments.next() {
+        match argument.as_str() {
+            "--bench" => {}
+            "--millis" => millis = arguments.next().ok_or("--millis needs a value")?.parse()?,
+            name => chosen.push(find(name)?),
+        }
+    }
+    if chosen.is_empty() {
+        chosen.extend(BASELINES);
+    }
+    let mut rows = Vec::new();
+    for (name, unit, measure) in chosen {
+        let value = measure(&Pair::lead(name, Duration::from_millis(millis))?)?;
+        rows.push(json!({ "name": name, "value": value, "unit": unit }));
+    }
+    println!("{:#}", json!(rows));
+    Ok(())
+}
