@@ -1,6 +1,7 @@
 //! Development tasks, run as `cargo xtask`.
 
 mod bindings;
+mod compare;
 mod workspace;
 
 use clap::Parser;
@@ -10,10 +11,13 @@ use clap::Parser;
 enum Task {
     /// Check anyverbs-sys against a C compiler's view of rdma-core 65's headers
     Bindings(bindings::Args),
+    /// Measure soft0 in turns with UCX and the baselines, and print the ratios
+    Compare(compare::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Bindings(args) => bindings::run(args),
+        Task::Compare(args) => compare::run(&args),
     }
 }

@@ -31,16 +31,25 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
-/// Runs cargo and returns the executables that it built.
-pub(crate) fn build(arguments: &[&str]) -> Result<Vec<PathBuf>> {
+/// Like [`output`], but shows the command's stderr only if it fails.
+pub(crate) fn quiet_output(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{command:?} ended with {}:\n{stderr}", output.status);
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// Runs cargo and returns the executable of the target that the last argument names.
+pub(crate) fn executable(arguments: &[&str]) -> Result<PathBuf> {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(root()).args(arguments).arg("--message-format=json-render-diagnostics");
     let messages = output(&mut cargo)?;
     let executable = |line| {
         let message: serde_json::Value = serde_json::from_str(line).ok()?;
-        message["executable"].as_str().map(PathBuf::from)
+        let is_named = message["target"]["name"] == *arguments.last()?;
+        message["executable"].as_str().filter(|_| is_named).map(PathBuf::from)
     };
-    Ok(messages.lines().filter_map(executable).collect())
+    messages.lines().find_map(executable).with_context(|| format!("{cargo:?} built no program"))
 }
 
 /// Installs a conda-forge package such as `ucx=1.22` into the user's cache, once.
