@@ -2,6 +2,7 @@
 
 mod bindings;
 mod compare;
+mod interop;
 mod workspace;
 
 use clap::Parser;
@@ -13,11 +14,14 @@ enum Task {
     Bindings(bindings::Args),
     /// Measure soft0 in turns with UCX and the baselines, and print the ratios
     Compare(compare::Args),
+    /// Run the API tests, the command and the examples on Soft-RoCE in a VM
+    Interop(interop::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Bindings(args) => bindings::run(args),
         Task::Compare(args) => compare::run(&args),
+        Task::Interop(args) => interop::run(&args),
     }
 }
