@@ -1,0 +1,142 @@
+//! The `anyverbs` command, run as a user would, on a machine where rdma-core is missing.
+#![forbid(unsafe_code)]
+
+use std::process::{Command, Output};
+
+use serde_json::{Value, json};
+
+const MISSING: &str = "/nonexistent/libibverbs.so.1";
+
+fn run_with(libibverbs: &str, args: &str) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_anyverbs"));
+    command.env("ANYVERBS_LIBIBVERBS", libibverbs).args(args.split(' '));
+    command.env_remove("ANYVERBS_DEVICE").env_remove("ANYVERBS_GID_INDEX").output().unwrap()
+}
+
+#[track_caller]
+fn text_of(output: Output) -> String {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+fn json_of(output: Output) -> Value {
+    serde_json::from_str(&text_of(output)).unwrap()
+}
+
+#[track_caller]
+fn bench(flags: &str) -> Vec<Value> {
+    let rows = json_of(run_with(MISSING, format!("bench --json --millis 5 {flags}").trim()));
+    let rows = rows.as_array().unwrap().clone();
+    for row in &rows {
+        let positive = |field| row[field].as_f64().is_some_and(|value| value > 0.0);
+        let (unit, fields) = match row["measure"].as_str().unwrap() {
+            "latency" => ("ns", 8),
+            "rate" => ("M/s", 6),
+            _ => ("GB/s", 6),
+        };
+        assert!(row["unit"] == unit && positive("value"), "{row}");
+        assert_eq!(row.as_object().unwrap().len(), fields, "{row}");
+        if unit == "ns" {
+            assert!(positive("p50") && row["p50"].as_f64() <= row["p99"].as_f64(), "{row}");
+        }
+    }
+    rows
+}
+
+fn case(row: &Value) -> Value {
+    json!([row["op"], row["measure"], row["size"], row["memory"]])
+}
+
+#[test]
+fn info_shows_the_default_device_with_its_port_gids_and_limits() {
+    let text = text_of(run_with(MISSING, "info"));
+    for line in ["default: soft0 port 1", "port 1: active", "GID 0: ::ffff:127.0.0.1", "max_sge"] {
+        assert!(text.contains(line), "{line:?} is not in:\n{text}");
+    }
+}
+
+#[test]
+fn info_json_has_the_same_facts() {
+    let info = json_of(run_with(MISSING, "info --json"));
+    assert_eq!(info["default"], json!({ "device": "soft0", "port": 1, "gid_index": 0 }));
+    let (device, port) = (&info["devices"][0], &info["devices"][0]["ports"][0]);
+    assert_eq!(device["limits"]["max_inline_data"], 1024);
+    assert_eq!([&port["state"], &port["link_layer"]], ["active", "ethernet"]);
+    assert_eq!(port["gids"][0]["gid"], "::ffff:127.0.0.1");
+}
+
+#[test]
+fn missing_or_broken_rdma_core_leaves_soft0_and_a_reason() {
+    let not_a_library = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
+    for library in [MISSING, not_a_library, "libm.so.6"] {
+        let info = json_of(run_with(library, "info --json"));
+        assert_eq!(info["devices"].as_array().unwrap().len(), 1);
+        assert_eq!(info["devices"][0]["name"], "soft0");
+        let why = info["why_no_card"].as_str().unwrap();
+        assert!(why.contains("rdma-core cannot be loaded") && why.contains(library), "{why}");
+        assert!(text_of(run_with(library, "info")).contains(why));
+    }
+}
+
+#[test]
+fn bench_measures_every_operation_on_both_memories_by_default() {
+    let mut expected = Vec::new();
+    for op in ["send", "write", "read", "atomic"] {
+        for (measure, size) in [("latency", 8), ("rate", 8), ("bandwidth", 1 << 20)] {
+            if (op, measure) != ("atomic", "bandwidth") {
+                expected.extend(["library", "private"].map(|it| json!([op, measure, size, it])));
+            }
+        }
+    }
+    assert_eq!(bench("").iter().map(case).collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn bench_takes_odd_sizes() {
+    let sizes: Vec<_> =
+        bench("--size 1,49,4097,33K").iter().map(|row| row["size"].as_u64().unwrap()).collect();
+    // Three operations and three measures, each on two memories.
+    assert_eq!(sizes, [1, 49, 4097, 33 << 10].map(|size| [size; 2]).concat().repeat(9));
+}
+
+#[test]
+fn bench_measures_only_what_its_flags_name() {
+    let rows = bench("--op atomic --measure rate --size 8 --memory private --device soft0");
+    assert_eq!(
+        rows.iter().map(case).collect::<Vec<_>>(),
+        [json!(["atomic", "rate", 8, "private"])]
+    );
+}
+
+#[test]
+fn bench_prints_a_table_and_keeps_progress_off_it() {
+    let output = run_with(MISSING, "bench --millis 5 --op send --measure rate --memory library");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("1/1 8 B send rate"));
+    let table = text_of(output);
+    let lines: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().collect()).collect();
+    assert_eq!(lines.len(), 2, "{table}");
+    assert_eq!(lines[0], ["op", "measure", "size", "memory", "value", "unit", "p50", "p99"]);
+    assert_eq!(lines[1][..5], ["send", "rate", "8", "B", "library"]);
+}
+
+#[test]
+fn bad_arguments_fail_with_the_way_out() {
+    for (args, code, advice) in [
+        ("frobnicate", 2, "--help"),
+        ("info --yaml", 2, "--yaml"),
+        ("bench --op copy", 2, "send, write, read, atomic"),
+        ("bench --memory gpu", 2, "library, private"),
+        ("bench --millis 0", 2, "1..=60000"),
+        ("bench --size 0", 2, "a size is 1 to"),
+        ("bench --size 2G", 2, "a size is 1 to"),
+        ("bench --size 99999999999999999999", 2, "a size is 1 to"),
+        ("bench --op atomic --size 16", 1, "always 8 bytes"),
+        ("bench --json --device nosuch0", 1, "no such device; this machine has soft0"),
+    ] {
+        let output = run_with(MISSING, args);
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(code), "{args}: {message}");
+        assert!(output.stdout.is_empty() && message.contains(advice), "{args}: {message}");
+    }
+}
