@@ -156,7 +156,7 @@ fn request_that_breaks_a_rule_is_refused_with_the_rule() {
         let ((mut a, mut b), target) = (setup.pair(), setup.exposed(8));
         let foreign = setup.device.alloc_pd().unwrap().alloc(1).unwrap();
         for (request, rule) in [
-            (SendRequest::send(&[0; 65]), "inline length is 65"),
+            (SendRequest::send(&[0; 65][..]), "inline length is 65"),
             (SendRequest::send(three(setup)), "number of buffers is 3"),
             (SendRequest::send(foreign), "another protection domain"),
             (SendRequest::read(setup.buffer(9), target.remote()), "allows at most 8"),

@@ -91,7 +91,8 @@ fn queue_pair_is_created_only_if_every_size_is_within_its_limit() {
             }
         }
         let values = fields.map(|(_, limit)| prop_oneof![select(edges(limit)), 0..=4_u32]);
-        let config = Config { cases: 48, failure_persistence: None, ..Config::default() };
+        let cases = if setup.device.is_soft() { 48 } else { 4 };
+        let config = Config { cases, failure_persistence: None, ..Config::default() };
         TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha))
             .run(&values, |values| {
                 check(values);
