@@ -1,0 +1,15 @@
+//! `soft0` driven through the C ABI as a C program would, for what the safe API cannot reach.
+#![allow(unsafe_code)]
+
+#[macro_use]
+mod rig;
+
+mod completions;
+mod connections;
+mod extended;
+mod limits;
+mod objects;
+mod posting;
+mod protection;
+mod threads;
+mod transitions;
