@@ -1,0 +1,203 @@
+//! Peers that are killed, stop, or exit.
+
+use std::time::{Duration, Instant};
+use std::{fs, process, thread};
+
+use anyverbs::*;
+use rustix::process::Signal;
+
+use crate::child::*;
+use crate::side::*;
+
+const LARGE: usize = 4 << 20;
+const BATCH: usize = 4;
+const TIMEOUT: Duration = Duration::from_secs(2);
+const RETRIES: u8 = 3;
+
+fn bounded() -> ConnectOptions {
+    ConnectOptions::new().timeout(Some(TIMEOUT)).retry_count(RETRIES)
+}
+
+/// Offers memory and takes messages until it is killed.
+fn sink(memory: Memory, line: &Line) {
+    let mut side = Side::open(memory);
+    let mut qp = side.connect(line, patient());
+    let exposed = side.buffer(LARGE, 0).expose(Access::all()).unwrap();
+    qp.post_recv(side.buffer(LARGE, 0)).unwrap();
+    line.offer(exposed.remote());
+    loop {
+        qp.post_recv(side.next_buffer()).unwrap();
+    }
+}
+
+/// Kills the peer in a stream of what `make` makes, and checks how the stream ends.
+fn assert_stream_fails(make: fn(Buffer, RemoteMemory) -> SendRequest<'static>) {
+    role("sink", sink);
+    for (memory, delay) in Memory::ALL.into_iter().flat_map(|it| [0, 700, 3100].map(|us| (it, us)))
+    {
+        let (peer, mut side) = (Child::spawn("sink", memory), Side::open(memory));
+        let mut qp = side.connect(&peer.line, bounded());
+        let remote = peer.line.accept();
+        let mut buffers = side.buffer(BATCH * LARGE, 1).into_chunks(LARGE);
+        let mut round = || {
+            qp.post_sends(buffers.drain(..).map(|buffer| make(buffer, remote))).unwrap();
+            [(); BATCH].map(|()| {
+                let completion = side.next();
+                let status = completion.status();
+                buffers.extend(completion.into_buffers());
+                status
+            })
+        };
+        assert_eq!(round(), [Status::Success; BATCH]);
+
+        let (mut statuses, start) = (Vec::new(), Instant::now());
+        let killed = thread::scope(|scope| {
+            let killer = scope.spawn(|| {
+                thread::sleep(Duration::from_micros(delay));
+                peer.signal(Signal::KILL);
+                Instant::now()
+            });
+            while statuses.last().is_none_or(|last| *last == Status::Success) {
+                assert!(start.elapsed() < PATIENCE, "requests to a dead peer go on succeeding");
+                statuses.extend(round());
+            }
+            killer.join().unwrap()
+        });
+        assert!(killed.elapsed() <= TIMEOUT * (u32::from(RETRIES) + 1));
+
+        statuses.extend(round());
+        let mut failures = statuses.into_iter().skip_while(|status| *status == Status::Success);
+        assert_eq!(failures.next(), Some(Status::RetryExceeded));
+        assert!(failures.all(|status| status == Status::Flushed));
+    }
+}
+
+#[test]
+fn peer_killed_in_a_stream_of_writes_fails_one_and_flushes_the_rest() {
+    assert_stream_fails(SendRequest::write);
+}
+
+#[test]
+fn peer_killed_in_a_stream_of_reads_fails_one_and_flushes_the_rest() {
+    assert_stream_fails(SendRequest::read);
+}
+
+#[test]
+fn peer_killed_in_a_stream_of_sends_fails_one_and_flushes_the_rest() {
+    assert_stream_fails(|buffer, _| SendRequest::send(buffer));
+}
+
+#[test]
+fn sender_killed_mid_message_completes_no_partial_receive() {
+    role("sender", |memory, line| {
+        let mut side = Side::open(memory);
+        let (mut qp, source) = (side.connect(line, patient()), side.buffer(LARGE, 1).share());
+        loop {
+            qp.post_send(SendRequest::send(source.clone())).unwrap();
+            side.succeed();
+        }
+    });
+    for memory in Memory::ALL {
+        let (peer, mut side) = (Child::spawn("sender", memory), Side::open(memory));
+        let mut qp = side.connect(&peer.line, bounded());
+        qp.post_recvs(side.buffer(8 * LARGE, 0).into_chunks(LARGE)).unwrap();
+        let mut completions = vec![side.next()];
+        assert_eq!(completions[0].status(), Status::Success);
+        drop(peer);
+        qp.post_send(SendRequest::send(b"anyone?")).unwrap();
+        completions.extend((0..8).map(|_| side.next()));
+        for completion in completions {
+            match (completion.operation(), completion.status()) {
+                (Operation::Send, status) => assert_eq!(status, Status::RetryExceeded),
+                (_, Status::Success) => {
+                    let message = completion.into_buffer().unwrap();
+                    assert!(message.len() == LARGE && is_all(&message, 1));
+                }
+                (_, status) => assert_eq!(status, Status::Flushed),
+            }
+        }
+    }
+}
+
+/// The inodes of `soft0`'s named sockets, as descriptors' links show them.
+fn named_sockets() -> Vec<String> {
+    let table = fs::read("/proc/net/unix").unwrap();
+    let table = String::from_utf8_lossy(&table);
+    let ours = table.lines().filter(|row| row.contains(" @anyverbs/"));
+    ours.map(|row| format!("socket:[{}]", row.split_whitespace().nth(6).unwrap())).collect()
+}
+
+#[test]
+fn killed_peer_leaves_no_socket_and_costs_us_no_descriptor() {
+    role("sink", sink);
+    role("survivor", |memory, _| {
+        let at_start = descriptors();
+        let mut side = Side::open(memory);
+        let when_open = descriptors();
+        let peer = Child::spawn("sink", memory);
+        let (mut qp, remote) = (side.connect(&peer.line, bounded()), peer.line.accept());
+        qp.post_send(SendRequest::write(side.buffer(LARGE, 1), remote)).unwrap();
+        side.succeed();
+        let links = fs::read_dir(format!("/proc/{}/fd", peer.id())).unwrap();
+        let theirs: Vec<_> = links.filter_map(|fd| fs::read_link(fd.ok()?.path()).ok()).collect();
+        let left = || named_sockets().iter().filter(|it| theirs.contains(&it.into())).count();
+        wait_until(left, |count| *count > 0);
+
+        drop(peer);
+        qp.post_send(SendRequest::send(b"anyone?")).unwrap();
+        assert_eq!(side.next().status(), Status::RetryExceeded);
+        wait_until(left, |count| *count == 0);
+        drop(qp);
+        wait_until(descriptors, |count| *count == when_open);
+        drop(side);
+        wait_until(descriptors, |count| *count == at_start);
+    });
+    for memory in Memory::ALL {
+        Child::spawn("survivor", memory).join();
+    }
+}
+
+#[test]
+fn send_to_a_stopped_receiver_times_out() {
+    role("sink", sink);
+    for memory in Memory::ALL {
+        let (peer, mut side) = (Child::spawn("sink", memory), Side::open(memory));
+        let mut qp = side.connect(&peer.line, ConnectOptions::new().retry_count(1));
+        peer.line.accept();
+        peer.stop();
+        qp.post_sends([SendRequest::send(b"one"), SendRequest::send(b"two")]).unwrap();
+        assert_eq!(side.next().status(), Status::RetryExceeded);
+        assert_eq!(side.next().status(), Status::Flushed);
+    }
+}
+
+#[test]
+fn send_succeeds_though_the_receiver_exits_the_moment_it_has_the_message() {
+    role("receiver", |memory, line| {
+        let mut side = Side::open(memory);
+        let mut qp = side.connect(line, patient());
+        qp.post_recv(side.buffer(LARGE, 0)).unwrap();
+        let tidies_up = line.hear() == 1;
+        line.say(0);
+        side.succeed();
+        if !tidies_up {
+            process::exit(0);
+        }
+    });
+    for memory in Memory::ALL {
+        for (len, trial) in [8, LARGE].into_iter().flat_map(|len| (0..4).map(move |it| (len, it))) {
+            let (peer, mut side) = (Child::spawn("receiver", memory), Side::open(memory));
+            let mut qp = side.connect(&peer.line, patient());
+            let message = side.buffer(len, 1);
+            peer.line.say(trial % 2);
+            peer.line.hear();
+            // Asleep, it is woken by its service thread, which it may then outrun.
+            thread::sleep(Duration::from_millis(2));
+            qp.post_send(SendRequest::send(message)).unwrap();
+            // Half the time we look only when the receiver is long gone.
+            let early = (trial < 2).then(|| side.next());
+            peer.join();
+            assert_eq!(early.unwrap_or_else(|| side.next()).status(), Status::Success);
+        }
+    }
+}
