@@ -11,5 +11,6 @@ mod limits;
 mod objects;
 mod posting;
 mod protection;
+mod refusal;
 mod threads;
 mod transitions;
