@@ -201,3 +201,25 @@ fn send_succeeds_though_the_receiver_exits_the_moment_it_has_the_message() {
         }
     }
 }
+
+#[test]
+fn send_succeeds_though_the_receiver_exits_while_the_next_one_is_being_placed() {
+    role("receiver", |memory, line| {
+        let mut side = Side::open(memory);
+        let mut qp = side.connect(line, patient());
+        qp.post_recvs([side.buffer(8, 0), side.buffer(LARGE, 0)]).unwrap();
+        line.meet();
+        side.succeed();
+        process::exit(0);
+    });
+    for memory in Memory::ALL.into_iter().flat_map(|memory| [memory; 10]) {
+        let (peer, mut side) = (Child::spawn("receiver", memory), Side::open(memory));
+        let mut qp = side.connect(&peer.line, patient());
+        let messages = [8, LARGE].map(|len| SendRequest::send(side.buffer(len, 1)).signaled());
+        peer.line.meet();
+        thread::sleep(Duration::from_millis(2));
+        qp.post_sends(messages).unwrap();
+        peer.join();
+        assert_eq!(side.next().status(), Status::Success);
+    }
+}

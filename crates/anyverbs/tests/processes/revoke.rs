@@ -76,3 +76,29 @@ fn no_byte_lands_from_a_stopped_writer_that_resumes() {
 fn no_byte_lands_from_a_writer_that_is_being_stopped() {
     assert_nothing_lands(|writer| writer.signal(Signal::STOP), resume);
 }
+
+#[test]
+fn shutting_out_a_stopped_writer_loses_no_write_to_the_rest_of_the_allocation() {
+    role("writer", writer);
+    for _ in 0..TRIALS {
+        let (peer, side) = (Child::spawn("writer", Memory::Library), Side::open(Memory::Library));
+        let _qp = side.connect(&peer.line, patient());
+        let mut neighbour = side.buffer(2 * LEN, 0);
+        let exposed = neighbour.split_off(LEN).expose(Access::WRITE).unwrap();
+        peer.line.offer(exposed.remote());
+        wait_until(|| exposed.atomic_u64(LEN - 8).load(Relaxed), |word| *word != 0);
+        peer.stop();
+        thread::scope(|scope| {
+            let revoker = scope.spawn(|| exposed.revoke().unwrap());
+            let (bytes, mut count) = (&mut neighbour[..], 0_u8);
+            while !revoker.is_finished() {
+                for at in (0..LEN).step_by(STRIDE) {
+                    assert_eq!(bytes[at], count, "a write was lost");
+                    bytes[at] = count.wrapping_add(1);
+                }
+                count = count.wrapping_add(1);
+            }
+        });
+        resume(peer);
+    }
+}
