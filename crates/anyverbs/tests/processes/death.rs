@@ -179,7 +179,8 @@ fn send_succeeds_though_the_receiver_exits_the_moment_it_has_the_message() {
         qp.post_recv(side.buffer(LARGE, 0)).unwrap();
         let tidies_up = line.hear() == 1;
         line.say(0);
-        side.succeed();
+        // Freeing the buffer would wait for the device.
+        let _message = side.next_buffer();
         if !tidies_up {
             process::exit(0);
         }
@@ -209,7 +210,7 @@ fn send_succeeds_though_the_receiver_exits_while_the_next_one_is_being_placed() 
         let mut qp = side.connect(line, patient());
         qp.post_recvs([side.buffer(8, 0), side.buffer(LARGE, 0)]).unwrap();
         line.meet();
-        side.succeed();
+        let _message = side.next_buffer();
         process::exit(0);
     });
     for memory in Memory::ALL.into_iter().flat_map(|memory| [memory; 10]) {
