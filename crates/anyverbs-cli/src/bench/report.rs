@@ -44,7 +44,11 @@ pub(super) fn table(rows: &[Row]) -> String {
     };
     let mut text = line(["op", "measure", "size", "memory"], ["value", "unit", "p50", "p99"]);
     for row in rows {
-        let digits = if row.case.measure == Measure::Latency { 0 } else { 2 };
+        let digits = match row.value {
+            _ if row.case.measure == Measure::Latency => 0,
+            ..0.1 => 4,
+            _ => 2,
+        };
         let number =
             |value: Option<f64>| value.map(|value| format!("{value:.digits$}")).unwrap_or_default();
         let figures = [&*number(Some(row.value)), row.unit, &number(row.p50), &number(row.p99)];

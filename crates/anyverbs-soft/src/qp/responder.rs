@@ -210,6 +210,7 @@ impl Engine<'_> {
         let (wqe, list) = self.state.recv_queue.get(0);
         let placed = self.state.regions.scatter(&list[..wqe.num_sge as usize], 0, source);
         placed.map_err(|denial| Halt::BadReceive(denial.local()))?;
+        self.acknowledge_slot();
         self.complete_receive(header, len);
         Ok(0)
     }
@@ -228,16 +229,19 @@ impl Engine<'_> {
             _ => return Err(MALFORMED),
         }
         let moved = self.place(header, &record)?;
+        self.acknowledge_slot();
         if opcode != IBV_WR_RDMA_WRITE && record.offset + record.len == record.total {
             self.complete_receive(header, record.total);
         }
-        // The sender refills the bulk area while we work on the next fragment.
-        if let Some(link) =
-            self.state.link.as_ref().filter(|_| moved >= FRAGMENT && self.is_linked_to_claimant())
-        {
+        Ok(moved.min(BUDGET))
+    }
+
+    /// Comes before the completion, on seeing which the program may exit. It also lets the sender
+    /// refill the bulk area while we work on the next fragment.
+    fn acknowledge_slot(&self) {
+        if let Some(link) = self.state.link.as_ref().filter(|_| self.is_linked_to_claimant()) {
             link.inbox.publish_receipt(self.state.responder.receipt.next());
         }
-        Ok(moved.min(BUDGET))
     }
 
     fn check_qp_access(&self, access: ibv_access_flags) -> Result<(), Halt> {

@@ -47,8 +47,8 @@ impl<'a> CqBuilder<'a> {
             Some(shared) => Arc::clone(&shared.0),
             None => Arc::new(Channel::new(&device.0.context)?),
         };
-        // Soft-RoCE in rdma-core 44 invents a completion once `ibv_next_poll` has reached the end.
-        let singly = matches!(device.0.attr.orig_attr.vendor_id, 0 | 0xff_ffff);
+        // It invents a completion once `ibv_next_poll` has reached the end.
+        let singly = device.is_soft_roce();
         let id = CqId::unique();
         let api = if timestamps { Api::Extended } else { device.api() };
         let raw = api.choose(|extended| match extended {

@@ -144,6 +144,11 @@ impl Device {
         self.0.context.provider.verbs
     }
 
+    /// Whether this is the kernel's Soft-RoCE, whose extended verbs have faults in rdma-core 44.
+    pub(crate) fn is_soft_roce(&self) -> bool {
+        matches!(self.0.attr.orig_attr.vendor_id, 0 | 0xff_ffff)
+    }
+
     /// The verbs to try for a new queue.
     pub(crate) fn api(&self) -> Api {
         match self.0.api {

@@ -11,7 +11,7 @@ use super::post::Rules;
 use super::{Inner, QueuePair, WorkQueue};
 use crate::raw::Qp;
 use crate::sys::*;
-use crate::{CompletionQueue, Error, ProtectionDomain, Result};
+use crate::{Api, CompletionQueue, Error, ProtectionDomain, Result};
 
 const DEFAULT_DEPTH: u32 = 16;
 const DEFAULT_INLINE: u32 = 64;
@@ -152,7 +152,10 @@ impl<'a> QpBuilder<'a> {
         let cqs = [&self.send_cq.raw, &self.recv_cq.raw];
         let create =
             |extended| Qp::new(&self.pd.raw, cqs, cap, if extended { operations } else { 0 });
-        Ok((device.api().choose(create)?, cap))
+        // Its `ibv_wr_set_sge_list` takes every entry to be as long as the first.
+        let api =
+            if device.is_soft_roce() && cap.max_send_sge > 1 { Api::Classic } else { device.api() };
+        Ok((api.choose(create)?, cap))
     }
 }
 

@@ -202,9 +202,7 @@ impl Rules {
         let (max_message, atomics) = (self.max_message, self.atomics);
         let (data, len) = match payload {
             Payload::Borrowed(bytes) => (Data::Borrowed(bytes), inline(bytes.len())?),
-            Payload::Small(bytes, len) => {
-                (Data::Small(bytes, len.into()), inline(len.into())?)
-            }
+            Payload::Small(bytes, len) => (Data::Small(bytes, len.into()), inline(len.into())?),
             Payload::Held(part) => {
                 let (data, len) = self.list(held, part, capacity.max_send_sge)?;
                 Checker("the port").at_most("the message's length", len, max_message)?;
