@@ -26,7 +26,7 @@
 //! # Why it is safe
 //!
 //! - **Buffers move.** Posting takes a [`Buffer`], and its [`Completion`] gives it back. Every
-//!   request completes exactly once, in the order of its queue.
+//!   request completes exactly once, in the order of its queue, unless it asks to be quiet.
 //! - **Memory that a peer can write gives no slices.** An [`ExposedBuffer`] has copying and atomic
 //!   accessors, and is a `Buffer` again once it is revoked.
 //! - **Handles are owned**, and children keep their parents alive, so drop them in any order.

@@ -46,6 +46,8 @@ pub(crate) struct Slot {
     pub(crate) held: Held,
     pub(crate) len: u32,
     pub(crate) operation: Operation,
+    /// Whether success goes unreported. If so, nothing is held.
+    pub(crate) is_quiet: bool,
 }
 
 #[repr(align(64))]
@@ -206,26 +208,40 @@ impl Consumer {
         self.ring.tail.0.load(Acquire)
     }
 
-    /// The newest request in flight.
-    pub(crate) fn newest(&self) -> Option<WrId> {
-        let end = self.end();
-        (self.ring.head.0.load(Relaxed) != end).then(|| WrId((end - 1) << WrId::RING_BITS))
+    pub(crate) fn has_only_quiet(&self) -> bool {
+        // SAFETY: the slots lie between `head` and `tail`. This is called only while the queue pair
+        // is being drained, so none is retracted.
+        (self.ring.head.0.load(Relaxed)..self.end())
+            .all(|at| unsafe { (*self.ring.slot(at)).is_quiet })
+    }
+
+    /// The oldest request in flight.
+    pub(crate) fn oldest(&self) -> Option<WrId> {
+        let head = self.ring.head.0.load(Relaxed);
+        (head != self.end()).then_some(WrId(head << WrId::RING_BITS))
     }
 
     /// If the request `done` is in flight, takes the oldest slot, and says whether that is its own.
+    /// Quiet slots before its own are passed over.
     ///
     /// The caller knows that the device is done with that request, and so with all before it.
     #[inline(always)]
     pub(crate) fn take_through(&mut self, done: WrId) -> Option<(Slot, bool)> {
-        let head = self.ring.head.0.load(Relaxed);
+        let mut head = self.ring.head.0.load(Relaxed);
         let before = done.after(head);
         if before >= self.end() - head {
             return None;
         }
-        // SAFETY: the slot lies between `head` and `tail`, and is read once.
-        let slot = unsafe { self.ring.slot(head).read() };
+        let own = head + before;
+        // SAFETY: the slots up to `own` lie between `head` and `tail`, and each is taken once.
+        let slot = unsafe {
+            while head != own && (*self.ring.slot(head)).is_quiet {
+                head += 1;
+            }
+            self.ring.slot(head).read()
+        };
         self.ring.head.0.store(head + 1, Release);
-        Some((slot, before == 0))
+        Some((slot, head == own))
     }
 }
 
@@ -238,7 +254,13 @@ mod tests {
         let wr_id = staging.wr_id();
         // SAFETY: one slot was staged.
         unsafe {
-            staging.push(Slot { tag, held: Held::Nothing, len: 0, operation: Operation::Send })
+            staging.push(Slot {
+                tag,
+                held: Held::Nothing,
+                len: 0,
+                operation: Operation::Send,
+                is_quiet: false,
+            })
         };
         staging.publish();
         wr_id

@@ -24,7 +24,7 @@ const MILLIS: &str = "60";
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// How many pairs of runs each row gets
-    #[arg(long, value_name = "N", default_value_t = 19, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 11, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Measure only the rows whose names contain this, in either case
     #[arg(long, value_name = "SUBSTRING", default_value = "", hide_default_value = true)]

@@ -1,53 +1,38 @@
 //! One message at a time.
 
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use anyverbs::{Operation, SendRequest};
+use anyverbs::{Completion, Operation, SendRequest};
 
 use super::case::Op;
 use super::rig::{Patience, RECV_DEPTH, Rig, Role, SEND_DEPTH};
 
-/// One trip in this many is timed by itself, since reading the clock costs a good part of one.
-pub(super) const SAMPLING: u64 = 16;
-
-/// Times trips from post to post, reading the clock while the message is under way.
-struct Stopwatch<'a> {
-    trips: std::slice::IterMut<'a, Duration>,
-    last: Instant,
+/// Notes the processor's counter just after each post, while the message is under way. The system
+/// clock would take a good part of a trip to read.
+pub(super) struct Stopwatch<'a> {
+    pub(super) clock: &'a quanta::Clock,
+    pub(super) stamps: std::slice::IterMut<'a, u64>,
 }
 
 impl Stopwatch<'_> {
     #[inline(always)]
-    fn lap(&mut self, trip: u64) {
-        if trip % SAMPLING < 2 && self.trips.len() > 0 {
-            self.read(trip);
+    fn lap(&mut self) {
+        if let Some(stamp) = self.stamps.next() {
+            *stamp = self.clock.raw();
         }
-    }
-
-    #[inline(never)]
-    fn read(&mut self, trip: u64) {
-        let now = Instant::now();
-        if trip % SAMPLING == 1
-            && let Some(time) = self.trips.next()
-        {
-            *time = now - self.last;
-        }
-        self.last = now;
     }
 }
 
 impl Rig {
-    pub(super) fn latency(&mut self, count: u64, trips: &mut [Duration]) -> Result<()> {
-        let mut watch = Stopwatch { trips: trips.iter_mut(), last: Instant::now() };
+    pub(super) fn latency(&mut self, count: u64, mut watch: Stopwatch) -> Result<()> {
         match (self.case.op, self.role) {
             (Op::Send, _) => self.send_ping_pong(count, &mut watch)?,
             (Op::Write, _) => self.write_ping_pong(count, &mut watch)?,
             (_, Role::Leader) => self.fetch_singly(count, &mut watch)?,
             (_, Role::Follower) => {}
         }
-        watch.lap(count);
+        watch.lap();
         Ok(())
     }
 
@@ -59,14 +44,12 @@ impl Rig {
                 self.await_message()?;
             }
             if self.is_inline {
-                self.qp.post_send(SendRequest::send(&self.message[..]))?;
+                self.qp.post_send(SendRequest::send(&self.message[..]).quiet(trip + 1 < count))?;
             } else {
                 self.qp.post_send(SendRequest::send(self.source.range(..)))?;
             }
-            if trip > 0 {
-                watch.lap(trip);
-                self.replenish(&mut unposted)?;
-            }
+            watch.lap();
+            self.replenish(&mut unposted)?;
             if self.role == Role::Leader {
                 self.await_message()?;
             }
@@ -97,20 +80,20 @@ impl Rig {
                 self.await_mark(mark)?;
             }
             if self.is_inline {
-                self.qp.post_send(SendRequest::write(&self.message[..], self.remote))?;
+                self.qp.post_send(
+                    SendRequest::write(&self.message[..], self.remote).quiet(trip + 1 < count),
+                )?;
             } else {
                 self.source.write_at(last, &[mark]);
                 self.qp.post_send(SendRequest::write(self.source.range(..), self.remote))?;
             }
-            if trip > 0 {
-                watch.lap(trip);
+            watch.lap();
+            let mut patience = Patience::default();
+            while self.qp.send_room() < SEND_DEPTH / 4 {
+                self.cq.poll()?.as_ref().map(Completion::result).transpose()?;
+                patience.spend()?;
             }
-            if let Some(completion) = self.cq.poll()? {
-                completion.result()?;
-            }
-            while self.qp.send_room() < SEND_DEPTH / 2 {
-                self.next()?.result()?;
-            }
+
             if self.role == Role::Leader {
                 self.await_mark(mark)?;
             }
@@ -130,11 +113,10 @@ impl Rig {
 
     #[inline(never)]
     fn fetch_singly(&mut self, count: u64, watch: &mut Stopwatch) -> Result<()> {
-        for trip in 0..count {
+        for _ in 0..count {
             self.post_batch(1)?;
-            if trip > 0 {
-                watch.lap(trip);
-            }
+
+            watch.lap();
             let completion = self.next()?;
             self.recycle(completion, self.case.op == Op::Atomic)?;
         }

@@ -12,7 +12,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::case::{Case, Measure, Memory, Op};
 use super::control::Control;
-use super::latency::SAMPLING;
+use super::latency::Stopwatch;
 
 pub(super) const SEND_DEPTH: usize = 128;
 pub(super) const RECV_DEPTH: usize = 512;
@@ -111,9 +111,9 @@ impl Rig {
     /// Moves `count` messages and checks them. Only the leader's timing means anything.
     pub(super) fn round(&mut self, control: &mut Control, count: u64) -> Result<Timing> {
         self.prepare();
-        let mut trips = Vec::new();
+        let (clock, mut stamps) = (quanta::Clock::new(), Vec::new());
         if self.case.measure == Measure::Latency && self.role == Role::Leader {
-            trips.resize(count.div_ceil(SAMPLING).min(1 << 22) as usize, Duration::MAX);
+            stamps.resize(count.min(1 << 22) as usize + 1, u64::MAX);
         }
         let is_ping_pong =
             self.case.measure == Measure::Latency && matches!(self.case.op, Op::Send | Op::Write);
@@ -124,7 +124,9 @@ impl Rig {
         control.meet()?;
         let start = Instant::now();
         match self.case.measure {
-            Measure::Latency => self.latency(count, &mut trips)?,
+            Measure::Latency => {
+                self.latency(count, Stopwatch { clock: &clock, stamps: stamps.iter_mut() })?
+            }
             _ => self.stream(count)?,
         }
         let elapsed = start.elapsed();
@@ -134,6 +136,7 @@ impl Rig {
         control.meet()?;
         self.check(count, receives)?;
         control.meet()?;
+        let trips = stamps.windows(2).map(|pair| clock.delta(pair[0], pair[1])).collect();
         Ok(Timing { count, elapsed, trips, legs: if is_ping_pong { 2 } else { 1 } })
     }
 

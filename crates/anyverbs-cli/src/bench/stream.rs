@@ -40,11 +40,13 @@ impl Rig {
         let (message, remote) = (&self.message[..], self.remote);
         let sources = || iter::repeat_n(self.source.range(..), count);
         Ok(match (self.case.op, self.is_inline) {
-            (Op::Send, true) => self.qp.post_sends((0..count).map(|_| SendRequest::send(message))),
+            (Op::Send, true) => self
+                .qp
+                .post_sends((0..count).map(|at| SendRequest::send(message).quiet(at < count - 1))),
             (Op::Send, false) => self.qp.post_sends(sources().map(SendRequest::send)),
-            (Op::Write, true) => {
-                self.qp.post_sends((0..count).map(|_| SendRequest::write(message, remote)))
-            }
+            (Op::Write, true) => self.qp.post_sends(
+                (0..count).map(|at| SendRequest::write(message, remote).quiet(at < count - 1)),
+            ),
             (Op::Write, false) => {
                 self.qp.post_sends(sources().map(|source| SendRequest::write(source, remote)))
             }

@@ -21,19 +21,26 @@ pub(super) unsafe extern "C" fn post_send(
 ) -> c_int {
     // SAFETY: the verb's contract.
     unsafe {
-        let errno = status(POST_SEND, || {
-            QpObject::get("qp", qp)?.state.qp.post_send(|poster| {
-                while let Some(request) = wr.as_ref() {
-                    if try_shortcut(poster, request).is_none() {
-                        let queue = poster.queue();
-                        let len = queue.len();
-                        enqueue(queue, request).inspect_err(|_| queue.truncate(len))?;
-                    }
-                    wr = request.next;
-                }
-                Ok(())
-            })
-        });
+        let errno = status(
+            POST_SEND,
+            #[inline(always)]
+            || {
+                QpObject::get("qp", qp)?.state.qp.post_send(
+                    #[inline(always)]
+                    |poster| {
+                        while let Some(request) = wr.as_ref() {
+                            if try_shortcut(poster, request).is_none() {
+                                let queue = poster.queue();
+                                let len = queue.len();
+                                enqueue(queue, request).inspect_err(|_| queue.truncate(len))?;
+                            }
+                            wr = request.next;
+                        }
+                        Ok(())
+                    },
+                )
+            },
+        );
         blame(errno, wr, bad_wr)
     }
 }

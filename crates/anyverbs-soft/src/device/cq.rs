@@ -17,19 +17,23 @@ use crate::os::{self, Lock};
 use crate::shm::Doorbell;
 
 /// One completion.
+///
+/// The order differs from `ibv_wc`'s on purpose: otherwise the compiler copies four fields with one
+/// load, which stalls behind the four stores that have just set them.
 #[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub(crate) struct Cqe {
-    pub(crate) wr_id: u64,
-    pub(crate) byte_len: u32,
-    pub(crate) imm_data: u32,
-    pub(crate) qp_num: u32,
     pub(crate) src_qp: u32,
+    pub(crate) imm_data: u32,
+    pub(crate) wr_id: u64,
+    pub(crate) qp_num: u32,
     pub(crate) opcode: u8,
     pub(crate) wc_flags: u8,
     pub(crate) solicited: bool,
     pub(crate) failure: Option<Cause>,
     pub(crate) timestamp: u64,
     pub(crate) wallclock: u64,
+    pub(crate) byte_len: u32,
 }
 
 impl Cqe {

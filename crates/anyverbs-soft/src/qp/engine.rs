@@ -33,7 +33,7 @@ pub(super) struct State {
     pub(super) peer: Option<Arc<Peer>>,
     pub(super) link: Option<Box<Link>>,
     /// A completion found its queue full.
-    lost_completion: bool,
+    pub(super) lost_completion: bool,
 }
 
 impl State {

@@ -124,7 +124,11 @@ impl Qp {
     /// Has `fill` add requests to the send queue, and starts them even if it then fails.
     #[inline(always)]
     pub(crate) fn post_send(&self, fill: impl FnOnce(&mut Poster) -> Result<()>) -> Result<()> {
-        self.drive(|engine| engine.post_send(fill))
+        let mut state = self.state.lock();
+        let mut engine = Engine::new(self, &mut state, None);
+        let posted = engine.post_send(fill);
+        engine.finish();
+        posted
     }
 
     /// Has `fill` add requests to the receive queue.

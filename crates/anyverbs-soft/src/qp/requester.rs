@@ -70,7 +70,8 @@ impl Engine<'_> {
             state == IBV_QPS_RTS && requester.sent == send_queue.len() && requester.fetches == 0;
         let link = link.as_ref().filter(|link| is_clear && link.in_sequence && link.is_up());
         let before = link.map(|link| link.requests.produced());
-        let posted = fill(&mut Poster { engine: self, is_open: before.is_some() });
+        let posted =
+            fill(&mut Poster { qp: self.qp, state: self.state, is_open: before.is_some() });
         if let Some(before) = before {
             self.end_run(before, false);
         }

@@ -13,7 +13,7 @@ use anyverbs_sys::*;
 use super::direct::CHUNK;
 use super::queues::RecvWqe;
 use super::responder::receive_completion;
-use super::{Awaiting, Engine, SendQueue, SendWqe, State};
+use super::{Awaiting, Engine, Qp, SendQueue, SendWqe, State};
 use crate::device::Cqe;
 use crate::memory::{RegionCache, Sge};
 use crate::os::Span;
@@ -113,17 +113,18 @@ impl Engine<'_> {
 }
 
 /// Takes the requests of one post, in order.
-pub(crate) struct Poster<'e, 'a> {
-    pub(super) engine: &'e mut Engine<'a>,
+pub(crate) struct Poster<'a> {
+    pub(super) qp: &'a Qp,
+    pub(super) state: &'a mut State,
     pub(super) is_open: bool,
 }
 
-impl Poster<'_, '_> {
+impl Poster<'_> {
     /// The usual way. Later requests must not overtake this one, so the shortcut closes.
     #[inline(always)]
     pub(crate) fn queue(&mut self) -> &mut SendQueue {
         self.is_open = false;
-        &mut self.engine.state.send_queue
+        &mut self.state.send_queue
     }
 
     /// Puts a short SEND in the peer's ring, or returns `None`.
@@ -135,8 +136,8 @@ impl Poster<'_, '_> {
         imm_data: Option<u32>,
         local: Local,
     ) -> Option<()> {
-        let max_inline = self.engine.qp.cap.max_inline_data;
-        let State { send_queue, regions, link, requester, responder, attr, .. } = self.engine.state;
+        let max_inline = self.qp.cap.max_inline_data;
+        let State { send_queue, regions, link, requester, responder, attr, .. } = self.state;
         let link = link.as_deref_mut().filter(|_| self.is_open)?;
         let source =
             local.span(regions, max_inline, 0).filter(|span| span.len() <= SHORT as usize)?;
@@ -171,8 +172,8 @@ impl Poster<'_, '_> {
         (addr, key): (u64, u32),
         local: Local,
     ) -> Option<()> {
-        let qp = self.engine.qp;
-        let State { send_queue, regions, link, attr, .. } = self.engine.state;
+        let qp = self.qp;
+        let State { send_queue, regions, link, attr, .. } = self.state;
         let is_free = self.is_open && send_queue.len() == 0 && qp.cap.max_send_wr > 0 && !qp.served;
         let link = link.as_deref_mut().filter(|_| is_free)?;
         let (access, local_access) = match opcode {
@@ -190,7 +191,8 @@ impl Poster<'_, '_> {
         attr.sq_psn = Psn::new(attr.sq_psn).after(len, attr.path_mtu).get();
         if flags & IBV_SEND_SIGNALED != 0 || qp.signal_all {
             let wqe = SendWqe { len, ..SendWqe::new(wr_id, opcode, flags) };
-            self.engine.complete(&qp.send_cq, wqe.completion());
+            let cqe = Cqe { qp_num: qp.qp_num, ..wqe.completion() };
+            self.state.lost_completion |= !qp.send_cq.push(cqe, None);
         }
         Some(())
     }

@@ -21,8 +21,12 @@ impl Verbs for Safe {
     fn post_sends(&mut self, op: Op, message: &[u8; 8]) -> Result<()> {
         let (qp, remote, message) = (&mut self.connection.qp, self.connection.remote, &message[..]);
         Ok(match op {
-            Op::Send => qp.post_sends((0..LIST).map(|_| SendRequest::send(message))),
-            Op::Write => qp.post_sends((0..LIST).map(|_| SendRequest::write(message, remote))),
+            Op::Send => {
+                qp.post_sends((0..LIST).map(|at| SendRequest::send(message).quiet(at < LIST - 1)))
+            }
+            Op::Write => qp.post_sends(
+                (0..LIST).map(|at| SendRequest::write(message, remote).quiet(at < LIST - 1)),
+            ),
         }?)
     }
 
@@ -35,7 +39,7 @@ impl Verbs for Safe {
     fn poll_sends(&mut self) -> Result<u64> {
         let Some(completion) = self.connection.cq.poll()? else { return Ok(0) };
         completion.result()?;
-        Ok(1)
+        Ok(LIST as u64)
     }
 
     #[inline(always)]

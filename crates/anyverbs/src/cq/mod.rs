@@ -25,7 +25,7 @@ const SPIN: Duration = Duration::from_micros(20);
 /// Where the requests of one or more queue pairs come back, with their buffers.
 ///
 /// Every request completes exactly once, in the order of its work queue, whether or not the device
-/// was asked to signal it. Give the queue room for all that its queue pairs can have in flight: one
+/// was asked to signal it; only a [quiet](crate::SendRequest::quiet) one succeeds unseen. Give the queue room for all that its queue pairs can have in flight: one
 /// that overruns is unusable.
 ///
 /// Its descriptor is its channel's, which is readable after a completion that it was
@@ -57,7 +57,7 @@ impl CompletionQueue {
                     self.taken += usize::from(is_own);
                     return Ok(Some(completion));
                 }
-                // Its queue pair is gone, or the driver invented it.
+                // Its request was quiet, its queue pair is gone, or the driver invented it.
                 None => self.taken += 1,
             }
         }
@@ -166,7 +166,10 @@ impl CompletionQueue {
                 }
             }
             let before = self.fetched.len();
-            if self.queues.is_empty(ring) || start.elapsed() > patience || self.fetch().is_err() {
+            if self.queues.has_only_quiet(ring)
+                || start.elapsed() > patience
+                || self.fetch().is_err()
+            {
                 return;
             }
             if self.fetched.len() == before {

@@ -3,9 +3,9 @@
 //! Queue pairs come and go on any thread. They leave word in the [`Registry`], and the polling
 //! side takes it into its own [`Queues`], which need no lock.
 
-use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{iter, mem};
 
 use super::Completion;
 use crate::Device;
@@ -103,12 +103,13 @@ impl Queues {
         self.by_index.get_mut(ring)?.as_mut()
     }
 
-    pub(super) fn is_empty(&mut self, ring: usize) -> bool {
-        self.get(ring).is_none_or(|queue| queue.slots.newest().is_none())
+    /// Whether no completion is sure to come, since a quiet request may have succeeded long ago.
+    pub(super) fn has_only_quiet(&mut self, ring: usize) -> bool {
+        self.get(ring).is_none_or(|queue| queue.slots.has_only_quiet())
     }
 
     /// Completes the oldest request that `wc` proves done, and says whether that is its own. The
-    /// ones before its own were not signaled, so they succeeded.
+    /// ones before its own were not signaled, so they succeeded. Gives nothing once `wc` is spent.
     #[inline(always)]
     pub(super) fn complete_through(
         &mut self,
@@ -119,13 +120,18 @@ impl Queues {
         let queue = self.get(wc.wr_id().ring())?;
         let (slot, is_own) = queue.slots.take_through(wc.wr_id())?;
         let report = if is_own { wc.report(timestamps) } else { Report::bare(IBV_WC_SUCCESS) };
+        if slot.is_quiet && report.status == IBV_WC_SUCCESS {
+            slot.held.release();
+            return None;
+        }
         Some((Completion::new(slot, report, queue.qp_num, device), is_own))
     }
 
+    /// Quiet requests are dropped, as nothing says whether they succeeded.
     pub(super) fn flush_oldest(&mut self, ring: usize, device: &Device) -> Option<Completion> {
         let queue = self.get(ring)?;
-        let newest = queue.slots.newest()?;
-        let (slot, _) = queue.slots.take_through(newest)?;
+        let mut slots = iter::from_fn(|| queue.slots.take_through(queue.slots.oldest()?));
+        let (slot, _) = slots.find(|(slot, _)| !slot.is_quiet)?;
         Some(Completion::new(slot, Report::bare(IBV_WC_WR_FLUSH_ERR), queue.qp_num, device))
     }
 }

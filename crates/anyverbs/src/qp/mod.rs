@@ -41,6 +41,8 @@ struct Inner {
     psn: u32,
     sends: WorkQueue,
     receives: WorkQueue,
+    /// How many send requests have been posted since the last batch that ended in a signal.
+    quiet_run: usize,
     poster: raw::Poster,
     rules: post::Rules,
 }

@@ -35,7 +35,8 @@ impl QueuePair<Rc, Connected> {
 
     /// Posts a batch, which is much cheaper than posting its requests singly.
     ///
-    /// The device signals only the last, and the others complete along with it. If one request is
+    /// The device signals only the last, and the others complete along with it, unless they are
+    /// [quiet](SendRequest::quiet). If one request is
     /// bad or there is no [room](Self::send_room), none is posted. The error holds the buffers of
     /// those that were not.
     #[inline(always)]
@@ -43,7 +44,7 @@ impl QueuePair<Rc, Connected> {
     where
         I: IntoIterator<Item = SendRequest<'a>, IntoIter: ExactSizeIterator>,
     {
-        let Inner { raw, poster, sends, rules, capacity, .. } = &mut *self.inner;
+        let Inner { raw, poster, sends, rules, capacity, quiet_run, .. } = &mut *self.inner;
         let mut requests = requests.into_iter();
         let count @ 1.. = requests.len() else { return Ok(()) };
         let (error, mut unposted) = 'refused: {
@@ -53,14 +54,27 @@ impl QueuePair<Rc, Connected> {
                     Vec::new(),
                 );
             };
-            let mut batch = poster.sends(raw, count);
+            let (mut batch, mut is_signaled) = (poster.sends(raw, count), false);
             for left in (0..count).rev() {
-                let Some(SendRequest { mut work, operation, remote_len, payload, held, tag }) =
-                    requests.next()
+                let Some(SendRequest {
+                    mut work,
+                    operation,
+                    remote_len,
+                    payload,
+                    held,
+                    tag,
+                    is_quiet,
+                }) = requests.next()
                 else {
                     break 'refused flawed(SEND, SHORT.into(), staging.abandon(), Held::Nothing);
                 };
-                work.flags |= if left == 0 { IBV_SEND_SIGNALED } else { 0 };
+                let is_quiet = is_quiet && matches!(held, Held::Nothing);
+                if left == 0
+                    && (!is_quiet || *quiet_run + count > capacity.max_send_wr as usize / 2)
+                {
+                    work.flags |= IBV_SEND_SIGNALED;
+                }
+                is_signaled = work.flags & IBV_SEND_SIGNALED != 0;
                 let (data, len) =
                     match rules.check_send(operation, remote_len, payload, &held, capacity) {
                         Ok(checked) => checked,
@@ -70,10 +84,11 @@ impl QueuePair<Rc, Connected> {
                 // before the device can.
                 unsafe {
                     let wr_id = staging.wr_id();
-                    staging.push(Slot { tag, len, operation, held });
+                    staging.push(Slot { tag, len, operation, held, is_quiet });
                     batch.add(wr_id, work, data);
                 }
             }
+            *quiet_run = if is_signaled { 0 } else { *quiet_run + count };
             staging.publish();
             // SAFETY: the device says how many of the batch it accepted.
             return batch.submit().map_err(|(accepted, error)| {
@@ -124,7 +139,13 @@ impl<S> QueuePair<Rc, S> {
                 // SAFETY: as for a send request.
                 unsafe {
                     let wr_id = staging.wr_id();
-                    staging.push(Slot { tag, held, len: 0, operation: Operation::Receive });
+                    staging.push(Slot {
+                        tag,
+                        held,
+                        len: 0,
+                        operation: Operation::Receive,
+                        is_quiet: false,
+                    });
                     batch.add(wr_id, data);
                 }
             }

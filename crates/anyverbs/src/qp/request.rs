@@ -115,6 +115,7 @@ pub struct SendRequest<'a> {
     pub(super) payload: Payload<'a>,
     pub(super) held: Held,
     pub(super) tag: u64,
+    pub(super) is_quiet: bool,
 }
 
 impl<'a> SendRequest<'a> {
@@ -127,7 +128,7 @@ impl<'a> SendRequest<'a> {
     ) -> Self {
         let (remote_addr, rkey) = (remote.addr(), remote.rkey());
         let work = Work { opcode, flags: 0, imm: 0, rkey, remote_addr, compare_add: 0, swap: 0 };
-        Self { work, operation, remote_len: remote.len(), payload, held, tag: 0 }
+        Self { work, operation, remote_len: remote.len(), payload, held, tag: 0, is_quiet: false }
     }
 
     #[inline(always)]
@@ -213,6 +214,18 @@ impl<'a> SendRequest<'a> {
     #[inline(always)]
     pub fn signaled(self) -> Self {
         self.with(|work| work.flags |= IBV_SEND_SIGNALED)
+    }
+
+    /// Asks for no completion unless the request fails, which makes a small request much cheaper.
+    /// This has no effect unless its data is [inline](Source).
+    ///
+    /// Its place in the queue comes back when a later request's completion is polled. So that
+    /// polling always makes room in the end, the device is still asked to signal once half of the
+    /// queue is taken.
+    #[inline(always)]
+    #[doc(alias = "unsignaled")]
+    pub fn quiet(self, quiet: bool) -> Self {
+        Self { is_quiet: quiet, ..self }
     }
 
     /// Holds this request back until the reads and atomics before it have completed.
