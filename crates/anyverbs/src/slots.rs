@@ -5,8 +5,8 @@
 //! never repeat, so a stale or invented completion frees nothing.
 #![allow(unsafe_code)]
 
-use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -55,48 +55,64 @@ struct Position(AtomicU64);
 
 /// The slots from `head` to `tail` are the consumer's, and the others the producer's.
 struct Ring {
-    slots: Box<[UnsafeCell<MaybeUninit<Slot>>]>,
+    slots: Slots,
     head: Position,
     tail: Position,
 }
 
-// SAFETY: a slot is touched only by the side that owns it, and `head` and `tail` hand it over.
-unsafe impl Sync for Ring {}
+/// A ring's storage. Each side keeps a copy, which spares it a step through the `Arc`.
+#[derive(Clone, Copy)]
+struct Slots {
+    first: NonNull<MaybeUninit<Slot>>,
+    /// One less than their number, which is a power of two.
+    mask: usize,
+}
 
-impl Ring {
+// SAFETY: a slot is touched only by the side that owns it, and `head` and `tail` hand it over.
+unsafe impl Send for Slots {}
+// SAFETY: as above.
+unsafe impl Sync for Slots {}
+
+impl Slots {
     /// Takes the buffers out of the slots from `start` to `end`.
     ///
     /// # Safety
     /// The slots are filled and are the caller's, and count as vacant afterwards.
     #[cold]
-    unsafe fn empty(&self, start: u64, end: u64) -> Vec<Buffer> {
+    unsafe fn empty(self, start: u64, end: u64) -> Vec<Buffer> {
         // SAFETY: the caller's promise.
         (start..end)
             .flat_map(|position| unsafe { self.slot(position).read() }.held.into_buffers())
             .collect()
     }
     #[inline(always)]
-    fn slot(&self, position: u64) -> *mut Slot {
-        // SAFETY: the length is a power of two, so the mask keeps the index within it.
-        unsafe { self.slots.get_unchecked(position as usize & (self.slots.len() - 1)) }.get().cast()
+    fn slot(self, position: u64) -> *mut Slot {
+        self.first.as_ptr().wrapping_add(position as usize & self.mask).cast()
     }
 }
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        // SAFETY: these slots are filled. The producer is dropped only once the device is done.
-        unsafe { self.empty(self.head.0.load(Relaxed), self.tail.0.load(Relaxed)) };
+        let Slots { first, mask } = self.slots;
+        // SAFETY: these slots are filled, and the producer is dropped only once the device is done.
+        // The storage came from a box of this length.
+        unsafe {
+            self.slots.empty(self.head.0.load(Relaxed), self.tail.0.load(Relaxed));
+            drop(Box::from_raw(NonNull::slice_from_raw_parts(first, mask + 1).as_ptr()));
+        }
     }
 }
 
 /// Makes ring number `index` of a completion queue, whose first request has the position `start`.
 pub(crate) fn ring(index: usize, is_receive: bool, depth: u32, start: u64) -> (Producer, Consumer) {
-    let slots = Box::new_uninit_slice(depth.next_power_of_two() as usize);
-    // SAFETY: a `MaybeUninit` needs no initialization.
-    let slots = unsafe { slots.assume_init() };
+    let storage = Box::leak(Box::<[Slot]>::new_uninit_slice(depth.next_power_of_two() as usize));
+    let slots = Slots { mask: storage.len() - 1, first: NonNull::from(storage).cast() };
     let ring = Arc::new(Ring { slots, head: Position(start.into()), tail: Position(start.into()) });
     let id = (index as u64) << 1 | u64::from(is_receive);
-    (Producer { ring: Arc::clone(&ring), id, depth: depth.into() }, Consumer { ring })
+    (
+        Producer { ring: Arc::clone(&ring), id, depth: depth.into() },
+        Consumer { ring, slots, head: start },
+    )
 }
 
 pub(crate) struct Producer {
@@ -129,7 +145,8 @@ impl Producer {
     pub(crate) fn stage(&mut self, count: usize) -> Option<Staging<'_>> {
         let start = self.ring.tail.0.load(Relaxed);
         (count <= self.room()).then(|| Staging {
-            ring: &self.ring,
+            tail: &self.ring.tail,
+            slots: self.ring.slots,
             id: self.id,
             start,
             next: start,
@@ -144,7 +161,7 @@ impl Producer {
     pub(crate) unsafe fn retract(&mut self, count: usize) -> Vec<Buffer> {
         let end = self.ring.tail.0.fetch_sub(count as u64, Relaxed);
         // SAFETY: the slots are filled, and the consumer has no cause to take them.
-        unsafe { self.ring.empty(end - count as u64, end) }
+        unsafe { self.ring.slots.empty(end - count as u64, end) }
     }
 
     /// Keeps the buffers in flight from ever being freed.
@@ -155,7 +172,8 @@ impl Producer {
 
 /// Slots that the consumer cannot see yet. Dropping it drops them.
 pub(crate) struct Staging<'a> {
-    ring: &'a Ring,
+    tail: &'a Position,
+    slots: Slots,
     id: u64,
     start: u64,
     next: u64,
@@ -173,21 +191,21 @@ impl Staging<'_> {
     #[inline(always)]
     pub(crate) unsafe fn push(&mut self, slot: Slot) {
         // SAFETY: `stage` found this slot vacant.
-        unsafe { self.ring.slot(self.next).write(slot) };
+        unsafe { self.slots.slot(self.next).write(slot) };
         self.next += 1;
     }
 
     /// Must come before the device is told, since the requests may complete at once.
     #[inline(always)]
     pub(crate) fn publish(self) {
-        self.ring.tail.0.store(self.next, Release);
+        self.tail.0.store(self.next, Release);
         std::mem::forget(self);
     }
 
     #[inline(always)]
     pub(crate) fn abandon(&mut self) -> Vec<Buffer> {
         // SAFETY: these slots are filled, and were never published.
-        unsafe { self.ring.empty(self.start, std::mem::replace(&mut self.next, self.start)) }
+        unsafe { self.slots.empty(self.start, std::mem::replace(&mut self.next, self.start)) }
     }
 }
 
@@ -200,6 +218,8 @@ impl Drop for Staging<'_> {
 
 pub(crate) struct Consumer {
     ring: Arc<Ring>,
+    slots: Slots,
+    head: u64,
 }
 
 impl Consumer {
@@ -211,14 +231,12 @@ impl Consumer {
     pub(crate) fn has_only_quiet(&self) -> bool {
         // SAFETY: the slots lie between `head` and `tail`. This is called only while the queue pair
         // is being drained, so none is retracted.
-        (self.ring.head.0.load(Relaxed)..self.end())
-            .all(|at| unsafe { (*self.ring.slot(at)).is_quiet })
+        (self.head..self.end()).all(|at| unsafe { (*self.slots.slot(at)).is_quiet })
     }
 
     /// The oldest request in flight.
     pub(crate) fn oldest(&self) -> Option<WrId> {
-        let head = self.ring.head.0.load(Relaxed);
-        (head != self.end()).then_some(WrId(head << WrId::RING_BITS))
+        (self.head != self.end()).then_some(WrId(self.head << WrId::RING_BITS))
     }
 
     /// If the request `done` is in flight, takes the oldest slot, and says whether that is its own.
@@ -227,7 +245,7 @@ impl Consumer {
     /// The caller knows that the device is done with that request, and so with all before it.
     #[inline(always)]
     pub(crate) fn take_through(&mut self, done: WrId) -> Option<(Slot, bool)> {
-        let mut head = self.ring.head.0.load(Relaxed);
+        let mut head = self.head;
         let before = done.after(head);
         if before >= self.end() - head {
             return None;
@@ -235,12 +253,13 @@ impl Consumer {
         let own = head + before;
         // SAFETY: the slots up to `own` lie between `head` and `tail`, and each is taken once.
         let slot = unsafe {
-            while head != own && (*self.ring.slot(head)).is_quiet {
+            while head != own && (*self.slots.slot(head)).is_quiet {
                 head += 1;
             }
-            self.ring.slot(head).read()
+            self.slots.slot(head).read()
         };
-        self.ring.head.0.store(head + 1, Release);
+        self.head = head + 1;
+        self.ring.head.0.store(self.head, Release);
         Some((slot, head == own))
     }
 }

@@ -80,6 +80,9 @@ pub(super) fn all() -> Vec<Row> {
             bench((op, Unit::Bandwidth, size, "private"), peer, name.to_owned(), 0.9)
         }));
     }
+    // The kernel reads more slowly than it writes, so this shows how much of a miss is ours.
+    let (peer, name) = (Side::Baseline("bare-read".to_owned()), "bare `process_vm_readv`");
+    rows.push(bench(("read", Unit::Bandwidth, MIB, "private"), peer, name.to_owned(), 0.9));
     for memory in ["library", "private"] {
         rows.push(faster_ucx("send", MIB, memory, "tag_bw", 600 * MIB, 1.0));
     }

@@ -3,6 +3,7 @@
 
 mod lock;
 mod mapping;
+pub(crate) mod prefetch;
 pub(crate) mod process;
 mod span;
 

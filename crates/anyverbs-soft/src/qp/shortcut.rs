@@ -88,6 +88,7 @@ impl Engine<'_> {
             target.copy_from(slot.payload());
             ready.push(Cqe { qp_num: qp.qp_num, ..receive_completion(wr_id, header, len, attr) });
             recv_queue.pop();
+            inbox.requests.read_ahead(receipt.requests());
             (receipt, acknowledgement) = (receipt.next(), consumed);
         }
         if receipt.requests() == start {
@@ -157,6 +158,7 @@ impl Poster<'_> {
         });
         link.requests.publish(ring, 0, responder.receipt.requests());
         send_queue.push_sent(SendWqe { len, end, ..SendWqe::new(wr_id, opcode, flags) });
+        link.requests.write_ahead(ring);
         requester.sent += 1;
         attr.sq_psn = Psn::new(attr.sq_psn + 1).get();
         Some(())

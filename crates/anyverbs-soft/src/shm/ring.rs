@@ -8,10 +8,12 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use zerocopy::FromBytes;
 
-use crate::os::Span;
+use crate::os::{Span, prefetch};
 
 const SLOTS: u32 = 256;
 const BULK: u32 = 256 << 10;
+/// How many slots ahead each side of a stream fetches lines from the other.
+const AHEAD: u32 = 16;
 
 /// The payload that fits in a slot.
 pub(crate) const SHORT: u32 = 48;
@@ -52,6 +54,13 @@ impl Ring {
         let slot = self.slot(position);
         let seal = slot.seal.load(Acquire);
         (seal as u32 == stamp(position)).then_some((slot, (seal >> 32) as u32))
+    }
+
+    /// A slot that has not been written since the last lap is still in our cache, so this takes
+    /// nothing from the producer.
+    #[inline]
+    pub(crate) fn read_ahead(&self, position: u32) {
+        prefetch::for_reading(self.slot(position.wrapping_add(AHEAD)));
     }
 
     pub(crate) fn bulk(&self, at: u32, len: u32) -> Option<Span<'_>> {
@@ -116,6 +125,14 @@ impl Producer {
     #[inline]
     pub(crate) fn vacant<'r>(&self, ring: &'r Ring) -> Option<&'r Slot> {
         (self.in_flight() < SLOTS).then(|| ring.slot(self.produced))
+    }
+
+    /// Takes a later slot's line, if the consumer is so far behind that it will not take it back.
+    #[inline]
+    pub(crate) fn write_ahead(&self, ring: &Ring) {
+        if (2 * AHEAD..SLOTS - AHEAD).contains(&self.in_flight()) {
+            prefetch::for_writing(ring.slot(self.produced.wrapping_add(AHEAD)));
+        }
     }
 
     /// Where `len` bytes, at most a fragment, can go in the bulk area, unless it is full.

@@ -20,9 +20,10 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// A name, a unit, and what both processes run.
 type Baseline = (&'static str, &'static str, fn(&Pair) -> Result<f64>);
 
-const BASELINES: [Baseline; 6] = [
-    ("bare-65536", "GB/s", |pair| bare::measure(pair, 1 << 16)),
-    ("bare-1048576", "GB/s", |pair| bare::measure(pair, 1 << 20)),
+const BASELINES: [Baseline; 7] = [
+    ("bare-65536", "GB/s", |pair| bare::measure(pair, 1 << 16, false)),
+    ("bare-1048576", "GB/s", |pair| bare::measure(pair, 1 << 20, false)),
+    ("bare-read", "GB/s", |pair| bare::measure(pair, 1 << 20, true)),
     ("safe-send", "M/s", |pair| rate::measure::<safe::Safe>(pair, Op::Send)),
     ("raw-send", "M/s", |pair| rate::measure::<raw::Raw>(pair, Op::Send)),
     ("safe-write", "M/s", |pair| rate::measure::<safe::Safe>(pair, Op::Write)),

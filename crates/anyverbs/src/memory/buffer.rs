@@ -6,8 +6,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, slice};
 
+use super::held::LocalKey;
 use super::region::Region;
 use super::{OwnedMemory, Piece, index};
+use crate::raw::Mr;
 use crate::{Error, ErrorKind, Refused, sys};
 
 /// Registered bytes that are this value's alone. It dereferences to a slice of them.
@@ -24,6 +26,8 @@ struct Part {
     start: NonNull<u8>,
     len: usize,
     capacity: usize,
+    /// A copy of the region's, at hand for every post.
+    key: LocalKey,
     region: Arc<Region>,
 }
 
@@ -40,6 +44,7 @@ impl Buffer {
             start: bytes.cast(),
             len: bytes.len(),
             capacity: bytes.len(),
+            key: LocalKey { pd: Arc::as_ptr(&region.mr.pd).addr(), lkey: region.mr.lkey },
             region,
         }))
     }
@@ -71,6 +76,7 @@ impl Buffer {
         // SAFETY: `at` lies within the capacity.
         let start = unsafe { self.0.start.add(at) };
         let rest = Part {
+            key: self.0.key,
             start,
             len: self.0.len.saturating_sub(at),
             capacity,
@@ -139,8 +145,18 @@ impl Buffer {
 
     /// The bytes in use, without making a reference to them.
     #[inline]
-    pub(crate) fn piece(&self) -> Piece<'_> {
-        Piece { mr: &self.0.region.mr, start: self.0.start, len: self.0.len }
+    pub(crate) fn piece(&self) -> Piece {
+        Piece { key: self.0.key, start: self.0.start, len: self.0.len }
+    }
+
+    /// All the bytes, for a receive.
+    #[inline]
+    pub(crate) fn room(&self) -> Piece {
+        Piece { len: self.0.capacity, ..self.piece() }
+    }
+
+    pub(super) fn mr(&self) -> &Mr {
+        &self.0.region.mr
     }
 }
 

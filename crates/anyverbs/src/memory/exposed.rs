@@ -51,7 +51,7 @@ impl Exposure {
         let registered = match piece.len {
             0 => Err(Error::invalid("expose a buffer", "its length is 0, but must be at least 1")),
             // SAFETY: the loan keeps the bytes until they are deregistered, or is leaked.
-            _ => unsafe { piece.mr.register_part(piece.bytes(), access) },
+            _ => unsafe { loan.buffer.mr().register_part(piece.bytes(), access) },
         };
         match registered {
             Ok(mr) => Ok(Self { mr, loan: Some(loan) }),

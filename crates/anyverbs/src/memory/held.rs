@@ -5,17 +5,22 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::Buffer;
-use crate::raw::Mr;
+#[derive(Clone, Copy)]
+pub(crate) struct LocalKey {
+    /// The address of the protection domain, which the region keeps alive.
+    pub(crate) pd: usize,
+    pub(crate) lkey: u32,
+}
 
 /// Where some registered bytes are.
 #[derive(Clone, Copy)]
-pub(crate) struct Piece<'a> {
-    pub(crate) mr: &'a Mr,
+pub(crate) struct Piece {
+    pub(crate) key: LocalKey,
     pub(crate) start: NonNull<u8>,
     pub(crate) len: usize,
 }
 
-impl Piece<'_> {
+impl Piece {
     pub(super) fn bytes(self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.start, self.len)
     }
@@ -37,7 +42,7 @@ pub(crate) struct Loan {
 
 impl Loan {
     #[inline(always)]
-    pub(crate) fn piece(&self) -> Piece<'_> {
+    pub(crate) fn piece(&self) -> Piece {
         self.buffer.piece().part(&self.range)
     }
 }
@@ -55,12 +60,6 @@ pub(crate) enum Held {
 }
 
 impl Held {
-    /// Gives the owned buffers their whole capacities, for a receive.
-    #[inline(always)]
-    pub(crate) fn open(&mut self) {
-        self.fill(usize::MAX);
-    }
-
     /// Sets the owned buffers' lengths to hold a message of `len` bytes between them.
     #[inline(always)]
     pub(crate) fn fill(&mut self, mut len: usize) {

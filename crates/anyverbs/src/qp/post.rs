@@ -10,7 +10,7 @@ use super::marker::{Connected, Rc};
 use super::request::{Part, Payload};
 use super::{Inner, QueuePair, RecvRequest, SendRequest};
 use crate::memory::{Held, Piece};
-use crate::raw::{Data, Pd};
+use crate::raw::Data;
 use crate::slots::Slot;
 use crate::sys::{IBV_SEND_SIGNALED, ibv_sge};
 use crate::{Buffer, Capacity, Error, ErrorKind, Operation, ProtectionDomain, Refused, Result};
@@ -132,7 +132,7 @@ impl<S> QueuePair<Rc, S> {
                 let Some(RecvRequest { part, held, tag }) = requests.next() else {
                     break 'refused flawed(RECEIVE, SHORT.into(), staging.abandon(), Held::Nothing);
                 };
-                let (data, _) = match rules.list(&held, part, capacity.max_recv_sge) {
+                let (data, _) = match rules.list(&held, part, Buffer::room, capacity.max_recv_sge) {
                     Ok(checked) => checked,
                     Err(flaw) => break 'refused flawed(RECEIVE, flaw, staging.abandon(), held),
                 };
@@ -193,7 +193,8 @@ fn salvage(held: Held, unposted: &mut Vec<Buffer>) {
 
 /// What a request must obey, besides the queue pair's sizes.
 pub(super) struct Rules {
-    pd: Arc<Pd>,
+    /// The address of the protection domain, which the queue pair keeps alive.
+    pd: usize,
     max_message: u32,
     atomics: bool,
     /// Room for the entries of a request that has several buffers.
@@ -204,7 +205,7 @@ impl Rules {
     pub(super) fn new(pd: &ProtectionDomain) -> Self {
         let (max_message, atomics) =
             (pd.device.port().max_message_size, pd.device.limits().atomics);
-        Self { pd: Arc::clone(&pd.raw), max_message, atomics, list: Vec::new() }
+        Self { pd: Arc::as_ptr(&pd.raw).addr(), max_message, atomics, list: Vec::new() }
     }
 
     /// Returns the request's data and its length.
@@ -225,7 +226,7 @@ impl Rules {
             Payload::Borrowed(bytes) => (Data::Borrowed(bytes), inline(bytes.len())?),
             Payload::Small(bytes, len) => (Data::Small(bytes, len.into()), inline(len.into())?),
             Payload::Held(part) => {
-                let (data, len) = self.list(held, part, capacity.max_send_sge)?;
+                let (data, len) = self.list(held, part, Buffer::piece, capacity.max_send_sge)?;
                 Checker("the port").at_most("the message's length", len, max_message)?;
                 (data, len)
             }
@@ -246,14 +247,15 @@ impl Rules {
         &mut self,
         held: &Held,
         (start, end): Part,
+        piece_of: impl Fn(&Buffer) -> Piece,
         max_sge: u32,
     ) -> Result<(Data<'batch, '_>, u64), Flaw> {
         let sge = match held {
             Held::Nothing => ibv_sge::default(),
-            Held::Buffer(buffer) => entry(&self.pd, buffer.piece())?,
-            Held::Loan(buffer) => entry(&self.pd, buffer.piece().part(&(start..end)))?,
+            Held::Buffer(buffer) => entry(self.pd, piece_of(buffer))?,
+            Held::Loan(buffer) => entry(self.pd, buffer.piece().part(&(start..end)))?,
             Held::Buffers(buffers) => {
-                return self.long_list(buffers.iter().map(Buffer::piece), max_sge);
+                return self.long_list(buffers.iter().map(piece_of), max_sge);
             }
             Held::Loans(loans) => {
                 return self.long_list(loans.iter().map(|loan| loan.piece()), max_sge);
@@ -264,29 +266,29 @@ impl Rules {
     }
 
     #[inline(never)]
-    fn long_list<'batch, 'a>(
+    fn long_list<'batch>(
         &mut self,
-        pieces: impl ExactSizeIterator<Item = Piece<'a>>,
+        pieces: impl ExactSizeIterator<Item = Piece>,
         max_sge: u32,
     ) -> Result<(Data<'batch, '_>, u64), Flaw> {
         LIMIT.at_most("the number of buffers", pieces.len(), max_sge)?;
         self.list.clear();
         for piece in pieces.filter(|piece| piece.len > 0) {
-            self.list.push(entry(&self.pd, piece)?);
+            self.list.push(entry(self.pd, piece)?);
         }
         Ok((Data::List(&self.list), self.list.iter().map(|sge| u64::from(sge.length)).sum()))
     }
 }
 
 #[inline(always)]
-fn entry(pd: &Arc<Pd>, piece: Piece) -> Result<ibv_sge, Flaw> {
-    if !Arc::ptr_eq(&piece.mr.pd, pd) {
+fn entry(pd: usize, piece: Piece) -> Result<ibv_sge, Flaw> {
+    if piece.key.pd != pd {
         return Err("a buffer is from another protection domain than the queue pair".into());
     }
     Checker("a request").at_most("a buffer's length", piece.len, 1_u32 << 31)?;
     Ok(ibv_sge {
         addr: piece.start.expose_provenance().get() as u64,
         length: piece.len as u32,
-        lkey: piece.mr.lkey,
+        lkey: piece.key.lkey,
     })
 }

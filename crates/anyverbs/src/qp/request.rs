@@ -255,8 +255,7 @@ impl RecvRequest {
     /// Receives a message into `target`, whose buffers offer their whole capacities.
     #[inline(always)]
     pub fn new(target: impl Into<Target>) -> Self {
-        let Target { part, mut held } = target.into();
-        held.open();
+        let Target { part, held } = target.into();
         Self { part, held, tag: 0 }
     }
 
