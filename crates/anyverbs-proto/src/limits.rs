@@ -11,6 +11,11 @@ use crate::{Psn, timer};
 #[error("{0}")]
 pub struct OutOfRange(Box<str>);
 
+/// An integer of any width and sign.
+pub trait Count: Copy + TryInto<u64> + TryInto<i128> {}
+
+impl<T: Copy + TryInto<u64> + TryInto<i128>> Count for T {}
+
 /// What one device allows of a queue pair.
 #[derive(Clone, Copy, Debug)]
 pub struct QpLimits {
@@ -40,15 +45,14 @@ impl Checker<'_> {
     pub fn within(
         self,
         field: &'static str,
-        value: impl TryInto<i128>,
+        value: impl Count,
         range: RangeInclusive<u64>,
     ) -> Result<(), OutOfRange> {
-        let value = value.try_into().unwrap_or(i128::MAX);
         let (min, max) = range.into_inner();
-        if (min.into()..=max.into()).contains(&value) {
+        if TryInto::<u64>::try_into(value).is_ok_and(|value| min <= value && value <= max) {
             Ok(())
         } else {
-            Err(self.refuse(field, value, min, max))
+            Err(self.refuse(field, value.try_into().unwrap_or(i128::MAX), min, max))
         }
     }
 
@@ -57,7 +61,7 @@ impl Checker<'_> {
     pub fn at_most(
         self,
         field: &'static str,
-        value: impl TryInto<i128>,
+        value: impl Count,
         limit: impl Into<u64>,
     ) -> Result<(), OutOfRange> {
         self.within(field, value, 0..=limit.into())

@@ -28,14 +28,17 @@ pub(super) unsafe extern "C" fn poll_cq(
         let mut poller = cq.poller.lock();
         poller.refill(cq)?;
         let mut count = 0;
-        while count < num_entries
-            && let Some(cqe) = poller.next(cq)
-        {
-            // SAFETY: the array has `num_entries` elements.
-            unsafe { wc.add(count as usize).write(to_wc(cqe)) };
-            count += 1;
+        loop {
+            for cqe in poller.take(cq, num_entries as usize - count) {
+                // SAFETY: the array has `num_entries` elements.
+                unsafe { wc.add(count).write(to_wc(cqe)) };
+                count += 1;
+            }
+            // Programs take a short count to mean that the queue is empty.
+            if count == num_entries as usize || !cq.has_queued() {
+                return Ok(count as c_int);
+            }
         }
-        Ok(count)
     });
     polled.unwrap_or_else(|errno| -errno)
 }
@@ -59,7 +62,7 @@ fn to_wc(cqe: &Cqe) -> ibv_wc {
 /// Makes the next completion the current one, if there is one.
 #[inline]
 fn advance(object: &CqObject, poller: &mut Poller) -> c_int {
-    let Some(cqe) = poller.next(&object.state.cq) else { return libc::ENOENT };
+    let [cqe] = poller.take(&object.state.cq, 1) else { return libc::ENOENT };
     object.state.current.set(*cqe);
     let c = object.c.get();
     // SAFETY: these two fields belong to whoever holds the poller's lock.

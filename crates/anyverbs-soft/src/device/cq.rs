@@ -151,7 +151,7 @@ impl Cq {
     /// How many completions may go straight to a poll's list.
     #[inline(always)]
     fn room_in(&self, ready: &[Cqe]) -> usize {
-        if self.has_queued.load(Relaxed) || self.is_armed() {
+        if self.has_queued.load(Relaxed) || self.is_armed() || self.overrun.load(Relaxed) {
             0
         } else {
             self.capacity - ready.len()
@@ -194,7 +194,7 @@ impl Cq {
     }
 
     #[inline(always)]
-    pub(super) fn has_queued(&self) -> bool {
+    pub(crate) fn has_queued(&self) -> bool {
         self.has_queued.load(Acquire)
     }
 
@@ -203,8 +203,7 @@ impl Cq {
         ready.clear();
         let mut queue = self.queue.lock();
         std::mem::swap(ready, &mut queue);
-        // After an overrun nothing may take the short cut.
-        self.has_queued.store(self.overrun.load(Relaxed), Relaxed);
+        self.has_queued.store(false, Relaxed);
     }
 
     /// Fails once completions have been lost.

@@ -79,11 +79,12 @@ impl Poller {
     }
 
     #[inline(always)]
-    pub(crate) fn next(&mut self, cq: &Cq) -> Option<&Cqe> {
+    pub(crate) fn take(&mut self, cq: &Cq, limit: usize) -> &[Cqe] {
         self.collect(cq);
-        let cqe = self.ready.get(self.taken)?;
-        self.taken += 1;
-        Some(cqe)
+        let rest = &self.ready[self.taken..];
+        let taken = &rest[..rest.len().min(limit)];
+        self.taken += taken.len();
+        taken
     }
 
     #[cold]

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use anyverbs_sys::ibv_access_flags;
+use anyverbs_sys::{IBV_ACCESS_LOCAL_WRITE, ibv_access_flags};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Denial, Region, key_index};
@@ -77,6 +77,14 @@ impl RegionCache {
         region.memory.span().get(offset as usize, sge.len as usize).ok_or(Denial::Bounds)
     }
 
+    /// A whole region and its first address, if receives may write it.
+    #[inline(always)]
+    pub(crate) fn writable(&mut self, key: u32) -> Option<(u64, Span<'_>)> {
+        let (pd, region) = (self.pd, self.region(key).ok()?);
+        region.grant.check(pd, IBV_ACCESS_LOCAL_WRITE, region.grant.iova, 0).ok()?;
+        Some((region.grant.iova, region.memory.span()))
+    }
+
     /// Calls `each` on the pieces of `list` from `offset` on, and the matching pieces of `flat`.
     #[inline(always)]
     pub(crate) fn zip(
@@ -129,8 +137,9 @@ impl RegionCache {
         offset: u32,
         source: Span,
     ) -> Result<(), Denial> {
-        let access = anyverbs_sys::IBV_ACCESS_LOCAL_WRITE;
-        self.zip(list, offset, access, source, |listed, flat| listed.copy_from(flat))
+        self.zip(list, offset, IBV_ACCESS_LOCAL_WRITE, source, |listed, flat| {
+            listed.copy_from(flat)
+        })
     }
 
     pub(crate) fn forget(&mut self, key: u32) {

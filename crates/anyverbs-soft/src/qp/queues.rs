@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
+use anyverbs_proto::limits::Count;
 use anyverbs_sys::*;
 use rustix::io::Errno;
 use zerocopy::{FromZeros, IntoBytes};
@@ -56,14 +57,14 @@ impl<W: FromZeros + Copy> WorkQueue<W> {
     }
 
     #[inline(always)]
-    fn push(&mut self, wqe: W, limit: &str) -> Result<(&mut W, &mut [Sge])> {
+    fn push(&mut self, wqe: W, limit: &str) -> Result<&mut W> {
         if self.len == self.depth {
             return Err(self.full(limit));
         }
         self.len += 1;
-        let (slot, data) = self.get(self.len - 1);
+        let slot = self.wqe(self.len - 1);
         *slot = wqe;
-        Ok((slot, data))
+        Ok(slot)
     }
 
     #[cold]
@@ -77,11 +78,24 @@ impl<W: FromZeros + Copy> WorkQueue<W> {
 
     #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<W> {
-        let len = self.len.checked_sub(1)?;
-        let wqe = *self.wqe(0);
-        // Starting over keeps a deep queue that is little used in a few cache lines.
-        (self.head, self.len) = (if len == 0 { 0 } else { self.head.wrapping_add(1) }, len);
+        let wqe = *self.oldest(1).first()?;
+        self.skip(1);
         Some(wqe)
+    }
+
+    /// At most `limit` of the oldest requests: as many as lie side by side.
+    #[inline(always)]
+    pub(super) fn oldest(&self, limit: usize) -> &[W] {
+        let run = &self.wqes[self.slot(0)..];
+        &run[..run.len().min(limit).min(self.len as usize)]
+    }
+
+    /// Drops the `count` oldest requests.
+    #[inline(always)]
+    pub(super) fn skip(&mut self, count: u32) {
+        self.len -= count;
+        // Starting over keeps a deep queue that is little used in a few cache lines.
+        self.head = if self.len == 0 { 0 } else { self.head.wrapping_add(count) };
     }
 
     /// Drops all but the oldest `len` requests.
@@ -95,7 +109,7 @@ impl<W: FromZeros + Copy> WorkQueue<W> {
 
     /// Checks a list's length before the list is read.
     #[inline(always)]
-    pub(crate) fn check_num_sge(&self, num_sge: impl TryInto<i128>) -> Result<()> {
+    pub(crate) fn check_num_sge(&self, num_sge: impl Count) -> Result<()> {
         Ok(anyverbs_proto::limits::Checker("the queue pair").at_most(
             "num_sge",
             num_sge,
@@ -204,7 +218,7 @@ impl SendQueue {
     ) -> Result<&mut SendWqe> {
         known_bits("send_flags", flags, SendWqe::FLAGS)?;
         CHECK.at_most("opcode", opcode.0, IBV_WR_ATOMIC_FETCH_AND_ADD.0)?;
-        Ok(self.queue.push(SendWqe::new(wr_id, opcode, flags), "max_send_wr")?.0)
+        self.queue.push(SendWqe::new(wr_id, opcode, flags), "max_send_wr")
     }
 
     #[inline(always)]
@@ -268,7 +282,8 @@ impl SendQueue {
             let (wqe, data) = batch.get(index);
             let inline = if wqe.has(IBV_SEND_INLINE) { wqe.len as usize } else { 0 };
             let used = inline.div_ceil(size_of::<Sge>()) + usize::from(wqe.num_sge);
-            copy_list(self.queue.push(*wqe, "max_send_wr")?.1, &data[..used]);
+            self.queue.push(*wqe, "max_send_wr")?;
+            copy_list(self.newest()?.1, &data[..used]);
         }
         Ok(())
     }
@@ -294,7 +309,9 @@ impl DerefMut for SendQueue {
 pub(crate) struct RecvWqe {
     pub(super) wr_id: u64,
     pub(super) len: u32,
-    pub(super) num_sge: u32,
+    num_sge: u32,
+    /// The list, if it has one entry. Otherwise it is zero, and no region has that key.
+    pub(super) only: Sge,
 }
 
 pub(crate) type RecvQueue = WorkQueue<RecvWqe>;
@@ -307,9 +324,23 @@ impl RecvQueue {
     #[inline(always)]
     pub(crate) fn post(&mut self, wr_id: u64, list: &[Sge]) -> Result<()> {
         self.check_num_sge(list.len())?;
-        let wqe = RecvWqe { wr_id, len: 0, num_sge: list.len() as u32 };
-        let (wqe, data) = self.push(wqe, "max_recv_wr")?;
-        wqe.len = copy_list(data, list);
+        if let [only] = *list {
+            self.push(RecvWqe { wr_id, len: only.len, num_sge: 1, only }, "max_recv_wr")?;
+        } else {
+            self.push(
+                RecvWqe { wr_id, num_sge: list.len() as u32, ..RecvWqe::new_zeroed() },
+                "max_recv_wr",
+            )?;
+            let (wqe, data) = self.get(self.len - 1);
+            wqe.len = copy_list(data, list);
+        }
         Ok(())
+    }
+
+    pub(super) fn oldest_list(&mut self) -> &[Sge] {
+        match self.get(0) {
+            (RecvWqe { num_sge: 1, only, .. }, _) => std::slice::from_ref(only),
+            (wqe, data) => &data[..wqe.num_sge as usize],
+        }
     }
 }

@@ -57,12 +57,7 @@ enum Halt {
 const MALFORMED: Halt = Halt::Violation(Cause::BadRequest);
 
 #[inline(always)]
-pub(super) fn receive_completion(
-    wr_id: u64,
-    header: Header,
-    byte_len: u32,
-    attr: &ibv_qp_attr,
-) -> Cqe {
+pub(super) fn receive_completion(wr_id: u64, header: Header, byte_len: u32, template: Cqe) -> Cqe {
     let opcode = ibv_wr_opcode(header.opcode.into());
     let wc_opcode =
         if opcode == IBV_WR_RDMA_WRITE_WITH_IMM { IBV_WC_RECV_RDMA_WITH_IMM } else { IBV_WC_RECV };
@@ -70,11 +65,11 @@ pub(super) fn receive_completion(
         wr_id,
         byte_len,
         imm_data: header.imm_data,
-        src_qp: attr.dest_qp_num,
+
         opcode: wc_opcode.0 as u8,
         wc_flags: if opcode == IBV_WR_SEND { 0 } else { IBV_WC_WITH_IMM as u8 },
         solicited: header.solicited,
-        ..Cqe::default()
+        ..template
     }
 }
 
@@ -207,8 +202,7 @@ impl Engine<'_> {
         let len = header.short_len.into();
         let source = slot.payload().get(0, len as usize).ok_or(MALFORMED)?;
         self.match_receive(len)?;
-        let (wqe, list) = self.state.recv_queue.get(0);
-        let placed = self.state.regions.scatter(&list[..wqe.num_sge as usize], 0, source);
+        let placed = self.state.regions.scatter(self.state.recv_queue.oldest_list(), 0, source);
         placed.map_err(|denial| Halt::BadReceive(denial.local()))?;
         self.acknowledge_slot();
         self.complete_receive(header, len);
@@ -286,7 +280,8 @@ impl Engine<'_> {
     #[inline(always)]
     fn complete_receive(&mut self, header: Header, byte_len: u32) {
         let Some(wqe) = self.state.recv_queue.pop() else { return };
-        let cqe = receive_completion(wqe.wr_id, header, byte_len, &self.state.attr);
+        let template = Cqe { src_qp: self.state.attr.dest_qp_num, ..Cqe::default() };
+        let cqe = receive_completion(wqe.wr_id, header, byte_len, template);
         self.state.timer.heard = true;
         self.complete(&self.qp.recv_cq, cqe);
     }
@@ -304,9 +299,8 @@ impl Engine<'_> {
             state.regions.span(range[0], IBV_ACCESS_REMOTE_WRITE).map_err(denied)?;
             (&range, IBV_ACCESS_REMOTE_WRITE, denied)
         } else {
-            let (wqe, list) = state.recv_queue.get(0);
             let denied = |denial: Denial| Halt::BadReceive(denial.local());
-            (&list[..wqe.num_sge as usize], IBV_ACCESS_LOCAL_WRITE, denied)
+            (state.recv_queue.oldest_list(), IBV_ACCESS_LOCAL_WRITE, denied)
         };
 
         let [source, key] = record.operands;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyverbs_proto::Cause;
 use anyverbs_sys::*;
 
-use super::Engine;
+use super::{Engine, SendWqe, State};
 use crate::shm::Receipt;
 
 impl Engine<'_> {
@@ -51,8 +51,27 @@ impl Engine<'_> {
         self.update_awaiting();
     }
 
+    /// Drops the oldest requests that are acknowledged and make no completion, all at once.
+    #[inline(always)]
+    fn retire_unsignaled(&mut self) {
+        let State { send_queue, requester, link: Some(link), .. } = self.state else { return };
+        let is_silent =
+            |wqe: &&SendWqe| !(wqe.fetches() || wqe.has(IBV_SEND_SIGNALED) || self.qp.signal_all);
+        let sent = send_queue.oldest(requester.sent as usize).iter();
+        let count = sent
+            .take_while(|wqe| is_silent(wqe) && link.requests.is_consumed(wqe.end))
+            .count() as u32;
+        send_queue.skip(count);
+        requester.sent -= count;
+        self.moved |= count > 0;
+    }
+
     fn retire(&mut self) {
-        while self.state.requester.sent > 0 {
+        loop {
+            self.retire_unsignaled();
+            if self.state.requester.sent == 0 {
+                break;
+            }
             let wqe = *self.state.send_queue.wqe(0);
             if wqe.fetches() {
                 match self.take_response(wqe.len) {

@@ -11,7 +11,6 @@ use anyverbs_proto::Psn;
 use anyverbs_sys::*;
 
 use super::direct::CHUNK;
-use super::queues::RecvWqe;
 use super::responder::receive_completion;
 use super::{Awaiting, Engine, Qp, SendQueue, SendWqe, State};
 use crate::device::Cqe;
@@ -63,18 +62,29 @@ impl Engine<'_> {
         {
             return false;
         }
-        let (start, mut acknowledgement) = (responder.receipt.requests(), 0);
-        let (mut receipt, is_reply) = (responder.receipt, qp.awaiting() == Awaiting::Reply);
+        let is_reply = qp.awaiting() == Awaiting::Reply;
         // After a reply, looking ahead would take a line from a peer that is about to write it.
-        let burst = if is_reply { 1 } else { BURST };
-        'burst: for _ in 0..cq.plain_room(ready).min(burst).min(recv_queue.len() as usize) {
-            let (&mut RecvWqe { wr_id, num_sge: 1, .. }, &mut [sge, ..]) = recv_queue.get(0) else {
+        let receives =
+            recv_queue.oldest(cq.plain_room(ready).min(if is_reply { 1 } else { BURST }));
+        // Receives mostly lie in one region, which is then looked up once.
+        let (mut key, mut found) = (0, None);
+        let (start, template) = (
+            responder.receipt.requests(),
+            Cqe { qp_num: qp.qp_num, src_qp: attr.dest_qp_num, ..Cqe::default() },
+        );
+        let (mut position, mut acknowledgement) = (start, 0);
+        'burst: for wqe in receives {
+            if key != wqe.only.key {
+                (key, found) = (wqe.only.key, regions.writable(wqe.only.key));
+            }
+            let Some((iova, region)) = found else { break };
+            let Sge { addr, len, .. } = wqe.only;
+            let Some(room) = region.get(addr.wrapping_sub(iova) as usize, len.min(SHORT) as usize)
+            else {
                 break;
             };
-            let room = Sge { len: sge.len.min(SHORT), ..sge };
-            let Ok(room) = regions.span(room, IBV_ACCESS_LOCAL_WRITE) else { break };
             let (slot, consumed) = loop {
-                match inbox.requests.peek(receipt.requests()) {
+                match inbox.requests.peek(position) {
                     Some(found) => break found,
                     None if spins == 0 => break 'burst,
                     None => spins -= 1,
@@ -86,16 +96,17 @@ impl Engine<'_> {
                 break;
             };
             target.copy_from(slot.payload());
-            ready.push(Cqe { qp_num: qp.qp_num, ..receive_completion(wr_id, header, len, attr) });
-            recv_queue.pop();
-            inbox.requests.read_ahead(receipt.requests());
-            (receipt, acknowledgement) = (receipt.next(), consumed);
+            ready.push(receive_completion(wqe.wr_id, header, len, template));
+            inbox.requests.read_ahead(position);
+            (position, acknowledgement) = (position.wrapping_add(1), consumed);
         }
-        if receipt.requests() == start {
+        if position == start {
             return false;
         }
+        recv_queue.skip(position.wrapping_sub(start));
+        let receipt = responder.receipt.through(position);
         (responder.receipt, timer.heard, self.moved) = (receipt, true, true);
-        qp.hints.cursor.store(receipt.requests(), Relaxed);
+        qp.hints.cursor.store(position, Relaxed);
         let is_acknowledged = link.requests.acknowledge(acknowledgement);
         if is_acknowledged && is_reply {
             // The program will answer, so whatever can wait until it has, does. Without the fence a

@@ -77,7 +77,13 @@ impl Receipt {
     /// The receipt for one request slot more.
     #[inline]
     pub(crate) fn next(self) -> Self {
-        Self(self.0 >> 32 << 32 | u64::from(self.requests().wrapping_add(1)))
+        self.through(self.requests().wrapping_add(1))
+    }
+
+    /// The receipt for the request slots before `position`.
+    #[inline]
+    pub(crate) fn through(self, position: u32) -> Self {
+        Self(self.0 >> 32 << 32 | u64::from(position))
     }
 
     /// The low bits of how many response slots are done with.
