@@ -54,7 +54,8 @@ impl QueuePair<Rc, Connected> {
                     Vec::new(),
                 );
             };
-            let (mut batch, mut is_signaled) = (poster.sends(raw, count), false);
+            let mut batch = poster.sends(raw, count);
+            let (mut is_awaited, mut is_signaled) = (false, false);
             for left in (0..count).rev() {
                 let Some(SendRequest {
                     mut work,
@@ -69,8 +70,9 @@ impl QueuePair<Rc, Connected> {
                     break 'refused flawed(SEND, SHORT.into(), staging.abandon(), Held::Nothing);
                 };
                 let is_quiet = is_quiet && matches!(held, Held::Nothing);
+                is_awaited |= !is_quiet;
                 if left == 0
-                    && (!is_quiet || *quiet_run + count > capacity.max_send_wr as usize / 2)
+                    && (is_awaited || *quiet_run + count > capacity.max_send_wr as usize / 2)
                 {
                     work.flags |= IBV_SEND_SIGNALED;
                 }

@@ -10,6 +10,7 @@ mod failures;
 mod harness;
 mod limits;
 mod processes;
+mod quiet;
 mod teardown;
 mod transfers;
 mod waiting;
