@@ -96,7 +96,11 @@ unsafe fn try_shortcut(poster: &mut Poster, request: &ibv_send_wr) -> Option<()>
         };
         match opcode {
             IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => {
-                let imm_data = (opcode != IBV_WR_SEND).then(|| request.__bindgen_anon_1.imm_data);
+                let imm_data = if opcode == IBV_WR_SEND {
+                    None
+                } else {
+                    Some(request.__bindgen_anon_1.imm_data)
+                };
                 poster.try_send(wr_id, flags, imm_data, local)
             }
             IBV_WR_RDMA_WRITE | IBV_WR_RDMA_READ => {

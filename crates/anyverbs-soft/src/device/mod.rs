@@ -15,9 +15,19 @@ pub(crate) use events::{EventQueue, Source};
 pub(crate) use gids::GidTable;
 pub(crate) use poller::Poller;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::node::Node;
 use crate::os;
+
+/// Reads an environment variable that turns something on.
+fn switch(name: &str) -> Result<bool> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    match value.to_string_lossy().trim().to_ascii_lowercase().as_str() {
+        "" | "0" | "false" | "no" | "off" => Ok(false),
+        "1" | "true" | "yes" | "on" => Ok(true),
+        _ => Err(Error::invalid(format_args!("{name} is {value:?}, but must be 1 or 0"))),
+    }
+}
 
 /// One opening of the device.
 pub(crate) struct Context {
@@ -31,8 +41,7 @@ pub(crate) struct Context {
 
 impl Context {
     pub(crate) fn open() -> Result<Arc<Self>> {
-        let served =
-            std::env::var_os("ANYVERBS_SERVED").is_some_and(|it| !it.is_empty() && it != "0");
+        let served = switch("ANYVERBS_SERVED")?;
         Ok(Arc::new(Self {
             id: os::random(),
             gids: GidTable::read(),

@@ -15,7 +15,7 @@ const IDLE_LOOKS: usize = 8192;
 /// How many looks a reply is given to bring the acknowledgement with it: about a microsecond.
 const PATIENCE: usize = 48;
 /// The same time, as reads of the next slot.
-const LINGER: u32 = 1024;
+const LINGER: u32 = 2048;
 /// Reading the clock takes as long as a short message does, so it waits until a reply is overdue.
 const LOOKS_PER_CLOCK: usize = 64;
 /// How long a peer may leave a request unacknowledged before its service thread is woken.

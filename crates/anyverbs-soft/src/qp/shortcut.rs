@@ -56,10 +56,8 @@ impl Engine<'_> {
         let State { recv_queue, regions, link, responder, attr, timer, .. } = self.state;
         let (Some((cq, ready)), Some(link)) = (&mut self.poll, link) else { return false };
         let is_plain = attr.qp_state == IBV_QPS_RTS && responder.not_ready.is_none();
-        if !(is_plain
-            && ptr::eq(*cq, &*qp.recv_cq)
-            && link.id == inbox.claim.claimant.load(Acquire))
-        {
+        let is_linked = link.id == inbox.claim.claimant.load(Acquire);
+        if !(is_plain && is_linked && ptr::eq(*cq, &*qp.recv_cq)) {
             return false;
         }
         let is_reply = qp.awaiting() == Awaiting::Reply;
@@ -68,10 +66,8 @@ impl Engine<'_> {
             recv_queue.oldest(cq.plain_room(ready).min(if is_reply { 1 } else { BURST }));
         // Receives mostly lie in one region, which is then looked up once.
         let (mut key, mut found) = (0, None);
-        let (start, template) = (
-            responder.receipt.requests(),
-            Cqe { qp_num: qp.qp_num, src_qp: attr.dest_qp_num, ..Cqe::default() },
-        );
+        let template = Cqe { qp_num: qp.qp_num, src_qp: attr.dest_qp_num, ..Cqe::default() };
+        let start = responder.receipt.requests();
         let (mut position, mut acknowledgement) = (start, 0);
         'burst: for wqe in receives {
             if key != wqe.only.key {

@@ -92,8 +92,8 @@ impl QueuePair<Rc, Connected> {
             }
             *quiet_run = if is_signaled { 0 } else { *quiet_run + count };
             staging.publish();
-            // SAFETY: the device says how many of the batch it accepted.
             return batch.submit().map_err(|(accepted, error)| {
+                // SAFETY: the device says how many of the batch it accepted.
                 Refused::new(error, unsafe { sends.slots.retract(count - accepted) })
             });
         };
@@ -152,8 +152,8 @@ impl<S> QueuePair<Rc, S> {
                 }
             }
             staging.publish();
-            // SAFETY: the device says how many of the batch it accepted.
             return batch.submit().map_err(|(accepted, error)| {
+                // SAFETY: the device says how many of the batch it accepted.
                 Refused::new(error, unsafe { receives.slots.retract(count - accepted) })
             });
         };

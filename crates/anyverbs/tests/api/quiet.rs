@@ -10,7 +10,7 @@ fn only_the_request_that_is_not_quiet_completes() {
         let (mut a, _b) = setup.pair();
         let target = setup.exposed(8);
         let write = |n: u8| {
-            let remote = target.remote().slice(n.into()..).unwrap();
+            let remote = target.remote().slice(usize::from(n)..).unwrap();
             SendRequest::write([n + 1], remote).tag(n.into()).quiet(n != 2)
         };
         a.qp.post_sends((0..4).map(write)).unwrap();
