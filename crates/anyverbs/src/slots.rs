@@ -46,8 +46,16 @@ pub(crate) struct Slot {
     pub(crate) held: Held,
     pub(crate) len: u32,
     pub(crate) operation: Operation,
-    /// Whether success goes unreported. If so, nothing is held.
-    pub(crate) is_quiet: bool,
+    /// How many slots in a row, up to this one, are known to be quiet: their success goes
+    /// unreported, and they hold nothing.
+    pub(crate) quiet_run: u16,
+}
+
+impl Slot {
+    #[inline(always)]
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.quiet_run > 0
+    }
 }
 
 #[repr(align(64))]
@@ -231,7 +239,7 @@ impl Consumer {
     pub(crate) fn has_only_quiet(&self) -> bool {
         // SAFETY: the slots lie between `head` and `tail`. This is called only while the queue pair
         // is being drained, so none is retracted.
-        (self.head..self.end()).all(|at| unsafe { (*self.slots.slot(at)).is_quiet })
+        (self.head..self.end()).all(|at| unsafe { (*self.slots.slot(at)).is_quiet() })
     }
 
     /// The oldest request in flight.
@@ -253,7 +261,10 @@ impl Consumer {
         let own = head + before;
         // SAFETY: the slots up to `own` lie between `head` and `tail`, and each is taken once.
         let slot = unsafe {
-            while head != own && (*self.slots.slot(head)).is_quiet {
+            if before > 0 && before <= (*self.slots.slot(own - 1)).quiet_run.into() {
+                head = own;
+            }
+            while head != own && (*self.slots.slot(head)).is_quiet() {
                 head += 1;
             }
             self.slots.slot(head).read()
@@ -278,7 +289,7 @@ mod tests {
                 held: Held::Nothing,
                 len: 0,
                 operation: Operation::Send,
-                is_quiet: false,
+                quiet_run: 0,
             })
         };
         staging.publish();

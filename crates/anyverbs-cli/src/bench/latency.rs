@@ -72,12 +72,14 @@ impl Rig {
     /// Each side watches the last byte of its memory, which the other changes with every WRITE.
     #[inline(never)]
     fn write_ping_pong(&mut self, count: u64, watch: &mut Stopwatch) -> Result<()> {
-        let last = self.case.size - 1;
+        let (last, mut previous) = (self.case.size - 1, None);
         for trip in 0..count {
             let mark = (trip % 255) as u8 + 1;
             self.message[last] = mark;
             if self.role == Role::Follower {
                 self.await_mark(mark)?;
+            } else if let Some(previous) = previous.replace(mark) {
+                self.await_mark(previous)?;
             }
             if self.is_inline {
                 self.qp.post_send(
@@ -93,12 +95,8 @@ impl Rig {
                 self.cq.poll()?.as_ref().map(Completion::result).transpose()?;
                 patience.spend()?;
             }
-
-            if self.role == Role::Leader {
-                self.await_mark(mark)?;
-            }
         }
-        Ok(())
+        previous.map_or(Ok(()), |mark| self.await_mark(mark))
     }
 
     #[inline(always)]

@@ -64,7 +64,7 @@ pub struct Transfer {
 impl Completion {
     #[inline(always)]
     pub(super) fn new(slot: Slot, wc: Report, qp_num: u32, device: &Device) -> Self {
-        let Slot { tag, mut held, mut len, mut operation, is_quiet: _ } = slot;
+        let Slot { tag, mut held, mut len, mut operation, .. } = slot;
         if operation == Operation::Receive {
             len = wc.byte_len;
             held.fill(if wc.is_write { 0 } else { len as usize });

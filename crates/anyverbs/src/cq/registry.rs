@@ -120,7 +120,7 @@ impl Queues {
         let queue = self.get(wc.wr_id().ring())?;
         let (slot, is_own) = queue.slots.take_through(wc.wr_id())?;
         let report = if is_own { wc.report(timestamps) } else { Report::bare(IBV_WC_SUCCESS) };
-        if slot.is_quiet && report.status == IBV_WC_SUCCESS {
+        if slot.is_quiet() && report.status == IBV_WC_SUCCESS {
             slot.held.release();
             return None;
         }
@@ -131,7 +131,7 @@ impl Queues {
     pub(super) fn flush_oldest(&mut self, ring: usize, device: &Device) -> Option<Completion> {
         let queue = self.get(ring)?;
         let mut slots = iter::from_fn(|| queue.slots.take_through(queue.slots.oldest()?));
-        let (slot, _) = slots.find(|(slot, _)| !slot.is_quiet)?;
+        let (slot, _) = slots.find(|(slot, _)| !slot.is_quiet())?;
         Some(Completion::new(slot, Report::bare(IBV_WC_WR_FLUSH_ERR), queue.qp_num, device))
     }
 }

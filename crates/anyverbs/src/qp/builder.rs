@@ -130,7 +130,7 @@ impl<'a> QpBuilder<'a> {
                 max_inline_data,
             },
             psn,
-            quiet_run: 0,
+            unsignaled: 0,
             poster: Default::default(),
             rules: Rules::new(self.pd),
         });

@@ -42,7 +42,7 @@ struct Inner {
     sends: WorkQueue,
     receives: WorkQueue,
     /// How many send requests have been posted since the last batch that ended in a signal.
-    quiet_run: usize,
+    unsignaled: usize,
     poster: raw::Poster,
     rules: post::Rules,
 }

@@ -44,7 +44,7 @@ impl QueuePair<Rc, Connected> {
     where
         I: IntoIterator<Item = SendRequest<'a>, IntoIter: ExactSizeIterator>,
     {
-        let Inner { raw, poster, sends, rules, capacity, quiet_run, .. } = &mut *self.inner;
+        let Inner { raw, poster, sends, rules, capacity, unsignaled, .. } = &mut *self.inner;
         let mut requests = requests.into_iter();
         let count @ 1.. = requests.len() else { return Ok(()) };
         let (error, mut unposted) = 'refused: {
@@ -54,8 +54,7 @@ impl QueuePair<Rc, Connected> {
                     Vec::new(),
                 );
             };
-            let mut batch = poster.sends(raw, count);
-            let (mut is_awaited, mut is_signaled) = (false, false);
+            let (mut batch, mut quiet_run) = (poster.sends(raw, count), 0);
             for left in (0..count).rev() {
                 let Some(SendRequest {
                     mut work,
@@ -70,13 +69,14 @@ impl QueuePair<Rc, Connected> {
                     break 'refused flawed(SEND, SHORT.into(), staging.abandon(), Held::Nothing);
                 };
                 let is_quiet = is_quiet && matches!(held, Held::Nothing);
-                is_awaited |= !is_quiet;
-                if left == 0
-                    && (is_awaited || *quiet_run + count > capacity.max_send_wr as usize / 2)
-                {
-                    work.flags |= IBV_SEND_SIGNALED;
+                quiet_run = if is_quiet { quiet_run + 1 } else { 0 };
+                if left == 0 {
+                    *unsignaled += count;
+                    if quiet_run < count || *unsignaled > capacity.max_send_wr as usize / 2 {
+                        work.flags |= IBV_SEND_SIGNALED;
+                        *unsignaled = 0;
+                    }
                 }
-                is_signaled = work.flags & IBV_SEND_SIGNALED != 0;
                 let (data, len) =
                     match rules.check_send(operation, remote_len, payload, &held, capacity) {
                         Ok(checked) => checked,
@@ -86,17 +86,24 @@ impl QueuePair<Rc, Connected> {
                 // before the device can.
                 unsafe {
                     let wr_id = staging.wr_id();
-                    staging.push(Slot { tag, len, operation, held, is_quiet });
+                    staging.push(Slot {
+                        tag,
+                        len,
+                        operation,
+                        held,
+                        quiet_run: quiet_run.min(u16::MAX.into()) as u16,
+                    });
                     batch.add(wr_id, work, data);
                 }
             }
-            *quiet_run = if is_signaled { 0 } else { *quiet_run + count };
+
             staging.publish();
-            return batch.submit().map_err(|(accepted, error)| {
-                // SAFETY: the device says how many of the batch it accepted.
-                Refused::new(error, unsafe { sends.slots.retract(count - accepted) })
-            });
+            let Err((accepted, error)) = batch.submit() else { return Ok(()) };
+            // SAFETY: the device says how many of the batch it accepted.
+            (error, unsafe { sends.slots.retract(count - accepted) })
         };
+        // The signal that reset the count may not have been posted, so the next batch gets one.
+        *unsignaled = capacity.max_send_wr as usize;
         for request in requests {
             salvage(request.held, &mut unposted);
         }
@@ -146,16 +153,15 @@ impl<S> QueuePair<Rc, S> {
                         held,
                         len: 0,
                         operation: Operation::Receive,
-                        is_quiet: false,
+                        quiet_run: 0,
                     });
                     batch.add(wr_id, data);
                 }
             }
             staging.publish();
-            return batch.submit().map_err(|(accepted, error)| {
-                // SAFETY: the device says how many of the batch it accepted.
-                Refused::new(error, unsafe { receives.slots.retract(count - accepted) })
-            });
+            let Err((accepted, error)) = batch.submit() else { return Ok(()) };
+            // SAFETY: the device says how many of the batch it accepted.
+            (error, unsafe { receives.slots.retract(count - accepted) })
         };
         for request in requests {
             salvage(request.held, &mut unposted);

@@ -61,7 +61,7 @@ impl Inner {
         for (&(cq, ring), into) in rings.iter().zip(&mut completions) {
             cqs[cq].flush(ring, into);
         }
-        (self.psn, self.quiet_run) = (random_psn(), 0);
+        (self.psn, self.unsignaled) = (random_psn(), 0);
         self.init()?;
         Ok(completions.into_iter().flatten().collect())
     }
