@@ -126,7 +126,8 @@ impl Engine<'_> {
     /// Tells the peer of the attributes that can change during a connection.
     pub(super) fn publish_terms(&mut self) {
         let attr = &self.state.attr;
-        // The first request to reach a queue pair in ReadyToReceive raises an event, so it is served.
+        // The first request to reach a queue pair in ReadyToReceive raises an event, so it is
+        // served.
         let established = attr.qp_state != IBV_QPS_RTR || self.state.responder.established;
         let access = match attr.max_dest_rd_atomic {
             _ if self.qp.served || !established => 0,

@@ -15,7 +15,8 @@ pub(crate) enum Awaiting {
     /// An acknowledgement that will probably come with the peer's next message.
     Reply,
     Receipt,
-    /// Nothing from the peer: the acknowledgement has come, and completing the requests was put off.
+    /// Nothing from the peer: the acknowledgement has come, and completing the requests was put
+    /// off.
     Retirement,
 }
 

@@ -95,7 +95,8 @@ impl Engine<'_> {
         posted
     }
 
-    /// Carries out the requests in the inbox, as far as the budget goes. Returns whether it ran out.
+    /// Carries out the requests in the inbox, as far as the budget goes. Returns whether it ran
+    /// out.
     #[inline(always)]
     pub(super) fn respond(&mut self) -> bool {
         let inbox = &*self.qp.inbox;

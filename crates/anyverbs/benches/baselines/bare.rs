@@ -1,4 +1,5 @@
-//! The kernel's own pace: `process_vm_writev` and `process_vm_readv` between page-aligned private memories.
+//! The kernel's own pace: `process_vm_writev` and `process_vm_readv` between page-aligned private
+//! memories.
 
 use std::io;
 

@@ -25,8 +25,8 @@ const SPIN: Duration = Duration::from_micros(20);
 /// Where the requests of one or more queue pairs come back, with their buffers.
 ///
 /// Every request completes exactly once, in the order of its work queue, whether or not the device
-/// was asked to signal it; only a [quiet](crate::SendRequest::quiet) one succeeds unseen. Give the queue room for all that its queue pairs can have in flight: one
-/// that overruns is unusable.
+/// was asked to signal it; only a [quiet](crate::SendRequest::quiet) one succeeds unseen. Give the
+/// queue room for all that its queue pairs can have in flight: one that overruns is unusable.
 ///
 /// Its descriptor is its channel's, which is readable after a completion that it was
 /// [armed](Self::arm) for.
@@ -155,7 +155,8 @@ impl CompletionQueue {
         self.raw.handle.get()
     }
 
-    /// Takes out the completions of one work queue, until it is empty or the device has had `patience`.
+    /// Takes out the completions of one work queue, until it is empty or the device has had
+    /// `patience`.
     pub(crate) fn collect(&mut self, ring: usize, patience: Duration, into: &mut Vec<Completion>) {
         let start = Instant::now();
         self.queues.update(&self.registry);

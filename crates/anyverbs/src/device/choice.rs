@@ -46,7 +46,8 @@ fn cards() -> Result<Vec<String>, String> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Api {
-    /// The extended verbs on a card that has them, else the classic ones, which `soft0` runs faster.
+    /// The extended verbs on a card that has them, else the classic ones, which `soft0` runs
+    /// faster.
     #[default]
     Auto,
     /// `ibv_post_send` and `ibv_poll_cq`.

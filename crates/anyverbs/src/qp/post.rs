@@ -36,9 +36,11 @@ impl QueuePair<Rc, Connected> {
     /// Posts a batch, which is much cheaper than posting its requests singly.
     ///
     /// The device signals only the last, and the others complete along with it, unless they are
-    /// [quiet](SendRequest::quiet). If one request is
-    /// bad or there is no [room](Self::send_room), none is posted. The error holds the buffers of
-    /// those that were not.
+    /// [quiet](SendRequest::quiet).
+    ///
+    /// If one request is bad or there is no [room](Self::send_room), none is posted. A card may
+    /// also refuse the rest of a batch after taking its start, which then completes along with the
+    /// next batch. Either way the error holds the buffers of the requests that were not posted.
     #[inline(always)]
     pub fn post_sends<'a, I>(&mut self, requests: I) -> Posted
     where
@@ -82,8 +84,8 @@ impl QueuePair<Rc, Connected> {
                         Ok(checked) => checked,
                         Err(flaw) => break 'refused flawed(SEND, flaw, staging.abandon(), held),
                     };
-                // SAFETY: the request fits the queue pair and the batch, and its slot has its memory
-                // before the device can.
+                // SAFETY: the request fits the queue pair and the batch, and its slot has its
+                // memory before the device can.
                 unsafe {
                     let wr_id = staging.wr_id();
                     staging.push(Slot {

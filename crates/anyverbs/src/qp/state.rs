@@ -89,7 +89,8 @@ impl<T, S> QueuePair<T, S> {
     }
 
     /// Ends the connection, and returns the completion of every request that has not been polled:
-    /// the sends, of which quiet ones may be left out, and then the receives. The queue pair can then be connected again.
+    /// the sends, of which quiet ones may be left out, and then the receives. The queue pair can
+    /// then be connected again.
     ///
     /// `cqs` holds its one or two completion queues. This works even after they have overrun, and
     /// leaves other queue pairs' completions to be polled.

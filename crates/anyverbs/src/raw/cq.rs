@@ -160,7 +160,8 @@ impl Cq {
         self.extended.is_some_and(|extended| extended.timestamps)
     }
 
-    /// Appends a batch of completions. None of the program's code runs while the driver's lock is held.
+    /// Appends a batch of completions. None of the program's code runs while the driver's lock is
+    /// held.
     #[inline(always)]
     pub(crate) fn fetch(&self, into: &mut Vec<Wc>) -> Result<()> {
         into.reserve(BATCH);

@@ -66,7 +66,8 @@ impl Mr {
         self.handle.as_ref().map_or(ptr::null_mut(), Handle::get)
     }
 
-    /// Once this succeeds, the device is done with the memory. The owner of the memory must call it.
+    /// Once this succeeds, the device is done with the memory. The owner of the memory must call
+    /// it.
     pub(crate) fn deregister(&mut self) -> Result<()> {
         let provider = self.pd.context.provider;
         if let Some(handle) = &self.handle {

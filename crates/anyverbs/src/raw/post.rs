@@ -194,7 +194,8 @@ impl<'batch> Sends<'_, 'batch> {
 
     #[inline(always)]
     unsafe fn add_classic(&mut self, wr_id: WrId, work: Work, data: Data) {
-        // SAFETY: the batch has room for this entry. The last one's `next` is cleared on submission.
+        // SAFETY: the batch has room for this entry. The last one's `next` is cleared on
+        // submission.
         unsafe {
             let entry = self.entries.add(self.len);
             let (sg_list, num_sge) = attach(entry, self.lists, data);
@@ -303,7 +304,8 @@ impl Receives<'_> {
     /// has completed.
     #[inline(always)]
     pub(crate) unsafe fn add(&mut self, wr_id: WrId, data: Data) {
-        // SAFETY: the batch has room for this entry. The last one's `next` is cleared on submission.
+        // SAFETY: the batch has room for this entry. The last one's `next` is cleared on
+        // submission.
         unsafe {
             let entry = self.entries.add(self.len);
             let (sg_list, num_sge) = attach(entry, self.lists, data);

@@ -108,7 +108,8 @@ impl Qp {
         self.provider.check(action, result)
     }
 
-    /// Returns whether the device is done with the memory of every request. Only the drop may follow.
+    /// Returns whether the device is done with the memory of every request. Only the drop may
+    /// follow.
     pub(crate) fn destroy(&mut self) -> bool {
         let Some(handle) = self.handle.take() else { return true };
         // SAFETY: the queue pair lives, and its handle is gone after this.
