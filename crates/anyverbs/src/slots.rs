@@ -68,7 +68,7 @@ struct Ring {
     tail: Position,
 }
 
-/// A ring's storage. Each side keeps a copy, which spares it a step through the `Arc`.
+/// A ring's storage. The consumer and each staging copy it, to spare a step through the `Arc`.
 #[derive(Clone, Copy)]
 struct Slots {
     first: NonNull<MaybeUninit<Slot>>,

@@ -113,7 +113,6 @@ impl Rig {
     fn fetch_singly(&mut self, count: u64, watch: &mut Stopwatch) -> Result<()> {
         for _ in 0..count {
             self.post_batch(1)?;
-
             watch.lap();
             let completion = self.next()?;
             self.recycle(completion, self.case.op == Op::Atomic)?;

@@ -38,7 +38,6 @@ struct Hot {
     looks: usize,
     idle_looks: usize,
     waiting_since: Instant,
-
     next_nag: Duration,
 }
 
@@ -98,7 +97,6 @@ impl Poller {
                     looks: 0,
                     idle_looks: 0,
                     waiting_since: Instant::now(),
-
                     next_nag: FIRST_NAG,
                 });
             }

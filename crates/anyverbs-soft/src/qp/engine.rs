@@ -94,7 +94,8 @@ impl<'a> Engine<'a> {
         self.state.timer.moved |= self.moved;
     }
 
-    /// Runs `work`, and finishes.
+    /// Runs `work`, and finishes. Sending and polling spell this out, so that their short cuts are
+    /// not left behind a call to a closure.
     #[inline(always)]
     pub(super) fn run<T>(
         qp: &'a Qp,

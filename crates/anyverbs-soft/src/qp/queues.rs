@@ -160,6 +160,7 @@ impl SendWqe {
             ..Self::default()
         }
     }
+
     #[inline(always)]
     pub(super) fn opcode(&self) -> ibv_wr_opcode {
         ibv_wr_opcode(self.opcode.into())

@@ -56,13 +56,12 @@ impl<'a> CqBuilder<'a> {
             false => Cq::classic(&channel, id, capacity, vector),
         })?;
         Ok(CompletionQueue {
-            queues: Queues::new(raw.has_timestamps()),
+            queues: Queues::new(timestamps),
             raw: Arc::new(raw),
             registry: Arc::default(),
             device: device.clone(),
             id,
             owns_channel: self.channel.is_none(),
-
             fetched: Vec::new(),
             taken: 0,
         })

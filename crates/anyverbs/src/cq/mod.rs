@@ -155,8 +155,8 @@ impl CompletionQueue {
         self.raw.handle.get()
     }
 
-    /// Takes out the completions of one work queue, until it is empty or the device has had
-    /// `patience`.
+    /// Takes out the completions of one work queue, until only quiet requests are left or the
+    /// device has had `patience`.
     pub(crate) fn collect(&mut self, ring: usize, patience: Duration, into: &mut Vec<Completion>) {
         let start = Instant::now();
         self.queues.update(&self.registry);

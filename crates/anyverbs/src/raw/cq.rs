@@ -156,10 +156,6 @@ impl Cq {
         self.context.provider.check("arm the completion queue", result)
     }
 
-    pub(crate) fn has_timestamps(&self) -> bool {
-        self.extended.is_some_and(|extended| extended.timestamps)
-    }
-
     /// Appends a batch of completions. None of the program's code runs while the driver's lock is
     /// held.
     #[inline(always)]
