@@ -12,6 +12,8 @@ pub const RETRIES: u8 = 15;
 pub(super) const SERVICE_TIMEOUT: u8 = 24;
 /// How long packets of an ended connection may still be on their way.
 pub(super) const TIME_WAIT: Duration = timeout(19);
+/// A timer that is this late was held up by a suspension. The answer may be here, still unread.
+pub(super) const SUSPENDED: Duration = Duration::from_millis(100);
 
 /// The waits, in milliseconds, before asking again after "nobody listens". Programs tell their peer
 /// to connect and only then listen, trusting to the milliseconds that a card takes to connect.
@@ -113,6 +115,10 @@ impl<R> Exchange<R> {
             patience: None,
             is_closed: false,
         }
+    }
+
+    pub(super) fn extend_patience(&mut self, by: Duration) {
+        self.patience = self.patience.map(|until| until + by);
     }
 
     pub(super) fn wrap(&self, message: impl Into<Message>) -> Mad {

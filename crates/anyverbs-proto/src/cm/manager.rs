@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::hash::Hash;
 use std::time::Instant;
 
-use super::exchange::{Event, Exchange, RETRIES, State, pause};
+use super::exchange::{Event, Exchange, RETRIES, SUSPENDED, State, pause};
 use super::mad::{Mad, Message};
 use super::message::*;
 use super::table::Table;
@@ -185,11 +185,29 @@ impl<R: Clone + Eq + Hash> Manager<R> {
         }
     }
 
-    /// Repeats or gives up on the messages whose answers are overdue.
-    pub fn expire(&mut self, now: Instant) {
-        while let Some((_, id)) = self.table.next_deadline().filter(|(due, _)| *due <= now) {
+    /// Postpones each overdue request, reply or lookup whose addressee is alive but not running.
+    /// It is not sent again, and the time does not count. Call this before [`Self::expire`].
+    pub fn wait_for_paused(&mut self, now: Instant, mut is_paused: impl FnMut(&R, &Mad) -> bool) {
+        for (due, id) in self.table.overdue(now) {
             let exchange = &mut self.table[id];
-            exchange.retries += 1;
+            // A disconnection ends the same way with or without an answer.
+            let is_opening =
+                exchange.state.awaits_answer() && exchange.state != State::DisconnectSent;
+            if is_opening && exchange.last.is_some_and(|mad| is_paused(&exchange.route, &mad)) {
+                let next = now + pause(exchange.retries);
+                exchange.extend_patience(next - due);
+                self.table.set_deadline(id, Some(next));
+            }
+        }
+    }
+
+    /// Repeats or gives up on the messages whose answers are overdue. A call that comes very late
+    /// shows that this process was suspended, and that time does not count against the peer.
+    pub fn expire(&mut self, now: Instant) {
+        while let Some((due, id)) = self.table.next_deadline().filter(|(due, _)| *due <= now) {
+            let exchange = &mut self.table[id];
+            exchange.extend_patience(now - due);
+            exchange.retries += u8::from(now - due < SUSPENDED);
             match (exchange.state, exchange.retries) {
                 (State::TimeWait, _) => self.conclude(now, id, State::Over, Event::TimeWaitOver),
                 (_, retries @ ..=RETRIES) => {

@@ -80,6 +80,10 @@ impl<R: Clone + Eq + Hash> Table<R> {
         self.schedule.first().copied()
     }
 
+    pub(super) fn overdue(&self, now: Instant) -> Vec<(Instant, u32)> {
+        self.schedule.range(..=(now, u32::MAX)).copied().collect()
+    }
+
     /// Keeps a closed exchange for a while, at the expense of the oldest.
     pub(super) fn bury(&mut self, now: Instant, id: u32) {
         self.remains.push_back((now + REMAINS_LAST, id));

@@ -1,5 +1,7 @@
 //! One behaviour at a time.
 
+use std::time::Duration;
+
 use anyverbs_proto::cm::*;
 
 use crate::network::{CLIENT, Network, SERVER, manager};
@@ -93,6 +95,53 @@ fn slow_program_gets_more_time_but_not_for_ever() {
     net.run(30_000);
     assert_eq!(net.events(CLIENT), [Event::Unreachable]);
     assert_eq!(reason(net, SERVER), Reject::TIMEOUT);
+}
+
+/// The client's process does not run for this long, and then sees to its timers.
+fn suspend_client(net: &mut Network, seconds: u64) {
+    net.now += Duration::from_secs(seconds);
+    net.sides[CLIENT].expire(net.now);
+}
+
+#[test]
+fn own_suspension_does_not_use_up_the_time_to_accept() {
+    let net = &mut Network::new(0);
+    let (_, server) = requested(net);
+    net.run(1000);
+    suspend_client(net, 600);
+    net.run(60_000);
+    net.accept(server, 8).unwrap();
+    net.run(1);
+    assert!(matches!(answer(net, CLIENT), Message::Reply(_)));
+}
+
+#[test]
+fn own_suspensions_use_up_no_retries() {
+    let net = &mut Network::new(0);
+    net.connect(7);
+    (0..100).for_each(|_| suspend_client(net, 5));
+    assert_eq!(net.events(CLIENT), []);
+    net.loss = 100;
+    net.run(17_000);
+    assert_eq!(net.events(CLIENT), [Event::Unreachable]);
+}
+
+#[test]
+fn request_waits_for_a_paused_peer_and_is_not_repeated_meanwhile() {
+    let net = &mut Network::new(0);
+    let (_, server) = requested(net);
+    net.run(1000);
+    for _ in 0..600 {
+        let client = &mut net.sides[CLIENT];
+        net.now = client.next_deadline().unwrap();
+        client.wait_for_paused(net.now, |_, _| true);
+        client.expire(net.now);
+        assert_eq!((client.next_message(), client.next_event()), (None, None));
+    }
+    net.run(60_000);
+    net.accept(server, 8).unwrap();
+    net.run(1);
+    assert!(matches!(answer(net, CLIENT), Message::Reply(_)));
 }
 
 #[test]

@@ -43,9 +43,8 @@ impl State {
         }
     }
 
-    /// A peer that shares our address and UDP port is a process of this user too.
     fn watch_peer(&mut self, exchange: u32, route: Route, range: u32) {
-        let is_near = !matches!(route, Route::Udp { local, remote } if *local.ip() != remote);
+        let is_near = route.is_near();
         let id = self.owners.get(&exchange).and_then(|key| self.ids.all.get_mut(key));
         if let Some(id) = id.filter(|id| is_near && id.watch.is_none() && range != self.range) {
             match self.sockets.watch(range) {

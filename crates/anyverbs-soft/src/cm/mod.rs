@@ -18,6 +18,7 @@ mod groups;
 mod id;
 mod outcome;
 mod post;
+mod probe;
 mod route;
 mod sockets;
 
@@ -30,6 +31,7 @@ use anyverbs_proto::cm::{Admission, Manager};
 pub(crate) use event::{Channel, Detail, Event, Parameters};
 use id::Ids;
 pub(crate) use id::{Id, Key};
+use probe::Probes;
 pub(crate) use route::relay;
 use route::{Ports, Route};
 use sockets::Sockets;
@@ -59,6 +61,7 @@ pub(crate) struct State {
     /// Exchanges whose peers are found dead in this turn.
     bereaved: Vec<u32>,
     ports: Ports,
+    probes: Probes,
     sockets: Sockets,
     _listening: Listening,
 }
@@ -115,6 +118,7 @@ impl State {
             source_ports: os::random() as u16,
             bereaved: Vec::new(),
             ports: Ports::default(),
+            probes: Probes::default(),
             _listening: node.service.listen(sockets.fd(), serve)?,
             sockets,
         })
@@ -142,7 +146,10 @@ impl State {
                 .for_each(|(route, mad)| self.receive(route, &mad));
             bereaved.into_iter().for_each(|id| self.manager.lose(Instant::now(), id));
         }
-        self.manager.expire(Instant::now());
+        let now = Instant::now();
+        let is_paused = |route: &Route, mad: &_| route.is_near() && self.probes.is_paused(now, mad);
+        self.manager.wait_for_paused(now, is_paused);
+        self.manager.expire(now);
         self.settle();
     }
 
@@ -156,7 +163,9 @@ impl State {
             } else if let Some((exchange, event)) = self.manager.next_event() {
                 self.report(exchange, event);
             } else {
-                return self.sockets.set_timer(self.manager.next_deadline());
+                let deadline = self.manager.next_deadline();
+                self.probes.trim(deadline);
+                return self.sockets.set_timer(deadline);
             }
         }
     }

@@ -57,14 +57,26 @@ pub(super) fn keep_vigil(mailbox: &str) -> Result<Heirless, Errno> {
     call(mailbox, VERSION.as_bytes())
 }
 
+/// Returns a socket that hangs up when the process with this name has read it, or has ended.
+pub(super) fn probe(name: &str) -> Result<Heirless, Errno> {
+    call(name, &[0])
+}
+
+/// The names under which an addressee may take letters, the more specific first.
+pub(super) fn names_of(addressee: Addressee) -> Vec<String> {
+    match addressee {
+        Addressee::Listener(service, header) => claim::serving(service, header.destination),
+        Addressee::Exchange(id) => vec![mailbox(id >> RANGE_SHIFT)],
+        Addressee::Unknown => Vec::new(),
+    }
+}
+
 /// Returns whether the addressee exists; even so the letter may be lost. One that names nobody goes
 /// to the node of `own_range`.
 pub(super) fn deliver(own_range: u32, route: Route, mad: &Mad) -> bool {
     let names = match mad.addressee() {
-        Addressee::Listener(service, header) => claim::serving(service, header.destination),
-        Addressee::Exchange(id) => vec![mailbox(id >> RANGE_SHIFT)],
-        Addressee::Unknown if mad.bounce().is_some() => return false,
-        Addressee::Unknown => vec![mailbox(own_range)],
+        Addressee::Unknown if mad.bounce().is_none() => vec![mailbox(own_range)],
+        addressee => names_of(addressee),
     };
     let mut letter = Letter { version: VERSION, mad: mad.encode(), ..Letter::new_zeroed() };
     if let Route::Udp { local, remote } = route {

@@ -19,6 +19,14 @@ pub(super) enum Route {
     Udp { local: SocketAddrV6, remote: Ipv6Addr },
 }
 
+impl Route {
+    /// Whether the peer is a process of this user on this host. One that shares our address and
+    /// UDP port is.
+    pub(super) fn is_near(self) -> bool {
+        !matches!(self, Self::Udp { local, remote } if *local.ip() != remote)
+    }
+}
+
 fn name_of(port: &Port) -> SocketAddrV6 {
     SocketAddrV6::new(port.gid(), port.local.port(), 0, 0)
 }
