@@ -108,15 +108,26 @@ impl Allocation {
     /// A copy does not wait for the program's kernels, so synchronize with any that use the range.
     #[doc(alias("hipMemcpyHtoD", "cuMemcpyHtoD"))]
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let written =
-            self.check(offset, bytes.len()).and_then(|at| self.backing().write(at, bytes));
+        let written = self.check(offset, bytes.len()).and_then(|at| match &self.backing().memory {
+            Memory::Host(pages) => {
+                pages.write(at, bytes);
+                Ok(())
+            }
+            Memory::Gpu(block) => block.write(at, bytes, self),
+        });
         written.context(format_args!("write {} bytes at offset {offset}", bytes.len()))
     }
 
     /// Fills `bytes` from `offset`. It does not wait for kernels either.
     #[doc(alias("hipMemcpyDtoH", "cuMemcpyDtoH"))]
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let read = self.check(offset, bytes.len()).and_then(|at| self.backing().read(at, bytes));
+        let read = self.check(offset, bytes.len()).and_then(|at| match &self.backing().memory {
+            Memory::Host(pages) => {
+                pages.read(at, bytes);
+                Ok(())
+            }
+            Memory::Gpu(block) => block.read(at, bytes, self),
+        });
         read.context(format_args!("read {} bytes at offset {offset}", bytes.len()))
     }
 

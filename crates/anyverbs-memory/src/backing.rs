@@ -72,22 +72,6 @@ impl Backing {
         }
     }
 
-    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        match &self.memory {
-            Memory::Host(pages) => pages.write(offset, bytes),
-            Memory::Gpu(block) => block.write(offset, bytes)?,
-        }
-        Ok(())
-    }
-
-    pub(crate) fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        match &self.memory {
-            Memory::Host(pages) => pages.read(offset, bytes),
-            Memory::Gpu(block) => block.read(offset, bytes)?,
-        }
-        Ok(())
-    }
-
     pub(crate) fn dma_buf(&self) -> Result<(BorrowedFd<'_>, u64)> {
         match &self.memory {
             Memory::Host(_) => Err(Error::unsupported("host memory has none, and needs none")),

@@ -7,6 +7,7 @@ use std::os::fd::BorrowedFd;
 
 use crate::Allocation;
 use crate::backing::Memory;
+pub use crate::retry::retry_later;
 pub use crate::stream::Stream;
 
 /// The sealed memfd that holds host memory, and the offset at which it does.

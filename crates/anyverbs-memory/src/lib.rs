@@ -47,6 +47,7 @@ mod host;
 pub mod internal;
 mod location;
 mod pool;
+mod retry;
 mod stream;
 
 pub use allocation::Allocation;

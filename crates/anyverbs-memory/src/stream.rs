@@ -2,10 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::{fmt, mem, slice};
 
 use crate::error::Context;
 use crate::gpu::{Gpu, Pinned, Queue};
+use crate::retry::retry_later;
 use crate::{Allocation, Error, Location, Result};
 
 /// A queue of copies on one GPU, with the pinned *staging* memory that they go through.
@@ -13,9 +15,9 @@ use crate::{Allocation, Error, Location, Result};
 /// Copies run in order. To fill some staging memory while other is copied, take turns between
 /// two streams. Any thread may use a stream.
 pub struct Stream {
-    queue: Queue,
-    /// Taken only to be leaked, if the GPU might still write it.
-    staging: Option<Pinned>,
+    /// Shared only when the stream is dropped while the GPU may still use them.
+    queue: Arc<Queue>,
+    staging: Arc<Pinned>,
     /// What the queued copies touch.
     in_use: Vec<Allocation>,
 }
@@ -25,15 +27,15 @@ impl Stream {
     pub fn new(location: Location, staging_len: usize) -> Result<Self> {
         let new = || {
             let gpu = Gpu::open(location)?;
-            let staging = Some(Pinned::new(gpu, staging_len)?);
-            Ok(Self { queue: Queue::new(gpu)?, staging, in_use: Vec::new() })
+            let staging = Arc::new(Pinned::new(gpu, staging_len)?);
+            Ok(Self { queue: Arc::new(Queue::new(gpu)?), staging, in_use: Vec::new() })
         };
         new().context(format_args!("create a stream on {location}"))
     }
 
     /// The staging memory, which stays where it is. Parts that no queued copy uses may be touched.
     pub fn as_ptr(&self) -> *mut [u8] {
-        self.staging.as_ref().expect("only the drop takes it").as_ptr()
+        self.staging.as_ptr()
     }
 
     /// Waits for the queued copies, and gives the staging memory.
@@ -105,7 +107,9 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         if self.wait().is_err() {
-            mem::forget((self.staging.take(), mem::take(&mut self.in_use)));
+            let (queue, staging) = (Arc::clone(&self.queue), Arc::clone(&self.staging));
+            let mut rest = Self { queue, staging, in_use: mem::take(&mut self.in_use) };
+            retry_later(move || rest.wait().is_ok());
         }
     }
 }

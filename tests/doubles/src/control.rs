@@ -82,6 +82,11 @@ forwarded! {
         state::lock(vendor).copies
     }
 
+    /// Says whether this process's waits for a stream fail, and returns whether they did before.
+    fn fail_waits(vendor: Vendor, fail: bool) -> bool {
+        std::mem::replace(&mut state::lock(vendor).fails_waits, fail)
+    }
+
     /// The calling thread's current GPU, or -1 if it has no CUDA context.
     fn current_gpu(vendor: Vendor) -> i32 {
         state::lock(vendor).current().unwrap_or(-1)

@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 use std::{mem, ptr, slice};
 
 use crate::ranges::Memory;
-use crate::state::{Result, Runtime, Status, acquire, valid};
+use crate::state::{Result, Runtime, Status, acquire, require, valid};
 
 pub(crate) struct Stream {
     gpu: i32,
@@ -54,7 +54,13 @@ impl Runtime {
         self.synchronize(handle)
     }
 
-    pub(crate) fn synchronize(&mut self, handle: u64) -> Result {
+    /// A wait that fails leaves the stream's work queued.
+    pub(crate) fn wait(&mut self, handle: u64) -> Result {
+        require(!self.fails_waits, Status::InvalidContext)?;
+        self.synchronize(handle)
+    }
+
+    fn synchronize(&mut self, handle: u64) -> Result {
         let stream = self.stream(handle)?;
         stream.was_asked = false;
         for work in mem::take(&mut stream.work) {

@@ -94,7 +94,7 @@ exports! {
         put(out, rt.create_stream(flags)?)
     }
     hipStreamQuery | cuStreamQuery(stream: u64) { rt.query(stream) }
-    hipStreamSynchronize | cuStreamSynchronize(stream: u64) { rt.synchronize(stream) }
+    hipStreamSynchronize | cuStreamSynchronize(stream: u64) { rt.wait(stream) }
     hipStreamDestroy | cuStreamDestroy_v2(stream: u64) { rt.destroy_stream(stream) }
     hipMemcpyHtoDAsync
     | cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, len: usize, stream: u64) {

@@ -38,6 +38,7 @@ pub(crate) struct Runtime {
     pub(crate) pinned: BTreeMap<usize, Vec<u8>>,
     pub(crate) flushes: usize,
     pub(crate) copies: usize,
+    pub(crate) fails_waits: bool,
     last_handle: u64,
 }
 
@@ -62,6 +63,7 @@ impl Runtime {
             pinned: BTreeMap::new(),
             flushes: 0,
             copies: 0,
+            fails_waits: false,
             last_handle: 0,
         })
     }

@@ -9,9 +9,14 @@ use super::abi::{Address, DEVICE_MEMORY, DEVICE_ORDINAL, MEMORY_TYPE};
 use super::device::get_or_try;
 use super::stream_ordered::StreamOrdered;
 use super::virtual_memory::VirtualMemory;
-use super::{Gpu, Vendor, dma_buf, out};
+use super::{Gpu, Queue, Vendor, dma_buf, out};
 use crate::handle::Description;
-use crate::{Allocator, Error, HandleType, Result, lock};
+use crate::retry::retry_later;
+use crate::{Allocation, Allocator, Error, HandleType, Result, lock};
+
+/// The most bytes in one copy. The runtime never gets the caller's slice, because after a failed
+/// wait it may still use it.
+const STAGED: usize = 4 << 20;
 
 pub(crate) struct Block {
     pub(crate) gpu: &'static Gpu,
@@ -109,18 +114,28 @@ impl Block {
         self.as_ptr().wrapping_add(offset)
     }
 
-    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let queue = self.gpu.queue()?;
-        // SAFETY: `at` checks the range, and the copy is waited for.
-        unsafe { queue.upload(self.at(offset, bytes.len()), bytes.as_ptr(), bytes.len())? };
-        queue.wait()
+    /// `owner` keeps this block allocated.
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8], owner: &Allocation) -> Result<()> {
+        let (queue, mut staged) = (self.gpu.queue()?, Vec::new());
+        for (part, at) in bytes.chunks(STAGED).zip((offset..).step_by(STAGED)) {
+            part.clone_into(&mut staged);
+            // SAFETY: `at` checks the range, and `finish` keeps both ends until the copy is done.
+            unsafe { queue.upload(self.at(at, part.len()), staged.as_ptr(), part.len())? };
+            staged = finish(queue, staged, owner)?;
+        }
+        Ok(())
     }
 
-    pub(crate) fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let queue = self.gpu.queue()?;
-        // SAFETY: `at` checks the range, and the copy is waited for.
-        unsafe { queue.download(bytes.as_mut_ptr(), self.at(offset, bytes.len()), bytes.len())? };
-        queue.wait()
+    /// `owner` keeps this block allocated.
+    pub(crate) fn read(&self, offset: usize, bytes: &mut [u8], owner: &Allocation) -> Result<()> {
+        let (queue, mut staged) = (self.gpu.queue()?, vec![0; bytes.len().min(STAGED)]);
+        for (part, at) in bytes.chunks_mut(STAGED).zip((offset..).step_by(STAGED)) {
+            // SAFETY: `at` checks the range, and `finish` keeps both ends until the copy is done.
+            unsafe { queue.download(staged.as_mut_ptr(), self.at(at, part.len()), part.len())? };
+            staged = finish(queue, staged, owner)?;
+            part.copy_from_slice(&staged[..part.len()]);
+        }
+        Ok(())
     }
 
     /// Returns a descriptor, and fills in what else an importer needs.
@@ -162,4 +177,13 @@ impl Block {
         })?;
         Ok((fd.as_fd(), *offset))
     }
+}
+
+/// Waits for a copy between `staged` and `memory`. If that fails, both are kept until a later wait
+/// succeeds.
+fn finish(queue: &'static Queue, staged: Vec<u8>, memory: &Allocation) -> Result<Vec<u8>> {
+    let Err(error) = queue.wait() else { return Ok(staged) };
+    let mut in_use = Some((staged, memory.clone()));
+    retry_later(move || in_use.take_if(|_| queue.wait().is_ok()).is_some());
+    Err(error)
 }

@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 pub(crate) use description::{Description, FileId};
 
 use crate::error::Context;
-use crate::{Allocation, Location, Result};
+use crate::{Allocation, Allocator, Error, Location, Result};
 
 /// An exported pool or allocation: an owned descriptor, and a description of what it holds.
 ///
@@ -19,12 +19,14 @@ use crate::{Allocation, Location, Result};
 pub struct Handle {
     fd: OwnedFd,
     description: Description,
+    /// Whether the description may be passed to a runtime that does not check it.
+    is_trusted: bool,
 }
 
 #[allow(clippy::len_without_is_empty, reason = "an allocation is never empty")]
 impl Handle {
     pub(crate) fn new(fd: OwnedFd, description: Description) -> Self {
-        Self { fd, description }
+        Self { fd, description, is_trusted: true }
     }
 
     /// Where the memory lies, as the exporter numbers its GPUs.
@@ -39,10 +41,13 @@ impl Handle {
 
     /// Sends it over a blocking socket. It can be sent any number of times.
     pub fn send(&self, socket: &UnixStream) -> Result<()> {
-        socket::send(socket, self).context("send a handle")
+        self.check_trust().and_then(|()| socket::send(socket, self)).context("send a handle")
     }
 
     /// Receives one from a blocking socket, and no byte more. It honours the read timeout.
+    ///
+    /// The sender of a [stream-ordered](Allocator::StreamOrdered) handle is trusted as a debugger
+    /// is: the GPU's runtime takes that handle's contents unchecked.
     pub fn recv(socket: &UnixStream) -> Result<Self> {
         socket::receive(socket).context("receive a handle")
     }
@@ -56,7 +61,7 @@ impl Handle {
     #[doc(alias("hipMemPoolImportPointer", "cuMemPoolImportPointer"))]
     pub fn import(self) -> Result<Allocation> {
         let Description { location, offset, len, .. } = self.description;
-        let backing = imports::open(self.fd, &self.description);
+        let backing = self.check_trust().and_then(|()| imports::open(self.fd, &self.description));
         let backing = backing.context(format_args!("import {len} bytes on {location}"))?;
         Allocation::whole(backing).slice(offset..offset + len)
     }
@@ -67,8 +72,29 @@ impl Handle {
     }
 
     /// Joins what [`into_parts`](Self::into_parts) gave, in this release or an earlier one.
+    ///
+    /// A runtime takes a [stream-ordered](Allocator::StreamOrdered) handle's bytes as the place and
+    /// the size of its memory, and nothing can check them. To import or send such a handle, use
+    /// [`from_parts_unchecked`](Self::from_parts_unchecked).
     pub fn from_parts(fd: OwnedFd, bytes: &[u8]) -> Result<Self> {
-        Ok(Self { fd, description: Description::from_bytes(bytes).context("decode a handle")? })
+        let description = Description::from_bytes(bytes).context("decode a handle")?;
+        Ok(Self { fd, description, is_trusted: description.allocator != Allocator::StreamOrdered })
+    }
+
+    /// Like [`from_parts`](Self::from_parts), for a handle of any allocator.
+    ///
+    /// # Safety
+    /// `fd` and `bytes` are those of one call of [`into_parts`](Self::into_parts) on a handle that
+    /// was exported, in any process, and are unchanged.
+    #[allow(unsafe_code)]
+    pub unsafe fn from_parts_unchecked(fd: OwnedFd, bytes: &[u8]) -> Result<Self> {
+        Ok(Self { is_trusted: true, ..Self::from_parts(fd, bytes)? })
+    }
+
+    fn check_trust(&self) -> Result<()> {
+        let reason = "the bytes of a StreamOrdered handle cannot be checked; join its parts with \
+                      `from_parts_unchecked`, or use the allocator VirtualMemory";
+        if self.is_trusted { Ok(()) } else { Err(Error::unsupported(reason)) }
     }
 }
 

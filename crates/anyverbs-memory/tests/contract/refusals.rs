@@ -5,7 +5,7 @@ use std::ops::Bound::{Excluded, Included};
 use std::ptr;
 
 use anyverbs_memory::ErrorKind::{InvalidInput, NotFound, Unsupported};
-use anyverbs_memory::{Allocation, Handle, HandleType, Location, Pool};
+use anyverbs_memory::{Allocation, Allocator, Handle, HandleType, Location, Pool};
 
 use crate::rig::*;
 
@@ -90,7 +90,9 @@ fn pointer_that_is_not_the_gpus_is_refused() {
 fn descriptor_of_the_wrong_kind_or_size_is_refused_and_closed() {
     if let Some(socket) = parent() {
         let (fd, bytes) = Handle::recv(&socket).unwrap().into_parts();
-        let import = |fd, bytes: &[u8]| Handle::from_parts(fd, bytes).unwrap().import();
+        // SAFETY: the runtime's own bytes are unchanged, and a wrong descriptor or size is refused.
+        let import =
+            |fd, bytes: &[u8]| unsafe { Handle::from_parts_unchecked(fd, bytes) }.unwrap().import();
         // The runtime opens descriptors of its own when it is first used.
         import(fd.try_clone().unwrap(), &bytes).unwrap();
         let descriptors = open_descriptors();
@@ -110,6 +112,28 @@ fn descriptor_of_the_wrong_kind_or_size_is_refused_and_closed() {
     for back_end in back_ends(FD) {
         let (memory, peer) = (back_end.pool(FD).alloc(4).unwrap(), Peer::start(&[]));
         memory.write_at(0, b"good").unwrap();
+        memory.export().unwrap().send(&peer.socket).unwrap();
+        peer.finish();
+    }
+}
+
+#[test]
+fn bytes_that_a_runtime_would_take_unchecked_never_reach_it() {
+    if let Some(socket) = parent() {
+        let is_opaque = hear(&socket) == 1;
+        let (fd, mut bytes) = Handle::recv(&socket).unwrap().into_parts();
+        // The last 64 bytes are the runtime's, and only a stream-ordered pool has them.
+        *bytes.last_mut().unwrap() ^= 1;
+        let handle = Handle::from_parts(fd, &bytes).unwrap();
+        if !is_opaque {
+            return assert_eq!(handle.import().unwrap().len(), 4);
+        }
+        refused(handle.send(&socket), Unsupported, "from_parts_unchecked");
+        return refused(handle.import(), Unsupported, "from_parts_unchecked");
+    }
+    for back_end in back_ends(FD) {
+        let (memory, peer) = (back_end.pool(FD).alloc(4).unwrap(), Peer::start(&[]));
+        tell(&peer.socket, (back_end.allocator == Allocator::StreamOrdered).into());
         memory.export().unwrap().send(&peer.socket).unwrap();
         peer.finish();
     }

@@ -3,10 +3,12 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
+use std::time::{Duration, Instant};
 
-use anyverbs_doubles::{Vendor, current_gpu, flushes, malloc};
+use anyverbs_doubles::{Vendor, current_gpu, fail_waits, flushes, malloc};
 use anyverbs_memory::ErrorKind::{InvalidInput, NotFound, Unsupported};
 use anyverbs_memory::Location::{Cuda, Hip, Host};
+use anyverbs_memory::internal::Stream;
 use anyverbs_memory::{Allocation, Allocator, Handle, HandleType, Location, Pool, Result};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
@@ -141,4 +143,39 @@ fn foreign_range_on_another_gpu_or_past_its_memory_is_refused() {
         refused(foreign(location, malloc(vendor, 1, 64), 64), InvalidInput, "is on GPU 1");
         refused(foreign(location, malloc(vendor, 0, 64), 65), InvalidInput, "last byte is not");
     }
+}
+
+#[test]
+fn copy_whose_wait_fails_leaves_the_slice_alone_and_holds_the_memory_until_it_is_done() {
+    alone(&[], || {
+        for (vendor, location) in [(Vendor::Hip, Hip(0)), (Vendor::Cuda, Cuda(0))] {
+            let (pool, mut bytes) = (Pool::new(location, MIB, FD).unwrap(), [0; 8]);
+            let [read, written, streamed] = [(); 3].map(|()| pool.alloc(8).unwrap());
+            read.write_at(0, &[7; 8]).unwrap();
+            let mut stream = Stream::new(location, 8).unwrap();
+            stream.upload(0..8, &streamed, 0).unwrap();
+
+            fail_waits(vendor, true);
+            read.read_at(0, &mut bytes).unwrap_err();
+            written.write_at(0, &[1; 8]).unwrap_err();
+            drop((stream, read, written, streamed));
+            assert_eq!(pool.capacity() - pool.available(), 3 * 4096);
+
+            fail_waits(vendor, false);
+            let start = Instant::now();
+            while pool.available() < pool.capacity() {
+                assert!(start.elapsed() < Duration::from_secs(30), "the memory is never released");
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            assert_eq!(std::hint::black_box(bytes), [0; 8]);
+        }
+    });
+}
+
+#[test]
+fn copy_of_several_parts_arrives_whole() {
+    let memory = Pool::new(Cuda(0), 10 * MIB, FD).unwrap().alloc(10 * MIB).unwrap();
+    let bytes = pattern(1, 4093).repeat(9 * MIB / 4093);
+    memory.write_at(5, &bytes).unwrap();
+    assert!(memory.slice(5..5 + bytes.len()).unwrap().to_vec().unwrap() == bytes);
 }
