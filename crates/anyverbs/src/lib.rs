@@ -53,7 +53,8 @@
 //!   request completes exactly once, in the order of its queue, unless it asks to be quiet.
 //! - **Memory that a peer can write gives no slices.** An [`ExposedBuffer`] has copying and atomic
 //!   accessors, and is a `Buffer` again once it is revoked.
-//! - **Handles are owned**, and children keep their parents alive, so drop them in any order.
+//! - **Handles are owned**, and children keep their parents alive, so drop them in any order. If
+//!   the device refuses to destroy one, its memory is held back until a later try succeeds.
 //!
 //! # Environment
 //!

@@ -6,12 +6,14 @@
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
+use std::panic::AssertUnwindSafe;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::memory::Held;
+use crate::raw::Parent;
 use crate::wr_id::WrId;
 use crate::{Buffer, Operation};
 
@@ -163,9 +165,9 @@ impl Producer {
         unsafe { self.ring.slots.empty(end - count as u64, end) }
     }
 
-    /// Keeps the buffers in flight from ever being freed.
-    pub(crate) fn leak(&self) {
-        std::mem::forget(Arc::clone(&self.ring));
+    /// Something that keeps the buffers in flight allocated.
+    pub(crate) fn share(&self) -> Parent {
+        Arc::new(AssertUnwindSafe(Arc::clone(&self.ring)))
     }
 }
 

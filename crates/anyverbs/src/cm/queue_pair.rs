@@ -60,7 +60,9 @@ impl QueuePair<Rc, Connected> {
     /// pair does the same. Doing it again does nothing.
     #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(&mut self) -> Result<()> {
-        self.link_for("disconnect").map(Link::disconnect)
+        self.link_for("disconnect")?.disconnect();
+        // The link does not say whether the device has refused the move.
+        self.set_error()
     }
 
     /// Waits up to `timeout` for a connection that was made by address to end, and says whether it

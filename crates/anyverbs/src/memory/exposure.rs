@@ -1,8 +1,10 @@
 //! A second registration of some bytes, which opens them to peers or to windows.
 #![allow(unsafe_code)]
 
+use std::fmt;
 use std::sync::{Arc, OnceLock};
-use std::{fmt, mem};
+
+use anyverbs_memory::internal::retry_later;
 
 use super::RemoteMemory;
 use super::held::Loan;
@@ -31,7 +33,7 @@ impl Exposure {
         let piece = loan.piece();
         let registered = match piece.len {
             0 => Err(Error::invalid("expose a buffer", "its length is 0, but must be at least 1")),
-            // SAFETY: the loan keeps the bytes until they are deregistered, or is leaked.
+            // SAFETY: the loan keeps the bytes until they are deregistered.
             _ => unsafe { loan.buffer.mr().register_part(piece.bytes(), access) },
         };
         match registered {
@@ -51,6 +53,10 @@ impl Exposure {
     pub(super) fn remote(&self) -> RemoteMemory {
         let piece = self.loan().piece();
         RemoteMemory::new(piece.start.addr().get() as u64, piece.len as u64, self.mr.rkey)
+    }
+
+    fn take(&mut self) -> Self {
+        Self { mr: self.mr.take(), loan: self.loan.take(), estate: None }
     }
 
     fn may_have_windows(&self) -> bool {
@@ -73,10 +79,11 @@ impl Exposure {
 impl Drop for Exposure {
     fn drop(&mut self) {
         if let Some(estate) = self.estate.take() {
-            // With no window left, the estate ends here and drops its heir at once.
-            let _ = estate.set(Self { mr: self.mr.take(), loan: self.loan.take(), estate: None });
+            // With no window left, the estate ends here and drops the exposure at once.
+            let _ = estate.set(self.take());
         } else if self.mr.deregister().is_err() {
-            mem::forget(self.loan.take());
+            let mut refused = self.take();
+            retry_later(move || refused.mr.deregister().is_ok());
         }
     }
 }

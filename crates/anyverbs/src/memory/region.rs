@@ -5,6 +5,8 @@ use std::any::Any;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use anyverbs_memory::internal::retry_later;
+
 use super::Buffer;
 use crate::raw::{LibraryMemory, Mr};
 use crate::sys::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_ON_DEMAND, ibv_access_flags, ibv_buf};
@@ -69,7 +71,10 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let _ = self.release();
+        if self.release().is_err() {
+            let mut refused = Self { mr: self.mr.take(), memory: self.memory.take() };
+            retry_later(move || refused.release().is_ok());
+        }
     }
 }
 

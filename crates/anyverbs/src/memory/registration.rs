@@ -15,7 +15,8 @@ use crate::{Error, ErrorKind, Refused, Result, sys};
 /// An [`Allocation`] that requests and peers can use, from
 /// [`register_allocation`](crate::ProtectionDomain::register_allocation).
 ///
-/// Dropping it deregisters the memory, once none of its [ranges](Self::range) is left.
+/// Dropping it deregisters the memory, once none of its [ranges](Self::range) is left. If the device
+/// refuses, the memory stays out of its pool until a later try succeeds.
 ///
 /// # When data can be used
 ///
@@ -83,8 +84,7 @@ impl Registration {
 
     /// Ends all access, and returns the allocation once no byte can land any more.
     ///
-    /// Fails while a [range](Self::range) exists. On `soft0` it also fails while a peer is stopped
-    /// in the middle of a copy to host memory, and can be tried again.
+    /// Fails while a [range](Self::range) exists, or if the device refuses, and can be tried again.
     #[doc(alias("ibv_dereg_mr", "revoke"))]
     pub fn deregister(mut self) -> Result<Allocation, Refused<Self>> {
         let ranges = Arc::strong_count(&self.buffer) - 1;

@@ -23,9 +23,9 @@ pub(crate) mod rules;
 mod state;
 mod timers;
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::{fmt, mem};
 
 pub use attributes::QpAttributes;
 pub use builder::QpBuilder;
@@ -120,15 +120,12 @@ impl WorkQueue {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.link = None;
-        let is_destroyed = self.raw.destroy();
-        self.device.0.inbox.forget(self.raw.qp_num);
-        if !is_destroyed {
-            mem::forget(self.destinations.release());
+        if !self.raw.destroy() {
+            let rings = [&self.sends, &self.receives].map(|queue| queue.slots.share());
+            rings.into_iter().chain(self.destinations.release()).for_each(|it| self.raw.keep(it));
         }
+        self.device.0.inbox.forget(self.raw.qp_num);
         for queue in [&self.sends, &self.receives] {
-            if !is_destroyed {
-                queue.slots.leak();
-            }
             queue.registry.iter().for_each(|registry| registry.close(&queue.slots));
         }
     }

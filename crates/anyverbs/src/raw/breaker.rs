@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use anyverbs_memory::internal::retry_later;
 use anyverbs_sys::*;
 
 use super::{Handle, Provider};
@@ -13,13 +14,20 @@ type Target = Option<(Provider, Handle<ibv_qp>)>;
 pub(crate) struct Breaker(Arc<Mutex<Target>>);
 
 impl Breaker {
-    pub(crate) fn trip(&self) {
-        if let Some((provider, qp)) = &*lock(&self.0) {
+    /// If the device refuses, this is tried again until it succeeds or the fuse is gone.
+    pub(crate) fn trip(self) {
+        if !self.try_trip() {
+            retry_later(move || self.try_trip());
+        }
+    }
+
+    fn try_trip(&self) -> bool {
+        lock(&self.0).as_ref().is_none_or(|(provider, qp)| {
             let mut attr = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
             // SAFETY: the queue pair lives while it is the target, and the lock keeps its owner
             // from querying or modifying it meanwhile.
-            unsafe { (provider.verbs.ibv_modify_qp)(qp.get(), &mut attr, IBV_QP_STATE as i32) };
-        }
+            unsafe { (provider.verbs.ibv_modify_qp)(qp.get(), &mut attr, IBV_QP_STATE as i32) == 0 }
+        })
     }
 }
 

@@ -13,7 +13,7 @@ use std::{fmt, ptr, slice};
 use anyverbs_sys::*;
 use rustix::net::SocketAddrAny;
 
-use super::{Context, Handle};
+use super::{Context, Handle, Owned};
 use crate::{Error, ErrorKind, Result};
 
 const START: &str = "start the connection manager";
@@ -131,7 +131,8 @@ fn milliseconds(time: Duration) -> c_int {
 
 pub(crate) struct CmId {
     channel: Arc<EventChannel>,
-    handle: Handle<rdma_cm_id>,
+    /// Destroying it waits for an event that is being copied.
+    handle: Owned<rdma_cm_id>,
     pub(crate) token: Token,
 }
 
@@ -163,7 +164,10 @@ impl CmId {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
         let token = NEXT.fetch_add(1, Ordering::Relaxed);
         // SAFETY: the caller's promise, and the field is the program's.
-        unsafe { (*handle.get()).context = ptr::without_provenance_mut(token) };
+        let handle = unsafe {
+            (*handle.get()).context = ptr::without_provenance_mut(token);
+            Owned::new(handle, channel.verbs.rdma_destroy_id, vec![channel.clone()])
+        };
         Self { channel: Arc::clone(channel), handle, token: Token(token) }
     }
 
@@ -246,14 +250,5 @@ fn carrying(param: rdma_conn_param, data: &[u8]) -> rdma_conn_param {
         private_data: if data.is_empty() { ptr::null() } else { data.as_ptr().cast() },
         private_data_len: data.len().min(u8::MAX.into()) as u8,
         ..param
-    }
-}
-
-impl Drop for CmId {
-    fn drop(&mut self) {
-        // SAFETY: nothing else owns the id. This waits for an event that is being copied.
-        if unsafe { (self.channel.verbs.rdma_destroy_id)(self.handle.get()) } != 0 {
-            std::mem::forget(Arc::clone(&self.channel));
-        }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyverbs_sys::*;
 
-use super::{Handle, Provider};
+use super::{Handle, Owned, Provider};
 use crate::{CqId, Error, ErrorKind, Event, EventKind, Gid, GidEntry, GidKind, Result, SrqId};
 
 pub(crate) struct Context {
@@ -178,26 +178,18 @@ impl Drop for Context {
 
 pub(crate) struct Pd {
     pub(crate) context: Arc<Context>,
-    pub(crate) handle: Handle<ibv_pd>,
+    pub(crate) handle: Owned<ibv_pd>,
 }
 
 impl Pd {
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
         let provider = context.provider;
-        // SAFETY: the context is open.
-        let pd = unsafe { (provider.verbs.ibv_alloc_pd)(context.handle.get()) };
-        Ok(Self {
-            handle: provider.created("allocate a protection domain", pd)?,
-            context: Arc::clone(context),
-        })
-    }
-}
-
-impl Drop for Pd {
-    fn drop(&mut self) {
-        // SAFETY: every child has been destroyed, since each holds the domain.
-        if unsafe { (self.context.provider.verbs.ibv_dealloc_pd)(self.handle.get()) } != 0 {
-            std::mem::forget(Arc::clone(&self.context));
-        }
+        // SAFETY: the context is open, and the handle is new.
+        let handle = unsafe {
+            let pd = (provider.verbs.ibv_alloc_pd)(context.handle.get());
+            let pd = provider.created("allocate a protection domain", pd)?;
+            Owned::new(pd, provider.verbs.ibv_dealloc_pd, vec![context.clone()])
+        };
+        Ok(Self { handle, context: Arc::clone(context) })
     }
 }

@@ -1,6 +1,5 @@
 //! Completion queues and channels.
 
-use std::mem;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
@@ -10,7 +9,7 @@ use anyverbs_soft::extensions::Standby;
 use anyverbs_sys::*;
 use rustix::thread::futex::{self, Timespec};
 
-use super::{Context, Extras, Handle, Readers, Wanted, Wc, wait_for};
+use super::{Context, Extras, Owned, Readers, Wanted, Wc, wait_for};
 use crate::{CqId, Error, ErrorKind, Result};
 
 /// The most completions that are taken from the device at once.
@@ -18,17 +17,20 @@ const BATCH: usize = 32;
 
 pub(crate) struct Channel {
     pub(crate) context: Arc<Context>,
-    pub(crate) handle: Handle<ibv_comp_channel>,
+    pub(crate) handle: Owned<ibv_comp_channel>,
 }
 
 impl Channel {
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
         const ACTION: &str = "create a completion channel";
         let provider = context.provider;
-        // SAFETY: the context is open.
-        let channel = unsafe { (provider.verbs.ibv_create_comp_channel)(context.handle.get()) };
-        let channel =
-            Self { handle: provider.created(ACTION, channel)?, context: Arc::clone(context) };
+        // SAFETY: the context is open, and the handle is new.
+        let handle = unsafe {
+            let channel = (provider.verbs.ibv_create_comp_channel)(context.handle.get());
+            let destroy = provider.verbs.ibv_destroy_comp_channel;
+            Owned::new(provider.created(ACTION, channel)?, destroy, vec![context.clone()])
+        };
+        let channel = Self { handle, context: Arc::clone(context) };
         rustix::io::ioctl_fionbio(channel.fd(), true).map_err(|errno| Error::io(ACTION, errno))?;
         Ok(channel)
     }
@@ -77,16 +79,6 @@ impl Channel {
     }
 }
 
-impl Drop for Channel {
-    fn drop(&mut self) {
-        // SAFETY: every queue on the channel has been destroyed, since each holds it.
-        if unsafe { (self.context.provider.verbs.ibv_destroy_comp_channel)(self.handle.get()) } != 0
-        {
-            mem::forget(Arc::clone(&self.context));
-        }
-    }
-}
-
 #[derive(Clone, Copy)]
 struct Extended {
     readers: Readers,
@@ -96,7 +88,7 @@ struct Extended {
 pub(crate) struct Cq {
     pub(crate) context: Arc<Context>,
     pub(crate) channel: Arc<Channel>,
-    pub(crate) handle: Handle<ibv_cq>,
+    pub(crate) handle: Owned<ibv_cq>,
     extended: Option<Extended>,
 }
 
@@ -116,7 +108,8 @@ impl Cq {
                 vector,
             )
         };
-        Self::adopt(channel, cq, None)
+        // SAFETY: the queue is new.
+        unsafe { Self::adopt(channel, cq, None) }
     }
 
     /// `singly` takes one completion for each `ibv_start_poll`.
@@ -154,7 +147,8 @@ impl Cq {
         // SAFETY: the context and the channel live.
         let cq = unsafe { ibv_create_cq_ex(channel.context.handle.get(), &mut attr) };
         let batch = if singly { 1 } else { BATCH };
-        let queue = Self::adopt(channel, cq.cast(), Some(Extended { readers, batch }))?;
+        // SAFETY: the queue is new, and an extended one begins as a classic one.
+        let queue = unsafe { Self::adopt(channel, cq.cast(), Some(Extended { readers, batch }))? };
         // SAFETY: the queue was just created, as an extended one.
         let cq = unsafe { *cq };
         let polls = cq.start_poll.is_some() && cq.next_poll.is_some() && cq.end_poll.is_some();
@@ -177,8 +171,17 @@ impl Cq {
         Ok(queue)
     }
 
-    fn adopt(channel: &Arc<Channel>, cq: *mut ibv_cq, extended: Option<Extended>) -> Result<Self> {
-        let handle = channel.context.provider.created(Self::CREATE, cq)?;
+    /// # Safety
+    /// `cq` is null with `errno` set, or a queue on `channel` that nothing owns.
+    unsafe fn adopt(
+        channel: &Arc<Channel>,
+        cq: *mut ibv_cq,
+        extended: Option<Extended>,
+    ) -> Result<Self> {
+        let provider = channel.context.provider;
+        let (cq, destroy) = (provider.created(Self::CREATE, cq)?, provider.verbs.ibv_destroy_cq);
+        // SAFETY: the caller's promise.
+        let handle = unsafe { Owned::new(cq, destroy, vec![channel.clone()]) };
         Ok(Self {
             context: Arc::clone(&channel.context),
             channel: Arc::clone(channel),
@@ -251,14 +254,5 @@ impl Cq {
             (*cq).end_poll.unwrap_unchecked()(cq);
         }
         0
-    }
-}
-
-impl Drop for Cq {
-    fn drop(&mut self) {
-        // SAFETY: every queue pair on the queue has been destroyed, since each holds it.
-        if unsafe { (self.context.provider.verbs.ibv_destroy_cq)(self.handle.get()) } != 0 {
-            mem::forget(Arc::clone(&self.channel));
-        }
     }
 }

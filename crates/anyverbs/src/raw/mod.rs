@@ -1,7 +1,7 @@
 //! Owners of the C objects, and the calls on them.
 //!
-//! Each keeps its parents alive. If the device refuses to destroy one, whatever it may still use
-//! is leaked.
+//! Each keeps its parents alive. If the device refuses to destroy one, that object and whatever it
+//! may still use are kept, and the verb is tried again until it succeeds.
 #![allow(unsafe_code)]
 
 mod ah;
@@ -27,6 +27,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use ah::Ah;
+use anyverbs_memory::internal::retry_later;
 pub(crate) use breaker::Breaker;
 pub(crate) use cm::{CmEvent, CmId, EventChannel, Terms, Token};
 pub(crate) use context::{Context, Pd};
@@ -63,8 +64,8 @@ impl<T> Handle<T> {
 /// Something that must outlive a C object: another one, or the memory of its requests.
 pub(crate) type Parent = Arc<dyn Send + Sync + std::panic::RefUnwindSafe>;
 
-/// A C object and what it needs, which is leaked if the device refuses to destroy it.
-struct Owned<T> {
+/// A C object and what it needs, which outlives it.
+pub(crate) struct Owned<T: 'static> {
     /// Absent once it is destroyed.
     handle: Option<Handle<T>>,
     destructor: unsafe extern "C" fn(*mut T) -> c_int,
@@ -83,8 +84,13 @@ impl<T> Owned<T> {
     }
 
     #[inline]
-    fn get(&self) -> *mut T {
+    pub(crate) fn get(&self) -> *mut T {
         self.handle.as_ref().map_or(std::ptr::null_mut(), Handle::get)
+    }
+
+    /// Moves the object out, and leaves one that counts as destroyed.
+    fn take(&mut self) -> Self {
+        Self { handle: self.handle.take(), parents: mem::take(&mut self.parents), ..*self }
     }
 
     /// Returns the verb's result. After a failure the object is as it was.
@@ -99,7 +105,8 @@ impl<T> Owned<T> {
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         if self.destroy() != 0 {
-            mem::forget(mem::take(&mut self.parents));
+            let mut refused = self.take();
+            retry_later(move || refused.destroy() == 0);
         }
     }
 }

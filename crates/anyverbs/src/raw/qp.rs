@@ -1,7 +1,9 @@
 //! Queue pairs.
 
+use std::mem;
 use std::sync::Arc;
 
+use anyverbs_memory::internal::retry_later;
 use anyverbs_proto::transition;
 use anyverbs_soft::extensions::Counters;
 use anyverbs_sys::*;
@@ -188,6 +190,10 @@ impl Qp {
 
     /// Moves to `attr.qp_state`.
     pub(crate) fn modify(&mut self, attr: ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()> {
+        if attr.qp_state == IBV_QPS_RESET {
+            // A trip that is still being retried must not break the next connection.
+            self.fuse = None;
+        }
         self.change(attr, mask | IBV_QP_STATE)
     }
 
@@ -259,15 +265,33 @@ impl Qp {
         Ok(())
     }
 
-    /// Returns whether the device is done with the memory of every request. Only the drop may
-    /// follow.
+    /// Returns whether the device is done with the memory of every request. Only another try or
+    /// the drop may follow.
     pub(crate) fn destroy(&mut self) -> bool {
         // A device refuses to destroy a queue pair that is attached.
         for (gid, lid) in self.groups.clone() {
             let _ = self.detach(gid, lid);
         }
-        self.flows.clear();
+        self.flows.retain_mut(|(_, flow)| flow.destroy() != 0);
         self.fuse = None;
-        self.object.destroy() == 0
+        let is_destroyed = self.flows.is_empty() && self.object.destroy() == 0;
+        if is_destroyed {
+            self.groups.clear();
+        } else {
+            // Its peer must not reach memory through it meanwhile.
+            let _ = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, 0);
+        }
+        is_destroyed
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        if !self.destroy() {
+            let (flows, groups) = (mem::take(&mut self.flows), mem::take(&mut self.groups));
+            let object = self.object.take();
+            let mut refused = Self { fuse: None, flows, object, extended: None, groups, ..*self };
+            retry_later(move || refused.destroy());
+        }
     }
 }

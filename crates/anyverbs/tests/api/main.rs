@@ -23,6 +23,7 @@ mod paging;
 mod processes;
 mod quiet;
 mod readers;
+mod refusals;
 mod retries;
 mod routes;
 mod shared_receives;
