@@ -104,7 +104,6 @@ causes! {
     WindowEmpty = 70, IBV_WC_MW_BIND_ERR, "a type 2 window cannot be bound to no bytes; invalidate it instead";
     WindowZeroBased = 71, IBV_WC_MW_BIND_ERR, "only a type 2 window can be zero-based";
     WindowKey = 72, IBV_WC_MW_BIND_ERR, "the queue pair can invalidate no type 2 window with this rkey";
-    WindowStuck = 73, IBV_WC_MW_BIND_ERR, "a peer has been stuck in a copy through the window for seconds";
 
     DeniedByPeer = 80, IBV_WC_REM_ACCESS_ERR, "the rkey is revoked, or does not allow this range or operation";
     InvalidToPeer = 81, IBV_WC_REM_INV_REQ_ERR, "the peer's receive is too small, its queue pair forbids the operation, or an atomic is misaligned";

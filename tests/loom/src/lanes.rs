@@ -4,13 +4,13 @@ use std::rc::Rc;
 
 use loom::cell::Cell;
 
-use crate::atomic::Ordering::{Relaxed, SeqCst};
+use crate::atomic::Ordering::SeqCst;
 use crate::atomic::fence;
 use crate::check::{Shared, beside, check, check_within, zeroed};
 use crate::memory::Grant;
 use crate::shm::board::Board;
 use crate::shm::directory::{Directory, Listing};
-use crate::shm::lane::{BATCH, Lane, Lanes};
+use crate::shm::lane::{Lane, Lanes};
 
 /// Two fields of the listing show whose it is. All keys share one entry.
 fn publish(directory: &Directory, key: u32) {
@@ -18,7 +18,7 @@ fn publish(directory: &Directory, key: u32) {
     directory.publish(key, Listing { grant, home: None }, 0);
 }
 
-/// Whether the first lane is free, as `Guests::wait_out` finds out.
+/// Whether the first lane is free, as `Node::shut_out` finds out.
 fn wait_out(lanes: &Lanes) -> bool {
     fence(SeqCst);
     lanes.0[0].holder().is_none()
@@ -26,11 +26,11 @@ fn wait_out(lanes: &Lanes) -> bool {
 
 #[test]
 fn a_peer_finds_its_key_gone_or_is_seen_in_its_lane() {
-    check(13, &["enter fence", "wait_out fence", "leave store", "holder load"], || {
+    check(14, &["enter fence", "wait_out fence", "leave store", "holder load"], || {
         let shared = (zeroed::<Lanes>(), zeroed::<Directory>(), Rc::new(Cell::new("registered")));
         publish(&shared.1, 1);
         let peer = beside(&shared, |(lanes, directory, memory)| {
-            let turn = lanes.enter(0).unwrap();
+            let turn = lanes.enter(0, 1).unwrap();
             if directory.key(1).lookup(1).is_some() {
                 assert_eq!(memory.replace("written"), "registered");
             }
@@ -47,10 +47,10 @@ fn a_peer_finds_its_key_gone_or_is_seen_in_its_lane() {
 
 #[test]
 fn two_threads_never_hold_one_lane() {
-    check(8, &["leave store"], || {
+    check(12, &["leave store"], || {
         let shared = (zeroed::<Lanes>(), Rc::new([Cell::new(0), Cell::new(0)]));
         let take_turn = |(lanes, turns): (Shared<Lanes>, Rc<[Cell<u32>; 2]>)| {
-            let turn = lanes.enter(0).unwrap();
+            let turn = lanes.enter(0, 1).unwrap();
             let range = lanes.stage(turn, &[]).unwrap();
             let turns =
                 &turns[(range.as_ptr().addr() - (&raw const **lanes).addr()) / size_of::<Lane>()];
@@ -65,15 +65,15 @@ fn two_threads_never_hold_one_lane() {
 }
 
 #[test]
-fn a_revoked_copy_is_not_staged_or_has_no_length() {
-    check(4 + BATCH, &["stage fence", "revoke fence"], || {
+fn a_revoked_copy_is_not_staged_or_is_cancelled() {
+    check(8, &["stage fence", "revoke fence"], || {
         let lanes = zeroed::<Lanes>();
-        let turn = lanes.enter(0).unwrap();
+        let turn = lanes.enter(0, 1).unwrap();
         let owner = beside(&lanes, |lanes| lanes.0[0].revoke(lanes.0[0].holder().unwrap()));
         let range = lanes.stage(turn, &[[4096, 100], [8192, 1]]);
         // The peer is stopped until the owner is done, and only then enters the kernel.
         owner.join().unwrap();
-        assert!(range.into_iter().flatten().all(|[_, len]| len.load(Relaxed) == 0));
+        assert!(range.is_none() || lanes.is_cancelled(turn));
         assert!(lanes.is_revoked(turn));
     });
 }

@@ -27,5 +27,5 @@ mod shm {
 
     pub(crate) use doorbell::Doorbell;
 
-    use crate::surroundings::{Apart, Deputy};
+    use crate::surroundings::{Apart, ArenaHeader, Deputy};
 }

@@ -15,6 +15,7 @@ impl<T> std::ops::Deref for Apart<T> {
     }
 }
 
+pub(crate) type ArenaHeader = u32;
 pub(crate) type Deputy = u32;
 
 pub(crate) mod limits {

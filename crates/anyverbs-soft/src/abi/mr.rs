@@ -242,12 +242,7 @@ pub(super) unsafe extern "C" fn rereg_mr(
         ((*mr).pd, (*mr).addr, (*mr).length) = (pd, addr, length);
         Ok(())
     });
-    match changed {
-        Ok(()) => 0,
-        // A stuck peer leaves the region withdrawn.
-        Err(libc::EBUSY) => IBV_REREG_MR_ERR_CMD.0,
-        Err(_) => IBV_REREG_MR_ERR_INPUT.0,
-    }
+    if changed.is_ok() { 0 } else { IBV_REREG_MR_ERR_INPUT.0 }
 }
 
 pub(super) unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {

@@ -39,7 +39,10 @@ pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, mw_type: ibv_mw_type) 
 pub(super) unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
     // SAFETY: the verb's contract.
     status("free the memory window", || unsafe {
-        MwObject::destroy("mw", mw, |mw| mw.node.dealloc_window(mw.key))
+        MwObject::destroy("mw", mw, |mw| {
+            mw.node.dealloc_window(mw.key);
+            Ok(())
+        })
     })
 }
 

@@ -43,9 +43,9 @@ pub(crate) struct SharedFile {
     fd: Arc<OwnedFd>,
     identity: Identity,
     range: Range<u64>,
+    /// Where its [`FileNote`] is. It is dropped first, so that no peer maps the file after that.
+    _note: Extent,
     allocation: Arc<Allocation>,
-    /// Where its [`FileNote`] is, until the drop.
-    note: Option<Extent>,
 }
 
 /// The shared parts of each file.
@@ -61,9 +61,6 @@ impl SharedFile {
 impl Drop for SharedFile {
     fn drop(&mut self) {
         self.node.free(&self.allocation);
-        // A peer's mapping would keep the whole file's memory from being freed.
-        self.note = None;
-        self.node.guests.announce_closed_file();
         let mut files = unpoisoned(self.node.memory.files.0.lock());
         let parts = files.entry(self.identity).or_default();
         parts.retain(|part| part.strong_count() > 0);
@@ -145,8 +142,9 @@ impl Node {
         };
         let note = self.arena.allocate(size_of::<FileNote>())?;
         let name = FileNote::new(&fd, stat, range.start).publish(&note)?;
-        let (node, allocation) = (Arc::clone(self), self.adopt(Allocation::in_file(mapping, name)));
-        let file = Arc::new(SharedFile { node, fd, identity, range, allocation, note: Some(note) });
+        let (node, allocation) =
+            (Arc::clone(self), self.adopt(Allocation::in_file(self, mapping, name)));
+        let file = Arc::new(SharedFile { node, fd, identity, range, allocation, _note: note });
         unpoisoned(files.lock()).entry(identity).or_default().push(Arc::downgrade(&file));
         Ok(file)
     }

@@ -110,7 +110,7 @@ impl RegionCache {
                 let walk = Walk { role, access, offset, len, is_last };
                 self.walk(list, walk, |span, at| fill(span, at, None))
             }
-            span => Ok(fill(span?, 0, region.can_be_shut().then_some(piece))),
+            span => Ok(fill(span?, 0, region.is_listed().then_some(piece))),
         }
     }
 

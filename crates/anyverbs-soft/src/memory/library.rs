@@ -1,7 +1,6 @@
 //! Library memory, which peers can map: allocated in the arena, or in a sealed file.
 
-use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Weak;
 
 use crate::error::Result;
 use crate::limits::CHECK;
@@ -10,13 +9,12 @@ use crate::os::Mapping;
 use crate::shm::{Extent, Home};
 
 pub(crate) struct Allocation {
+    node: Weak<Node>,
     mapping: Mapping,
-    /// What peers find it by: its offset in the arena, or a [file's name](crate::shm::FileNote).
+    /// What peers find it by: its name in the arena, or a [file's](crate::shm::FileNote).
     name: u64,
     /// Absent in a file.
     extent: Option<Extent>,
-    /// Cleared for good when the pages have to be taken away from a stopped peer.
-    shared: AtomicBool,
 }
 
 impl Allocation {
@@ -25,16 +23,21 @@ impl Allocation {
         let machine = rustix::system::sysinfo();
         CHECK.within("size", size, 1..=machine.totalram * u64::from(machine.mem_unit))?;
         let extent = node.arena.allocate(size)?;
-        let mapping = extent.file().map_bytes(extent.offset, extent.len)?;
-        Ok(Self { mapping, name: extent.offset, extent: Some(extent), shared: true.into() })
+        let mapping = extent.file().map_bytes(extent.name, extent.len)?;
+        Ok(Self { node: node.this.clone(), mapping, name: extent.name, extent: Some(extent) })
     }
 
-    pub(super) fn in_file(mapping: Mapping, name: u64) -> Self {
-        Self { mapping, name, extent: None, shared: true.into() }
+    pub(super) fn in_file(node: &Node, mapping: Mapping, name: u64) -> Self {
+        Self { node: node.this.clone(), mapping, name, extent: None }
     }
 
     pub(super) fn is_file(&self) -> bool {
         self.extent.is_none()
+    }
+
+    /// Its name and length in the arena.
+    pub(super) fn extent(&self) -> Option<(u64, u64)> {
+        self.extent.as_ref().map(|extent| (extent.name, extent.len))
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {
@@ -47,20 +50,10 @@ impl Allocation {
         let whole = self.mapping.span().len() as u64;
         (len <= whole.checked_sub(start)?).then_some(Home { offset: self.name, len: whole, start })
     }
+}
 
-    #[inline]
-    pub(super) fn is_shared(&self) -> bool {
-        self.shared.load(Ordering::Relaxed)
-    }
-
-    /// Returns whether it was shared until now.
-    pub(super) fn stop_sharing(&self) -> bool {
-        self.shared.swap(false, Ordering::Relaxed)
-    }
-
-    /// Turns the pages into private memory, out of reach of the mappings that peers hold.
-    pub(super) fn make_private(&self) -> Result<()> {
-        let extent = self.extent.as_ref().ok_or(rustix::io::Errno::BUSY)?;
-        Ok(self.mapping.unshare(extent.file().as_fd(), extent.offset)?)
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.node.upgrade().inspect(|node| node.announce_free(self.name));
     }
 }

@@ -13,9 +13,9 @@ use super::window::Window;
 use super::{Allocation, Denial, Grant, Sge};
 use crate::error::{Error, Result, known_bits};
 use crate::limits::{CHECK, MAX_MR, MAX_MR_SIZE};
-use crate::node::{Node, Straggler, Table};
+use crate::node::{Node, Table};
 use crate::os::{self, Registered, Span, unpoisoned};
-use crate::shm::{Listing, Target};
+use crate::shm::Listing;
 
 /// The low bits of a key are random, and the rest index the table. Binding a window sets its last
 /// 8.
@@ -115,32 +115,17 @@ impl Region {
     }
 
     /// Whether peers may find it. The addresses of a null region or a GPU's name nothing to them.
-    fn is_listed(&self) -> bool {
+    pub(super) fn is_listed(&self) -> bool {
         self.memory.has_address()
-    }
-
-    /// Whether peers can map the region.
-    #[inline]
-    fn is_library(&self) -> bool {
-        self.home.as_ref().is_some_and(|home| home.is_shared())
-    }
-
-    /// Whether it is in a file of the program's, which peers map if they can open it.
-    fn is_in_file(&self) -> bool {
-        self.home.as_ref().is_some_and(|home| home.is_file())
-    }
-
-    /// Whether a peer can write it, and can be shut out even if it stops in the middle.
-    pub(super) fn can_be_shut(&self) -> bool {
-        self.is_listed() && !self.is_in_file()
     }
 
     /// Whether a receiver is to fetch a piece itself. `reaches` says that it can do so through the
     /// kernel, and `is_long` that even that would pay.
     pub(crate) fn lends(&self, reaches: bool, is_long: bool) -> bool {
-        match self.is_library() {
-            true => reaches || !self.is_in_file(),
-            false => reaches && is_long && self.is_listed(),
+        match &self.home {
+            // The receiver may be unable to open a file.
+            Some(home) => reaches || !home.is_file(),
+            None => reaches && is_long && self.is_listed(),
         }
     }
 
@@ -180,6 +165,11 @@ impl Memory {
 
     pub(super) fn region(&self, key: u32) -> Option<Arc<Region>> {
         self.regions.get(key_index(key)).filter(|region| region.key == key)
+    }
+
+    /// The name and length of the part of the arena that holds a region.
+    pub(crate) fn extent_of(&self, key: u32) -> Option<(u64, u64)> {
+        self.region(key)?.home.as_ref()?.extent()
     }
 
     /// Checks a range of an on-demand region, and brings its pages in if `fault` says so.
@@ -244,16 +234,15 @@ impl Node {
     /// Puts a region in the place of whatever has its index, and lets peers find it.
     pub(super) fn list(&self, mut region: Region) -> Arc<Region> {
         let (grant, address) = (region.grant, region.memory.address());
-        // Held to the end, so that an allocation cannot stop being shared in between.
         let allocations = unpoisoned(self.memory.allocations.read());
         let found = allocations.range(..=address).next_back().and_then(|(_, allocation)| {
             Some((Arc::clone(allocation), allocation.home_of(address, grant.len)?))
         });
+        drop(allocations);
         let home;
         (region.home, home) = found.unzip();
         let region = Arc::new(region);
         self.memory.regions.replace(key_index(region.key), Arc::clone(&region));
-        let home = home.filter(|_| region.is_library());
         if region.is_listed() {
             self.directory.publish(region.key, Listing { grant, home }, address);
         }
@@ -283,7 +272,7 @@ impl Node {
         let windows: Vec<u32> =
             self.memory.regions.matching(is_window).iter().map(|it| it.key).collect();
         for key in windows {
-            let _ = self.dealloc_window(key);
+            self.dealloc_window(key);
         }
         for region in self.memory.regions.matching(|region| region.context == context) {
             let _ = self.deregister(&region);
@@ -307,47 +296,7 @@ impl Node {
         for qp in users.into_iter().filter_map(|qp_num| self.qp(qp_num)) {
             qp.forget_region(region.key);
         }
-        self.shut_out(|target| target.key == region.key)
-    }
-
-    /// Ends the accesses by peers that `matters` selects. The caller has withdrawn the key or
-    /// closed the inbox that allowed them.
-    pub(crate) fn shut_out(&self, matters: impl Fn(Target) -> bool) -> Result<()> {
-        let shut_out = |straggler: &Straggler| {
-            let region = self.memory.region(straggler.key).filter(|region| region.is_library());
-            let reason = match region.as_ref().and_then(|region| region.home.as_ref()) {
-                // The program has the file too, so there is no taking its pages away.
-                Some(home) if home.is_file() => {
-                    "a peer has stopped in a copy to this file; try again once it resumes or ends"
-                }
-                Some(home) => return self.take_back(home),
-                None if straggler.stopped => return Ok(()),
-                None => "a peer has been stuck in a copy to this memory for seconds",
-            };
-            Err(Error::new(Errno::BUSY, reason))
-        };
-        // One that cannot be shut out does not spare the others.
-        let outcomes: Vec<_> = self.guests.wait_out(matters).iter().map(shut_out).collect();
-        outcomes.into_iter().collect()
-    }
-
-    /// Makes library memory private, because a peer will resume a write to it some day.
-    fn take_back(&self, allocation: &Arc<Allocation>) -> Result<()> {
-        let keys: HashSet<u32> = {
-            let _no_registration = unpoisoned(self.memory.allocations.write());
-            if !allocation.stop_sharing() {
-                return Ok(());
-            }
-            let inside = |region: &Region| {
-                region.home.as_ref().is_some_and(|home| Arc::ptr_eq(home, allocation))
-            };
-            let regions = self.memory.regions.matching(inside);
-            regions.iter().map(|region| region.key).collect()
-        };
-        for &key in &keys {
-            self.directory.key(key).disown_home();
-        }
-        self.guests.wait_out(|target| keys.contains(&target.key));
-        allocation.make_private()
+        self.shut_out(|target| target.key == region.key);
+        Ok(())
     }
 }

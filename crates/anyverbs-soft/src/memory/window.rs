@@ -9,12 +9,11 @@ use std::thread;
 
 use anyverbs_proto::Cause;
 use anyverbs_sys::*;
-use rustix::io::Errno;
 
 use super::grant::REMOTE_WRITES;
 use super::region::random_key;
 use super::{Grant, Memory, Region, key_index};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::node::Node;
 use crate::os::{Registered, unpoisoned};
 
@@ -85,13 +84,12 @@ impl Node {
         Ok(self.memory.regions.insert(unbound)?.key)
     }
 
-    pub(crate) fn dealloc_window(&self, key: u32) -> Result<()> {
+    pub(crate) fn dealloc_window(&self, key: u32) {
         let _binding = unpoisoned(self.memory.binding.lock());
         if let Some((window, mw_type)) = self.memory.window_once(key) {
-            self.unbind(window, mw_type, key).map_err(|cause| Error::new(Errno::BUSY, cause))?;
+            self.unbind(window, mw_type, key);
             self.memory.regions.remove(key_index(key));
         }
-        Ok(())
     }
 
     /// Binds a window through the queue pair `qp_num` of `pd`. On failure it stays as it was.
@@ -103,13 +101,16 @@ impl Node {
         match mw_type {
             _ if window.grant.pd != pd => return Err(Cause::WindowDomain),
             IBV_MW_TYPE_1 if is_zero_based => return Err(Cause::WindowZeroBased),
-            IBV_MW_TYPE_1 if binding.len == 0 => return self.unbind(window, mw_type, key),
+            IBV_MW_TYPE_1 if binding.len == 0 => {
+                self.unbind(window, mw_type, key);
+                return Ok(());
+            }
             IBV_MW_TYPE_2 if window.bound_to().is_some() => return Err(Cause::WindowBound),
             _ if binding.len == 0 => return Err(Cause::WindowEmpty),
             _ => {}
         }
         let (region, memory) = self.bindable(pd, &binding)?;
-        self.unbind(window, mw_type, key)?;
+        self.unbind(window, mw_type, key);
 
         let grant = Grant {
             pd,
@@ -157,17 +158,18 @@ impl Node {
             }
         };
         if may && window.key == key && mw_type == IBV_MW_TYPE_2 {
-            self.unbind(window, mw_type, key)
+            self.unbind(window, mw_type, key);
+            Ok(())
         } else {
             Err(Cause::WindowKey)
         }
     }
 
-    /// Leaves the window unbound, under `key`. Once this succeeds, nothing passes through it.
-    fn unbind(&self, window: Arc<Region>, mw_type: ibv_mw_type, key: u32) -> Result<(), Cause> {
+    /// Leaves the window unbound, under `key`. Once this returns, nothing passes through it.
+    fn unbind(&self, window: Arc<Region>, mw_type: ibv_mw_type, key: u32) {
         if window.bound_to().is_some() {
             self.directory.key(key).withdraw();
-            self.shut_out(|target| target.key == window.key).map_err(|_| Cause::WindowStuck)?;
+            self.shut_out(|target| target.key == window.key);
         }
         let unbound = Region::unbound(key, window.context, window.grant.pd, mw_type);
         self.memory.regions.replace(key_index(key), Arc::new(unbound));
@@ -179,6 +181,5 @@ impl Node {
             fence(Acquire);
             region.windows.fetch_sub(1, Relaxed);
         }
-        Ok(())
     }
 }

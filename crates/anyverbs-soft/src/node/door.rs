@@ -14,9 +14,9 @@ use super::Node;
 use super::guest::Guest;
 use super::handshake::{self, SOCKET_FLAGS};
 use super::listeners::FIRST_TOKEN;
+use super::quiesce::GuestAccess;
 use crate::os;
 use crate::qp::Qp;
-use crate::shm::{ArenaFile, Lanes};
 
 const WAKER: u64 = 0;
 const LISTENER: u64 = 1;
@@ -80,9 +80,8 @@ impl Door {
 
     /// On any failure the socket closes, and the caller tries again or times out.
     fn admit(&self, token: u64, socket: OwnedFd) {
-        let size = size_of::<Lanes>() as u64;
-        let Ok(lanes) = ArenaFile::create("anyverbs-lanes", size) else { return };
-        let Ok(guest) = Guest::greeted(socket, &lanes).map(Arc::new) else { return };
+        let Ok(lanes) = GuestAccess::create_file() else { return };
+        let Ok(guest) = Guest::greeted(&self.node, socket, &lanes).map(Arc::new) else { return };
         self.node.guests.insert(token, Arc::clone(&guest));
         let mut fds = guest.pidfd.iter().chain([&guest.socket]);
         if fds.any(|fd| self.listen_to(fd, token).is_err())
@@ -97,7 +96,6 @@ impl Door {
         if guest.is_dead() {
             self.node.peers.mourn(guest.greeting.range, guest.greeting.nonce);
         }
-        self.node.arena.sweep();
         // They may keep an annex for it.
         for qp in self.node.qps.matching(|qp| qp.kind.takes_calls()) {
             self.node.wake(qp.qp_num);

@@ -2,52 +2,38 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock};
-use std::time::{Duration, Instant};
-use std::{hint, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, SendFlags};
-use rustix::process::Pid;
 
 use super::Node;
 use super::handshake::{self, Greeting};
+use super::quiesce::GuestAccess;
 use crate::error::Result;
-use crate::os::{Shared, process, unpoisoned};
-use crate::shm::{ArenaFile, Lane, Lanes, Target};
-
-/// A turn that lasts this long is looked into.
-const SLOW: Duration = Duration::from_millis(2);
-/// A guest that neither moves nor shows as stopped for this long is given up on.
-const STUCK: Duration = Duration::from_secs(5);
+use crate::os::threads::Threads;
+use crate::os::unpoisoned;
+use crate::shm::ArenaFile;
 
 pub(super) struct Guest {
     pub(super) socket: OwnedFd,
     /// A hang-up does not always tell of death, since a forked child keeps the socket open.
     pub(super) pidfd: Option<OwnedFd>,
-    pid: Option<Pid>,
     pub(super) greeting: Greeting,
-    lanes: Shared<Lanes>,
-
+    pub(super) access: GuestAccess,
     /// Nothing may go ahead of the answer.
     is_answered: AtomicBool,
 }
 
-/// A write that a guest began and has not finished. Its turn is revoked.
-pub(crate) struct Straggler {
-    pub(crate) key: u32,
-    /// Whether the guest is known to be outside the kernel, where revocation cancels its copy.
-    pub(crate) stopped: bool,
-}
-
 impl Guest {
     /// Reads a caller's greeting, and gives it the lanes in `file`.
-    pub(super) fn greeted(socket: OwnedFd, file: &ArenaFile) -> Result<Self> {
+    pub(super) fn greeted(node: &Node, socket: OwnedFd, file: &ArenaFile) -> Result<Self> {
         let pid = handshake::identify(&socket)?;
-        let (greeting, mut fds) = Greeting::receive(&socket)?;
-        let lanes = file.map(0)?;
-        Ok(Self { socket, pidfd: fds.pop(), pid, greeting, lanes, is_answered: false.into() })
+        let (greeting, fds) = Greeting::receive(&socket)?;
+        let mut fds = fds.into_iter();
+        let access = GuestAccess::new(node, file, Threads::new(fds.next(), pid))?;
+        Ok(Self { socket, pidfd: fds.next(), greeting, access, is_answered: false.into() })
     }
 
     pub(super) fn answer(&self, node: &Node, lanes: &ArenaFile) -> Result<()> {
@@ -62,35 +48,8 @@ impl Guest {
     }
 
     /// Descriptors close only after a process's last copy, whether it exits or lets go of us.
-    fn has_left(&self) -> bool {
+    pub(super) fn has_left(&self) -> bool {
         self.is_dead() || is_readable(&self.socket)
-    }
-
-    fn wait_out(&self, lane: &Lane, matters: impl Fn(Target) -> bool) -> Option<Straggler> {
-        let turn = lane.holder()?;
-        let start = Instant::now();
-        while lane.holder() == Some(turn) {
-            let waited = start.elapsed();
-            if waited < SLOW / 100 {
-                hint::spin_loop();
-                continue;
-            }
-            if self.has_left() {
-                break;
-            }
-            if waited > SLOW {
-                // Whatever else it goes on to touch, it will check the key first.
-                let target = Some(lane.target()).filter(|&target| matters(target))?;
-                lane.revoke(turn);
-                // A revoked reader throws away what it has read.
-                let stopped = target.writes.then(|| self.pid.is_some_and(process::is_stopped))?;
-                if stopped || waited > STUCK {
-                    return Some(Straggler { key: target.key, stopped });
-                }
-            }
-            thread::sleep(waited.min(SLOW));
-        }
-        None
     }
 }
 
@@ -116,24 +75,16 @@ impl Guests {
         unpoisoned(self.0.read()).values().any(|guest| guest.greeting.nonce == nonce)
     }
 
-    /// Has the guests look which of our files they can unmap. One whose socket is full has yet to
-    /// look anyway.
-    pub(crate) fn announce_closed_file(&self) {
-        let guests = unpoisoned(self.0.read());
-        for guest in guests.values().filter(|guest| guest.is_answered.load(Ordering::SeqCst)) {
-            let _ = net::send(&guest.socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
-        }
+    pub(super) fn matching(&self, wanted: impl Fn(&Guest) -> bool) -> Vec<Arc<Guest>> {
+        unpoisoned(self.0.read()).values().filter(|guest| wanted(guest)).cloned().collect()
     }
 
-    /// Waits for the turns in progress, and returns the writes that `matters` selects and that
-    /// will not end soon. The caller holds no lane itself.
-    pub(crate) fn wait_out(&self, matters: impl Fn(Target) -> bool) -> Vec<Straggler> {
-        fence(Ordering::SeqCst);
-        let is_busy =
-            |guest: &&Arc<Guest>| guest.lanes.0.iter().any(|lane| lane.holder().is_some());
-        let busy: Vec<_> = unpoisoned(self.0.read()).values().filter(is_busy).cloned().collect();
-        let lanes =
-            busy.iter().flat_map(|guest| guest.lanes.0.iter().map(move |lane| (guest, lane)));
-        lanes.filter_map(|(guest, lane)| guest.wait_out(lane, &matters)).collect()
+    /// Has the guests that map our memory look what is freed. One whose socket is full has yet to
+    /// look anyway.
+    pub(super) fn announce_freed_memory(&self) {
+        let listens = |it: &Guest| it.is_answered.load(Ordering::SeqCst) && it.access.maps_memory();
+        for guest in self.matching(listens) {
+            let _ = net::send(&guest.socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+        }
     }
 }

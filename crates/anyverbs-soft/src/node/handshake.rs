@@ -1,8 +1,8 @@
 //! How two processes find each other and exchange descriptors.
 //!
-//! The caller sends a [`Greeting`] and its pidfd. The host answers with its own greeting, its
-//! arena, the eventfd that wakes it and the caller's lanes. Both check that the other is the same
-//! user.
+//! The caller sends a [`Greeting`], its `/proc/self/task` and its pidfd. The host answers with its
+//! own greeting, its arena, the eventfd that wakes it and the caller's lanes. Both check that the
+//! other is the same user.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;

@@ -11,23 +11,26 @@ mod listeners;
 mod multicast;
 pub(crate) mod names;
 mod peer;
+mod peer_memory;
+mod quiesce;
 mod quota;
 mod roll;
 mod service;
 mod table;
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 
 use flows::Flows;
 use guest::Guests;
-pub(crate) use guest::Straggler;
 pub(crate) use listeners::Listening;
 use multicast::Multicast;
 pub(crate) use multicast::is_group;
 pub(crate) use peer::Peer;
 use peer::Peers;
+pub(crate) use peer_memory::PeerMapping;
+use peer_memory::Unmapping;
 use quota::Quota;
 pub(crate) use quota::Share;
 pub(crate) use roll::Roll;
@@ -45,6 +48,7 @@ use crate::qp::Qp;
 use crate::shm::{Arena, Directory};
 
 pub(crate) struct Node {
+    pub(crate) this: Weak<Self>,
     /// Which range of queue pair numbers is ours.
     pub(crate) range: u32,
     /// Tells this node from any other that has had its range or its process id.
@@ -63,6 +67,7 @@ pub(crate) struct Node {
     flows: Flows,
     pub(crate) peers: Peers,
     pub(crate) guests: Guests,
+    unmapping: Unmapping,
     pub(crate) net: Net,
     pub(crate) cm: Cm,
     pub(crate) service: Service,
@@ -102,13 +107,13 @@ impl Node {
     }
 
     fn start(range: u32, listener: OwnedFd) -> Result<Running> {
-        let arena = Arena::new()?;
-        // Freeing it would mend the lifeline, and peers would take us to be alive.
-        let directory = arena.allocate(size_of::<Directory>())?.keep();
-        let node = Arc::new(Self {
+        let arena = Arena::new(size_of::<Directory>())?;
+        let (directory, service) = (arena.file.map(0)?, Service::new()?);
+        let node = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             range,
             nonce: os::random(),
-            directory: arena.file.map(directory)?,
+            directory,
             arena,
             memory: Memory::new(),
             qps: Table::new("queue pairs", MAX_QP),
@@ -120,9 +125,10 @@ impl Node {
             flows: Flows::default(),
             peers: Peers::default(),
             guests: Guests::default(),
+            unmapping: Unmapping::default(),
             net: Net::default(),
             cm: Cm::default(),
-            service: Service::new()?,
+            service,
         });
         node.net.set_mad_handler(move |port, remote, mad| cm::relay(range, port, remote, mad));
         let thread = service::spawn(Arc::clone(&node), listener)?;

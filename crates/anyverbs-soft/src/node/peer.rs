@@ -1,7 +1,6 @@
 //! Our view of another process, or of our own, whose queue pairs we send to.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -13,20 +12,16 @@ use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
 use super::handshake::{self, Greeting};
 use super::listeners::Listeners;
-use super::{Listening, Node};
+use super::peer_memory::PeerMemory;
+use super::{Listening, Node, PeerMapping};
 use crate::os::process::{self, Direction};
-use crate::os::{Mapping, Shared, Span, unpoisoned};
-use crate::shm::{ArenaFile, Directory, FileNote, Lanes};
-
-/// The allocations of one peer that stay mapped. Freed ones cost address space but no memory.
-const MAX_MAPPINGS: usize = 512;
-/// The parts of one peer's files that are mapped. The kernel copies to and from any more.
-const MAX_FILES: usize = 4096;
+use crate::os::threads::Threads;
+use crate::os::{Shared, Span, unpoisoned};
+use crate::shm::{ArenaFile, Directory, Home, Lanes};
 
 pub(crate) struct Peer {
-    pub(crate) arena: ArenaFile,
+    pub(crate) memory: PeerMemory,
     pub(crate) directory: Shared<Directory>,
-    pub(crate) lanes: Shared<Lanes>,
     nonce: u64,
     pid: Option<Pid>,
     /// Whether the kernel lets us copy to and from the peer's private memory.
@@ -34,19 +29,9 @@ pub(crate) struct Peer {
     waker: OwnedFd,
     /// Closing it tells the peer that our lanes are free.
     socket: Arc<OwnedFd>,
-    /// By arena offset.
-    mappings: Mutex<HashMap<u64, Arc<Mapping>>>,
-    files: Mutex<Files>,
+    /// For the peer's word that it has freed memory.
+    listening: Mutex<Option<Listening>>,
     listeners: Arc<Listeners>,
-}
-
-/// The peer's sealed files that we have used.
-#[derive(Default)]
-struct Files {
-    /// By name. There is none of a file that we cannot open.
-    mappings: HashMap<u64, Option<Arc<Mapping>>>,
-    /// For the peer's word that it has closed one.
-    listening: Option<Listening>,
 }
 
 impl Peer {
@@ -59,15 +44,13 @@ impl Peer {
         let pid = handshake::identify(socket)?;
         Ok(Self {
             directory: arena.map(0)?,
-            lanes: ArenaFile::verify(lanes)?.map(0)?,
-            arena,
+            memory: PeerMemory::new(node, arena, ArenaFile::verify(lanes)?.map(0)?, pid),
             nonce: greeting.nonce,
             pid,
             reachable: pid.is_some_and(|pid| can_read_nonce(pid, &greeting)).into(),
             waker,
             socket: Arc::clone(socket),
-            mappings: Mutex::default(),
-            files: Mutex::default(),
+            listening: Mutex::default(),
             listeners: Arc::clone(&node.service.listeners),
         })
     }
@@ -88,12 +71,6 @@ impl Peer {
         self.directory.key(key).lookup(key).is_some_and(|listing| listing.home.is_none())
     }
 
-    /// Whether that, or a file that we may be unable to open.
-    pub(crate) fn may_need_kernel(&self, key: u32) -> bool {
-        let listing = self.directory.key(key).lookup(key);
-        listing.is_some_and(|it| it.home.is_none_or(|home| FileNote::is_name(home.offset)))
-    }
-
     /// The peer's process id, if we can copy to and from its private memory.
     pub(crate) fn reachable_pid(&self) -> Option<Pid> {
         self.pid.filter(|_| self.reachable.load(Ordering::Relaxed))
@@ -110,55 +87,31 @@ impl Peer {
         super::service::wake(&self.directory, &self.waker, qp_num);
     }
 
+    #[inline(always)]
+    pub(crate) fn lanes(&self) -> &Lanes {
+        &self.memory.area.lanes
+    }
+
+    /// Maps an allocation of the peer's, until the peer frees it.
     #[cold]
-    pub(crate) fn map(self: &Arc<Self>, offset: u64, len: u64) -> Option<Arc<Mapping>> {
-        if FileNote::is_name(offset) {
-            return self.map_file(offset, len);
-        }
-        let mut mappings = unpoisoned(self.mappings.lock());
-        if mappings.len() >= MAX_MAPPINGS && !mappings.contains_key(&offset) {
-            let oldest = *mappings.keys().min()?;
-            mappings.remove(&oldest);
-        }
-        Some(Arc::clone(match mappings.entry(offset) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(self.arena.map_bytes(offset, len).ok()?.into()),
-        }))
-    }
-
-    fn map_file(self: &Arc<Self>, name: u64, len: u64) -> Option<Arc<Mapping>> {
-        let mut files = unpoisoned(self.files.lock());
-        if let Some(known) = files.mappings.get(&name) {
-            return known.clone();
-        }
-        if files.mappings.len() >= MAX_FILES {
-            return None;
-        }
-        if files.listening.is_none() {
+    pub(crate) fn map(self: &Arc<Self>, home: Home) -> Option<Arc<PeerMapping>> {
+        if let listening @ None = &mut *unpoisoned(self.listening.lock()) {
             let peer = Arc::downgrade(self);
-            let handler =
-                Arc::new(move || drop(peer.upgrade().inspect(|it| it.unmap_closed_files())));
-            files.listening = Some(self.listeners.add(&self.socket, handler).ok()?);
+            let handler = Arc::new(move || drop(peer.upgrade().inspect(|it| it.unmap_freed())));
+            *listening = self.listeners.add(&self.socket, handler).ok();
         }
-        let note = FileNote::find(&self.arena, name)?;
-        let mapping = self.pid.and_then(|pid| note.map(pid, len)).map(Arc::new);
-        files.mappings.entry(name).or_insert(mapping).clone()
+        self.memory.map(&self.directory.header, home)
     }
 
-    /// Queue pairs keep their mappings for long, so the pages are taken from under them. No access
-    /// to a closed file counts.
-    fn unmap_closed_files(&self) {
+    fn unmap_freed(&self) {
         let has_left = loop {
             match rustix::io::read(&self.socket, &mut [0]) {
                 Ok(1..) => {}
                 outcome => break outcome != Err(Errno::AGAIN),
             }
         };
-        let mut files = unpoisoned(self.files.lock());
-        files.listening.take_if(|_| has_left);
-        let closed =
-            files.mappings.extract_if(|&name, _| FileNote::find(&self.arena, name).is_none());
-        closed.filter_map(|(_, mapping)| mapping).for_each(|mapping| _ = mapping.clear());
+        unpoisoned(self.listening.lock()).take_if(|_| has_left);
+        self.memory.unmap_freed(&self.directory.header);
     }
 }
 
@@ -246,7 +199,13 @@ fn known(contacts: &HashMap<u32, Contact>, range: u32) -> Option<Arc<Peer>> {
 
 fn greet(node: &Node, range: u32) -> Result<OwnedFd, Errno> {
     let socket = handshake::call(range)?;
-    let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).ok();
-    Greeting::from(node).send(&socket, pidfd.as_ref().map(AsFd::as_fd).as_slice())?;
+    // Without `/proc` no thread has an id, and none writes to the peer's memory.
+    let threads = match Threads::open_own() {
+        Err(Errno::NOENT) => None,
+        threads => Some(threads?),
+    };
+    let pidfd = threads.as_ref().and_then(|_| pidfd_open(getpid(), PidfdFlags::empty()).ok());
+    let fds: Vec<_> = threads.iter().chain(&pidfd).map(AsFd::as_fd).collect();
+    Greeting::from(node).send(&socket, &fds)?;
     Ok(socket)
 }

@@ -4,7 +4,6 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU8, Ordering};
 
 use rustix::io::Result;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -14,6 +13,12 @@ use zerocopy::FromBytes;
 use super::Span;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// How many mappings the kernel allows a process.
+pub(crate) fn max_map_count() -> usize {
+    let text = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+    text.trim().parse().unwrap_or(65_530)
+}
 
 /// Mapped pages. Their address stays the same until the drop, whatever comes to back them.
 pub(crate) struct Mapping {
@@ -80,22 +85,10 @@ impl Mapping {
     }
 
     /// Lets go of the file, and shows zeroes at the same address.
-    pub(crate) fn clear(&self) -> Result<()> {
+    fn clear(&self) -> Result<()> {
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
         // SAFETY: this replaces only our own pages, and in one step.
         unsafe { mm::mmap_anonymous(self.as_ptr().cast(), self.len, READ_WRITE, flags) }.map(drop)
-    }
-
-    /// Keeps the contents but stops sharing them. No write by a local thread is lost, because the
-    /// kernel copies each page on write.
-    pub(crate) fn unshare(&self, file: BorrowedFd, offset: u64) -> Result<()> {
-        self.replace(MapFlags::PRIVATE, file, offset)?;
-        for page in (0..self.len).step_by(page_size()) {
-            // SAFETY: the byte is mapped, and exchanging it for itself disturbs no other writer.
-            let byte = unsafe { AtomicU8::from_ptr(self.as_ptr().add(page)) };
-            let _ = byte.fetch_update(Ordering::Relaxed, Ordering::Relaxed, Some);
-        }
-        Ok(())
     }
 }
 

@@ -14,7 +14,9 @@ mod mapping;
 pub(crate) mod prefetch;
 pub(crate) mod process;
 mod registered;
+pub(crate) mod restartable;
 mod span;
+pub(crate) mod threads;
 mod tray;
 pub(crate) mod udp;
 
@@ -23,7 +25,7 @@ pub(crate) use flag::Flag;
 pub(crate) use fragile::Fragile;
 pub(crate) use heirless::Heirless;
 pub(crate) use lock::{Guard, Lock, lock_within, unpoisoned};
-pub(crate) use mapping::{Mapping, Shared};
+pub(crate) use mapping::{Mapping, Shared, max_map_count};
 pub(crate) use registered::Registered;
 pub(crate) use span::Span;
 pub(crate) use tray::Tray;

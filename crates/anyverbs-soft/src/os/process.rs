@@ -1,8 +1,8 @@
-//! Other processes: reaching their private memory, and learning that they stopped or died.
+//! Other processes: reaching their private memory, and learning that they died.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::{fs, io, mem, ptr, thread};
+use std::{io, mem, ptr, thread};
 
 use rustix::io::Errno;
 use rustix::process::Pid;
@@ -16,20 +16,10 @@ pub(crate) enum Direction {
     Read,
 }
 
-impl Direction {
-    #[inline(always)]
-    pub(crate) fn copy(self, local: Span, remote: Span) {
-        match self {
-            Self::Write => remote.copy_from(local),
-            Self::Read => local.copy_from(remote),
-        }
-    }
-}
-
 /// Copies between each of `local` and the range of `pid` that `remote` gives for it, as address and
 /// length, in order. Returns the number of bytes moved, which is short if any range ends.
 ///
-/// The kernel reads `remote` when the call begins, so zeroing its lengths cancels a copy that a
+/// The kernel reads `remote` when the call begins, so spoiling a length there cancels a copy that a
 /// stopped process has yet to make.
 pub(crate) fn copy<const N: usize>(
     pid: Pid,
@@ -50,18 +40,6 @@ pub(crate) fn copy<const N: usize>(
     let moved =
         unsafe { call(pid, pieces.as_ptr(), counts[0], remote.as_ptr().cast(), counts[1], 0) };
     usize::try_from(moved).map_err(|_| last_errno())
-}
-
-/// Whether every thread of `pid` is stopped or gone, and so outside any system call.
-pub(crate) fn is_stopped(pid: Pid) -> bool {
-    let stopped = |task: fs::DirEntry| {
-        // The state follows the thread's name, which may hold any bytes.
-        let stat = fs::read(task.path().join("stat")).unwrap_or_default();
-        let state = stat.rsplit(|&byte| byte == b')').next().and_then(|rest| rest.get(1));
-        matches!(state, Some(b'T' | b't' | b'Z' | b'X'))
-    };
-    fs::read_dir(format!("/proc/{}/task", pid.as_raw_pid()))
-        .is_ok_and(|mut tasks| tasks.all(|task| task.is_ok_and(stopped)))
 }
 
 /// A shared word that says whether a thread lives.

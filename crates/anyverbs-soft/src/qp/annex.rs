@@ -86,7 +86,7 @@ impl Engine<'_> {
         let (arena, knock) = (&self.qp.node.arena, &self.qp.inbox.knock);
         let mut next = if knock.load(SeqCst) == 0 { 0 } else { knock.swap(0, SeqCst) };
         let calls = std::iter::from_fn(|| {
-            let extent = arena.adopt::<Inbox>(next)?;
+            let extent = arena.adopt_inbox(next)?;
             let inbox = arena.file.map::<Inbox>(next).ok()?;
             // Cutting the chain keeps a corrupt one from going round.
             next = inbox.call.earlier.swap(0, Relaxed);

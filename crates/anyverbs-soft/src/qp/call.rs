@@ -77,11 +77,8 @@ impl Engine<'_> {
         front: &Link,
         introduce: impl FnOnce(&Inbox),
     ) -> Result<Box<Link>, Cause> {
-        let peer = Arc::clone(&front.peer);
-        let id = peer.arena.settle::<Inbox>(&peer.directory.commons);
-        let mut link = Link::new(peer, front.qp_num, id)?;
-        link.is_call = true;
-        let inbox = &*link.inbox;
+        let link = Link::for_call(Arc::clone(&front.peer), front.qp_num)?;
+        let (inbox, id) = (&*link.inbox, link.id);
         inbox.call.nonce.store(self.qp.node.nonce, Relaxed);
         inbox.call.qp_num.store(self.qp.qp_num, Relaxed);
         // Until there is an annex, every message asks for one.

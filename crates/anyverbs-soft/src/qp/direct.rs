@@ -1,6 +1,7 @@
 //! Reaching the peer's memory from this side, without its help.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use anyverbs_proto::Cause;
@@ -10,10 +11,11 @@ use rustix::io::Errno;
 use super::link::Link;
 use crate::limits::CHUNK;
 use crate::memory::{Denial, Sge};
-use crate::node::Peer;
+use crate::node::{Peer, PeerMapping};
 use crate::os::process::{self, Direction};
-use crate::os::{Mapping, Span};
-use crate::shm::{BATCH, Home, Listing, Target, Turn};
+use crate::os::restartable::{Atomic, Permit, Restartable};
+use crate::os::{Span, threads};
+use crate::shm::{BATCH, Home, Lanes, Listing, Target, Turn};
 
 /// What an access counts as, at least, towards a turn's length.
 pub(super) const LEAST_COST: u32 = CHUNK / 256;
@@ -36,7 +38,7 @@ pub(super) enum Miss {
 pub(super) struct Reach {
     turn: Option<Turn>,
     spent: u32,
-    mappings: [Option<(u64, Arc<Mapping>)>; MAPPINGS],
+    mappings: [Option<(u64, Arc<PeerMapping>)>; MAPPINGS],
 }
 
 impl Reach {
@@ -52,10 +54,49 @@ impl Reach {
         let hash = home.offset.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - MAPPINGS.ilog2());
         let entry = &mut self.mappings[hash as usize];
         if entry.as_ref().is_none_or(|(cached, _)| *cached != home.offset) {
-            *entry = peer.map(home.offset, home.len).map(|mapping| (home.offset, mapping));
+            *entry = peer.map(home).map(|mapping| (home.offset, mapping));
         }
         let start = home.start.wrapping_add(offset) as usize;
         entry.as_ref().and_then(|(_, mapping)| mapping.span().get(start, len)).ok_or(Miss::Served)
+    }
+
+    pub(super) fn prune(&mut self) {
+        for entry in &mut self.mappings {
+            entry.take_if(|(_, mapping)| mapping.is_evicted());
+        }
+    }
+}
+
+/// Copies to or from mapped memory of the peer's, during one turn.
+#[derive(Clone, Copy)]
+pub(super) enum Copier<'a> {
+    Write(Restartable, Permit<'a>),
+    /// A read harms nobody, so it is a plain copy that is checked afterwards.
+    Read,
+}
+
+impl<'a> Copier<'a> {
+    /// Gives nothing if this thread cannot write in a way that the owner can stop.
+    #[inline(always)]
+    fn new(lanes: &'a Lanes, turn: Turn, direction: Direction) -> Option<Self> {
+        match direction {
+            Direction::Write => {
+                Some(Self::Write(Restartable::for_this_thread()?, lanes.permit(turn)))
+            }
+            Direction::Read => Some(Self::Read),
+        }
+    }
+
+    /// Returns false if a write was stopped before its last byte.
+    #[inline(always)]
+    pub(super) fn copy(self, local: Span, remote: Span) -> bool {
+        match self {
+            Self::Write(restartable, permit) => restartable.copy(permit, remote, local),
+            Self::Read => {
+                local.copy_from(remote);
+                true
+            }
+        }
     }
 }
 
@@ -69,8 +110,16 @@ impl Link {
     /// Whether an access through `key` is likely to need no help.
     pub(super) fn can_reach(&self, key: u32, opcode: ibv_wr_opcode) -> bool {
         let by_kernel = !is_atomic(opcode) && self.peer.reachable_pid().is_some();
+        let can_map = opcode == IBV_WR_RDMA_READ || Restartable::for_this_thread().is_some();
         let listing = self.peer.directory.key(key).lookup(key);
-        listing.is_some_and(|listing| listing.home.is_some() || by_kernel)
+        listing.is_some_and(|listing| (listing.home.is_some() && can_map) || by_kernel)
+    }
+
+    /// Whether we have a way to read the region of `key`, if there is one.
+    pub(super) fn can_read(&self, key: u32) -> bool {
+        self.peer.reachable_pid().is_some()
+            || (self.peer.directory.key(key).lookup(key))
+                .is_none_or(|it| it.home.is_some_and(|home| self.peer.map(home).is_some()))
     }
 
     /// Whether `key` names private memory that the kernel will copy for us.
@@ -84,7 +133,7 @@ impl Link {
     #[inline(always)]
     pub(super) fn leave_lane(&mut self) {
         if let Some(turn) = self.reach.turn.take() {
-            self.peer.lanes.leave(turn);
+            self.peer.lanes().leave(turn);
         }
     }
 
@@ -99,16 +148,21 @@ impl Link {
         if self.reach.spent >= CHUNK {
             self.leave_lane();
         }
+        let (thread, writes) = (threads::own_id(), access & !IBV_ACCESS_REMOTE_READ != 0);
+        // The owner could not tell whether such a thread has stopped.
+        if writes && thread == 0 {
+            return Err(Miss::Served);
+        }
         let turn = match self.reach.turn {
             Some(turn) => turn,
             None => {
                 self.reach.spent = 0;
-                *self.reach.turn.insert(self.peer.lanes.enter(self.qp_num).ok_or(Miss::Served)?)
+                let turn = self.peer.lanes().enter(self.qp_num, thread).ok_or(Miss::Served)?;
+                *self.reach.turn.insert(turn)
             }
         };
         self.reach.spent += cost.max(LEAST_COST);
-        let writes = access & !IBV_ACCESS_REMOTE_READ != 0;
-        self.peer.lanes.aim(turn, Target { key: range.key, qp_num: self.qp_num, writes });
+        self.peer.lanes().aim(turn, Target { key: range.key, qp_num: self.qp_num, writes });
         if !self.inbox.is_open() {
             return Err(Miss::Down);
         }
@@ -129,13 +183,22 @@ impl Link {
         &mut self,
         range: Sge,
         access: ibv_access_flags,
-        copy: impl FnOnce(Span, u64) -> (T, u32),
+        copy: impl FnOnce(Span, u64, Copier) -> (T, u32),
     ) -> Option<T> {
         let (turn, Listing { grant, home }, _) = self.admit(range, access, 0).ok()?;
         let region = self.reach.span(&self.peer, home?, 0, grant.len as usize).ok()?;
-        let (result, cost) = copy(region, grant.iova);
+        let direction = direction_of(access);
+        let (result, cost) =
+            copy(region, grant.iova, Copier::new(self.peer.lanes(), turn, direction)?);
         self.reach.spent += cost;
-        (!self.peer.is_gone() && !self.peer.lanes.is_revoked(turn)).then_some(result)
+        (!self.peer.is_gone() && !self.is_void(turn, direction)).then_some(result)
+    }
+
+    /// Whether a copy that ran to its end must be made again. A write never is: it landed before
+    /// the owner went on, and the peer may have seen its last byte.
+    #[inline(always)]
+    fn is_void(&self, turn: Turn, direction: Direction) -> bool {
+        direction == Direction::Read && self.peer.lanes().is_revoked(turn)
     }
 
     /// Copies between `local`, at most a chunk, and the start of `range`. The key must allow all of
@@ -172,21 +235,21 @@ impl Link {
             return Ok(false);
         }
         let copied = match listing.home {
-            // A file that we cannot open is left to the kernel.
             Some(home)
-                if let Ok(remote) = self.reach.span(&self.peer, home, offset, local.len()) =>
+                if let Some(copier) = Copier::new(self.peer.lanes(), turn, direction)
+                    && let Ok(remote) = self.reach.span(&self.peer, home, offset, local.len()) =>
             {
-                direction.copy(local, remote);
-                Ok(())
+                Ok(copier.copy(local, remote))
             }
             _ => self.copy_by_kernel(turn, (range.key, offset), direction, local),
         };
         if self.peer.is_gone() {
             return Err(Miss::Down);
         }
-        if self.peer.lanes.is_revoked(turn) { Ok(false) } else { copied.map(|()| true) }
+        if self.is_void(turn, direction) { Ok(false) } else { copied }
     }
 
+    /// Returns false if the owner cancelled the copy.
     #[inline(never)]
     fn copy_by_kernel(
         &self,
@@ -194,13 +257,14 @@ impl Link {
         (key, offset): (u32, u64),
         direction: Direction,
         local: Span,
-    ) -> Result<(), Miss> {
+    ) -> Result<bool, Miss> {
         let pid = self.peer.reachable_pid().ok_or(Miss::Served)?;
         let address = self.peer.directory.address(key, offset, local.len()).ok_or(Miss::Served)?;
         let range = [address, local.len() as u64];
-        let remote = self.peer.lanes.stage(turn, &[range]).ok_or(Miss::Served)?;
+        let Some(remote) = self.peer.lanes().stage(turn, &[range]) else { return Ok(false) };
         match process::copy(pid, direction, [local], remote) {
-            Ok(moved) if moved == local.len() => Ok(()),
+            Ok(moved) if moved == local.len() => Ok(true),
+            _ if self.peer.lanes().is_cancelled(turn) => Ok(false),
             Ok(_) | Err(Errno::FAULT) if local.populate(direction == Direction::Read) => {
                 Err(Miss::Failed(Cause::RemoteUnmapped))
             }
@@ -236,10 +300,10 @@ impl Link {
         let count = allowed.map(|(range, place)| *place = range).count();
         let moved = self
             .peer
-            .lanes
+            .lanes()
             .stage(turn, &located[..count])
             .and_then(|remote| process::copy(pid, direction_of(access), local, remote).ok());
-        if self.peer.is_gone() || self.peer.lanes.is_revoked(turn) {
+        if self.peer.is_gone() || self.is_void(turn, direction_of(access)) {
             return 0;
         }
         let rests = ranges.iter().scan(moved.unwrap_or(0), |rest, range| {
@@ -256,19 +320,18 @@ impl Link {
         opcode: ibv_wr_opcode,
         operands: [u64; 2],
     ) -> Result<u64, Miss> {
+        let restartable = Restartable::for_this_thread().ok_or(Miss::Served)?;
         let (turn, listing, offset) = self.admit(range, remote_access(opcode), 0)?;
         let target = self.reach.span(&self.peer, listing.home.ok_or(Miss::Served)?, offset, 8)?;
-        let before = apply_atomic(target, range, opcode, operands).ok_or(Miss::Served)?;
-        // It cannot be made again, since it may have counted.
-        if self.peer.lanes.is_revoked(turn) {
-            return Err(Miss::Failed(Cause::RemoteFailure));
-        }
-        Ok(before)
+        let word = aligned_word(target, range).ok_or(Miss::Served)?;
+        restartable
+            .atomic(self.peer.lanes().permit(turn), word, atomic_of(opcode, operands))
+            .ok_or(Miss::Served)
     }
 }
 
 #[inline(always)]
-pub(super) fn direction_of(access: ibv_access_flags) -> Direction {
+fn direction_of(access: ibv_access_flags) -> Direction {
     if access & !IBV_ACCESS_REMOTE_READ != 0 { Direction::Write } else { Direction::Read }
 }
 
@@ -276,18 +339,35 @@ fn is_atomic(opcode: ibv_wr_opcode) -> bool {
     opcode == IBV_WR_ATOMIC_WRITE || remote_access(opcode) == IBV_ACCESS_REMOTE_ATOMIC
 }
 
-/// Returns the word's earlier value, or nothing if `target` or its name is not an aligned word.
+#[inline(always)]
+fn atomic_of(opcode: ibv_wr_opcode, [first, second]: [u64; 2]) -> Atomic {
+    match opcode {
+        IBV_WR_ATOMIC_FETCH_AND_ADD => Atomic::Add(first),
+        IBV_WR_ATOMIC_WRITE => Atomic::Swap(first),
+        _ => Atomic::CompareSwap { expected: first, new: second },
+    }
+}
+
+/// The target of an atomic, if both it and its name are an aligned word.
+#[inline(always)]
+fn aligned_word(target: Span<'_>, name: Sge) -> Option<&AtomicU64> {
+    target.as_word().filter(|_| name.addr.is_multiple_of(8))
+}
+
+/// Carries out an atomic on our own memory, and returns the word's earlier value.
 pub(super) fn apply_atomic(
     target: Span,
     name: Sge,
     opcode: ibv_wr_opcode,
-    [first, second]: [u64; 2],
+    operands: [u64; 2],
 ) -> Option<u64> {
-    let word = target.as_word().filter(|_| name.addr.is_multiple_of(8))?;
-    Some(match opcode {
-        IBV_WR_ATOMIC_FETCH_AND_ADD => word.fetch_add(first, SeqCst),
-        IBV_WR_ATOMIC_WRITE => word.swap(first, SeqCst),
-        _ => word.compare_exchange(first, second, SeqCst, SeqCst).unwrap_or_else(|seen| seen),
+    let word = aligned_word(target, name)?;
+    Some(match atomic_of(opcode, operands) {
+        Atomic::Add(addend) => word.fetch_add(addend, SeqCst),
+        Atomic::Swap(new) => word.swap(new, SeqCst),
+        Atomic::CompareSwap { expected, new } => {
+            word.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|seen| seen)
+        }
     })
 }
 

@@ -154,7 +154,7 @@ impl Engine<'_> {
                     };
                     fetched.map_err(|miss| match miss {
                         // Every lane was taken, or the kernel has begun to refuse.
-                        Miss::Served if link.peer.may_need_kernel(source.key) => Halt::Wait,
+                        Miss::Served => Halt::Wait,
                         // Each side names the other's memory as remote.
                         Miss::Failed(Cause::RemoteUnmapped) => Halt::Refuse(Cause::LocalUnmapped),
                         Miss::Failed(Cause::LocalUnmapped) => {

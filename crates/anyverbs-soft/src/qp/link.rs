@@ -1,6 +1,5 @@
 //! Pairing a queue pair's inbox with its peer's, and getting the peer's attention.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
@@ -18,15 +17,17 @@ use super::{Engine, Kind};
 use crate::error::Result;
 use crate::node::Peer;
 use crate::os::Shared;
-use crate::shm::{Attention, Extent, Inbox, Producer, Receipt, to_port};
+use crate::shm::{Attention, Extent, Holder, Inbox, Producer, Receipt, is_inbox, to_port};
 
 /// A claim on the peer's inbox: the right to write to it, and where we stand in it.
 pub(super) struct Link {
     pub(super) peer: Arc<Peer>,
     pub(super) qp_num: u32,
-    /// The inbox's offset in the peer's arena, which no later inbox will have.
+    /// The inbox's name in the peer's arena.
     pub(super) id: u64,
     pub(super) inbox: Shared<Inbox>,
+    /// Our hold on its place there.
+    hold: usize,
     pub(super) requests: Producer,
     pub(super) responses: Producer,
     /// Whether our PSN has been found to be the one that the peer expects.
@@ -43,10 +44,31 @@ pub(super) struct Link {
 }
 
 impl Link {
-    /// Maps the inbox at `id`, and claims nothing yet.
+    /// Maps the inbox called `id`, and claims nothing yet.
     pub(super) fn new(peer: Arc<Peer>, qp_num: u32, id: u64) -> Result<Box<Self>, Cause> {
+        Self::map(peer, qp_num, id, false)
+    }
+
+    /// Makes an inbox in the commons of the peer's arena, for an annex of `qp_num`.
+    pub(super) fn for_call(peer: Arc<Peer>, qp_num: u32) -> Result<Box<Self>, Cause> {
+        let (commons, arena) = (&peer.directory.header.commons, &peer.memory.arena);
+        let id = commons.take(arena).ok_or(Cause::PeerUnreachable)?;
+        Self::map(Arc::clone(&peer), qp_num, id, true).inspect_err(|_| {
+            commons.release(arena, id, Holder::Owner);
+            commons.release(arena, id, Holder::Caller);
+        })
+    }
+
+    fn map(peer: Arc<Peer>, qp_num: u32, id: u64, is_call: bool) -> Result<Box<Self>, Cause> {
+        let inbox = peer.memory.arena.map(id).map_err(|_| Cause::PeerUnreachable)?;
+        let hold = peer.memory.hold_inbox(id).ok_or(Cause::PeerUnreachable)?;
+        if !is_call && !is_inbox(&peer.memory.arena, id) {
+            peer.memory.release_inbox(hold);
+            return Err(Cause::PeerNotReady);
+        }
         Ok(Box::new(Self {
-            inbox: peer.arena.map(id).map_err(|_| Cause::PeerUnreachable)?,
+            inbox,
+            hold,
             peer,
             qp_num,
             id,
@@ -56,7 +78,7 @@ impl Link {
             epoch: 0,
             is_plain: false,
             reach: Reach::default(),
-            is_call: false,
+            is_call,
             chased: 0,
         }))
     }
@@ -166,6 +188,12 @@ impl Drop for Link {
         if !self.inbox.is_open() {
             self.inbox.discard(|inbox| inbox);
         }
+        let Peer { memory, directory, .. } = &*self.peer;
+        // In this order, since the peer releases the slots that a dead caller still holds.
+        memory.release_inbox(self.hold);
+        if self.is_call {
+            directory.header.commons.release(&memory.arena, self.id, Holder::Caller);
+        }
     }
 }
 
@@ -173,7 +201,7 @@ impl Engine<'_> {
     /// Takes a fresh inbox that expects `psn`, and lists it. On failure nothing has changed.
     pub(super) fn open_inbox(&mut self, attr: &ibv_qp_attr, psn: u32) -> Result<()> {
         let qp = self.qp;
-        let extent = qp.node.arena.allocate(size_of::<Inbox>())?;
+        let extent = qp.node.arena.allocate_inbox()?;
         let old = self.state.extent.is_some().then(|| qp.inbox.terms.open.swap(0, Release));
         self.install_inbox(extent, attr, psn).map(drop).inspect_err(|_| {
             old.inspect(|&open| qp.inbox.terms.open.store(open, Release));
@@ -188,7 +216,7 @@ impl Engine<'_> {
         psn: u32,
     ) -> Result<Option<Extent>> {
         let qp = self.qp;
-        qp.inbox.remap(extent.file().as_fd(), extent.offset)?;
+        extent.file().remap(&qp.inbox, extent.name)?;
         self.state.attr = *attr;
         self.state.responder = Responder::default();
         self.forget_hints();
@@ -207,7 +235,7 @@ impl Engine<'_> {
         qp.inbox.set_attention(Attention::Parked);
         self.publish_terms();
         terms.open.store(1, Release);
-        qp.node.directory.inbox(qp.qp_num).store(extent.offset, Release);
+        qp.node.directory.inbox(qp.qp_num).store(extent.name, Release);
         Ok(self.state.extent.replace(extent))
     }
 
@@ -255,8 +283,7 @@ impl Engine<'_> {
             if qp.kind.takes_calls() {
                 self.close_annexes();
             }
-            // A peer that is stuck even so can only write to memory that is still open to it.
-            let _ = qp.node.shut_out(|target| target.qp_num == qp.called_num());
+            qp.node.shut_out(|target| target.qp_num == qp.called_num());
             let _ = qp.inbox.remap_blank();
         }
         self.state.requester = Requester::default();
@@ -300,7 +327,7 @@ impl Engine<'_> {
     }
 
     pub(super) fn claim(&mut self, link: Box<Link>) -> Result<(), Cause> {
-        let ours = self.state.extent.as_ref().ok_or(Cause::PeerNotReady)?.offset;
+        let ours = self.state.extent.as_ref().ok_or(Cause::PeerNotReady)?.name;
         link.inbox.publish_receipt(self.state.responder.receipt);
         link.inbox.claim.reaches.store(link.peer.reachable_pid().is_some().into(), Relaxed);
         link.inbox.claim.claimant.store(ours, Release);

@@ -352,6 +352,13 @@ impl Qp {
         self.drive(|engine| engine.post_recv(fill))
     }
 
+    /// Lets go of the evicted mappings of peers' memory. Returns false if the lock is taken.
+    pub(crate) fn prune_mappings(&self) -> bool {
+        let Some(mut state) = self.state.try_lock() else { return false };
+        state.links().for_each(|link| link.reach.prune());
+        Engine::run(self, &mut state, None, |_| true)
+    }
+
     /// Stops using a region, after any copy in progress.
     pub(crate) fn forget_region(&self, key: u32) {
         self.drive(|engine| engine.state.regions.forget(key));

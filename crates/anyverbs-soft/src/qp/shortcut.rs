@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use anyverbs_proto::Psn;
 use anyverbs_sys::*;
 
-use super::direct::{LEAST_COST, Miss, direction_of};
+use super::direct::LEAST_COST;
 use super::receive::receive_completion;
 use super::request::PULL_FROM;
 use super::{Awaiting, Engine, Qp, SendQueue, SendWqe, State};
@@ -270,7 +270,7 @@ impl Poster<'_> {
         let (mut psn, mut count, mut bytes) = (Psn::new(attr.sq_psn), 0, 0);
         let range = Sge { addr: first.addr, len: 0, key: first.key };
         let (wr_id, flags, len, mark) =
-            link.as_mut()?.with_region(range, access, |region, iova| {
+            link.as_mut()?.with_region(range, access, |region, iova, copier| {
                 let (mut last, mut cost) = (None, 0);
                 for (OneSided { wr_id, flags, addr, key, local }, mark) in requests {
                     let Some(local) = local.span(regions, max_inline, local_access) else { break };
@@ -278,7 +278,9 @@ impl Poster<'_> {
                     let remote = region.get(addr.wrapping_sub(iova) as usize, local.len());
                     let fits = key == first.key && len > 0 && len.max(LEAST_COST) <= CHUNK - cost;
                     let Some(remote) = remote.filter(|_| fits) else { break };
-                    direction_of(access).copy(local, remote);
+                    if !copier.copy(local, remote) {
+                        break;
+                    }
                     cost += len.max(LEAST_COST);
                     if let Some((_, _, len, _)) = last.replace((wr_id, flags, len, mark)) {
                         (psn, count, bytes) = (psn.after(len, mtu), count + 1, bytes + len);
@@ -319,17 +321,9 @@ impl Poster<'_> {
         let link =
             link.as_deref_mut().filter(|it| is_free && it.allows(IBV_ACCESS_REMOTE_ATOMIC))?;
         let result = regions.span(result, IBV_ACCESS_LOCAL_WRITE).ok()?;
-        match link.atomic(Sge { addr, len: 8, key }, wqe.opcode(), wqe.operands) {
-            Ok(before) => {
-                result.copy_from(Span::of_bytes(&mut before.to_ne_bytes()));
-                self.complete(wqe);
-            }
-            // It may have counted, so it must not be made again.
-            Err(Miss::Failed(cause)) => {
-                self.queue().push_sent(SendWqe { doom: cause as u8, ..wqe })
-            }
-            Err(_) => return None,
-        }
+        let before = link.atomic(Sge { addr, len: 8, key }, wqe.opcode(), wqe.operands).ok()?;
+        result.copy_from(Span::of_bytes(&mut before.to_ne_bytes()));
+        self.complete(wqe);
         Some(())
     }
 

@@ -56,11 +56,9 @@ impl Link {
                     None if start.elapsed() < PATIENCE => hint::spin_loop(),
                     None => {
                         // The sender entered a lane before it took the offer.
-                        qp.node
-                            .shut_out(|target| {
-                                target.key == place.key && target.qp_num == qp.called_num()
-                            })
-                            .map_err(|_| Miss::Served)?;
+                        qp.node.shut_out(|target| {
+                            target.key == place.key && target.qp_num == qp.called_num()
+                        });
                         break false;
                     }
                 }
@@ -75,11 +73,10 @@ impl Link {
 }
 
 impl Engine<'_> {
-    /// Whether a fragment lies in memory that the kernel no longer lets us reach.
+    /// Whether a fragment lies in memory that we can neither map nor have the kernel copy.
     pub(super) fn cannot_fetch(&self, record: &Record) -> bool {
         self.state.link.as_ref().is_some_and(|link| {
-            link.peer.reachable_pid().is_none()
-                && link.peer.may_need_kernel(record.operands[1] as u32)
+            self.state.responder.handed.1.is_some() || !link.can_read(record.operands[1] as u32)
         })
     }
 

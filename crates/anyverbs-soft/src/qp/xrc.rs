@@ -5,7 +5,6 @@
 //! which the sender applies.
 
 use std::mem;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
@@ -68,9 +67,9 @@ impl Engine<'_> {
         let route = self.state.routes.calls.remove(&srq_num).filter(|route| route.link.is_up());
         let (link, extent, responder) = match route {
             Some(Route { link, way_back: Some((extent, responder)) }) => {
-                self.qp
-                    .inbox
-                    .remap(extent.file().as_fd(), extent.offset)
+                extent
+                    .file()
+                    .remap(&self.qp.inbox, extent.name)
                     .map_err(|_| Cause::PeerUnreachable)?;
                 self.qp.inbox.set_attention(self.state.attention);
                 self.forget_hints();
@@ -82,13 +81,9 @@ impl Engine<'_> {
             }
             _ => {
                 let front = self.find_srq(srq_num)?;
-                let fresh = self
-                    .qp
-                    .node
-                    .arena
-                    .allocate(size_of::<Inbox>())
-                    .map_err(|_| Cause::PeerUnreachable)?;
-                let link = self.call(&front, |inbox| self.introduce(inbox, fresh.offset))?;
+                let fresh =
+                    self.qp.node.arena.allocate_inbox().map_err(|_| Cause::PeerUnreachable)?;
+                let link = self.call(&front, |inbox| self.introduce(inbox, fresh.name))?;
                 let (attr, responder) = (self.state.attr, self.state.responder);
                 let extent =
                     self.install_inbox(fresh, &attr, 0).map_err(|_| Cause::PeerUnreachable)?;

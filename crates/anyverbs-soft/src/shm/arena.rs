@@ -1,160 +1,185 @@
 //! The one file that holds everything a process shares.
 //!
-//! The file is vast and sparse, and an offset is never used twice. A peer therefore needs just one
-//! descriptor, and whatever it writes through a stale mapping lands where nobody looks.
-//!
-//! The first half is the owner's to hand out. The second is the *commons*, where peers take room
-//! for themselves without having to ask.
+//! The file is vast and sparse, so a peer needs just one descriptor. The owner hands out the first
+//! three quarters in order, and the rest is the [commons](super::commons). Only if `ulimit -f`
+//! makes the file small does the owner come round to an offset again, under a new name.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::mem::offset_of;
+use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex};
 
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::param::page_size;
-use rustix::process::{Resource, getrlimit};
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
+use super::commons::{Commons, Holder, inbox_len};
+use super::free_log::FreeLog;
+use super::{ArenaFile, GuestArea, Inbox};
 use crate::error::{Error, Result};
-use crate::os::{Mapping, Shared, unpoisoned};
+use crate::os::{Shared, unpoisoned};
 
 const SIZE: u64 = 1 << 62;
 
-/// An arena, ours or a peer's, that is known not to shrink: touching it cannot raise `SIGBUS`.
-pub(crate) struct ArenaFile {
-    fd: OwnedFd,
-    size: u64,
-}
-
-impl ArenaFile {
-    /// A file of zeroes, which is smaller than `size` if `ulimit -f` says so.
-    pub(crate) fn create(name: &str, size: u64) -> Result<Self, Errno> {
-        let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        // Growing a file beyond the limit would raise SIGXFSZ.
-        fs::ftruncate(&fd, getrlimit(Resource::Fsize).current.unwrap_or(size).min(size))?;
-        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Self::verify(fd)
-    }
-
-    pub(crate) fn verify(fd: OwnedFd) -> Result<Self, Errno> {
-        if !fs::fcntl_get_seals(&fd)?.contains(SealFlags::SHRINK) {
-            return Err(Errno::PROTO);
-        }
-        Ok(Self { size: fs::fstat(&fd)?.st_size.cast_unsigned(), fd })
-    }
-
-    /// Where the commons begin.
-    fn commons(&self) -> u64 {
-        (self.size / 2).next_multiple_of(page_size() as u64)
-    }
-
-    /// Takes room for a `T` in the commons, of which `taken` counts the bytes. Returns its offset.
-    pub(crate) fn settle<T>(&self, taken: &AtomicU64) -> u64 {
-        let len = size_of::<T>().next_multiple_of(page_size()) as u64;
-        self.commons().wrapping_add(taken.fetch_add(len, Ordering::Relaxed))
-    }
-
-    fn free(&self, offset: u64, len: u64) {
-        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        let _ = fs::fallocate(self, punch, offset, len);
-    }
-
-    fn check(&self, offset: u64, len: u64) -> Result<(), Errno> {
-        offset.checked_add(len).filter(|&end| end <= self.size).map(drop).ok_or(Errno::PROTO)
-    }
-
-    pub(crate) fn map<T: FromBytes + Sync>(&self, offset: u64) -> Result<Shared<T>, Errno> {
-        self.check(offset, size_of::<T>() as u64)?;
-        Shared::map(self.as_fd(), offset)
-    }
-
-    pub(crate) fn map_bytes(&self, offset: u64, len: u64) -> Result<Mapping, Errno> {
-        self.check(offset, len)?;
-        Mapping::shared(self.as_fd(), offset, len as usize)
-    }
-}
-
-impl AsFd for ArenaFile {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
-    }
+/// The start of the first extent.
+#[derive(FromBytes)]
+#[repr(C)]
+pub(crate) struct ArenaHeader {
+    pub(crate) freed: FreeLog,
+    pub(crate) commons: Commons,
 }
 
 /// This process's arena.
 pub(crate) struct Arena {
     pub(crate) file: ArenaFile,
+    header: Shared<ArenaHeader>,
     ledger: Mutex<Ledger>,
 }
 
-/// What has become of the first half.
 #[derive(Default)]
 struct Ledger {
+    /// The name at which the search for room begins.
     next: u64,
     /// The lengths of the extents in use, by offset.
     live: BTreeMap<u64, u64>,
+    guests: Vec<Arc<Shared<GuestArea>>>,
+}
+
+impl Ledger {
+    /// The inboxes that guests may write to, as offset and end.
+    fn held(&self, file: &ArenaFile) -> Vec<(u64, u64)> {
+        // A guest lists an inbox and then checks that it is not freed, so one of us sees the other.
+        fence(Ordering::SeqCst);
+        let names = self.guests.iter().flat_map(|guest| guest.inboxes.notices());
+        let offsets =
+            names.map(|[name]| file.offset(name) / page_size() as u64 * page_size() as u64);
+        offsets.map(|offset| (offset, offset + inbox_len())).collect()
+    }
+
+    /// The first name from `next` on that has `len` free bytes.
+    fn find_room(&self, file: &ArenaFile, len: u64) -> Option<u64> {
+        let (mut name, mut held) = (self.next, None);
+        while name - self.next <= file.lap() {
+            let start = file.offset(name);
+            let end = start.checked_add(len)?;
+            if end > file.commons() {
+                name += file.lap() - start;
+                continue;
+            } else if name < file.lap() {
+                return Some(name);
+            }
+            let live = self.live.range(..end).next_back().map(|(&at, len)| (at, at + len));
+            let held = held.get_or_insert_with(|| self.held(file)).iter().copied();
+            let overlaps = live.into_iter().chain(held).filter(|it| it.0 < end && it.1 > start);
+            match overlaps.map(|(_, end)| end).max() {
+                Some(taken_to) => name += taken_to.min(file.lap()) - start,
+                None => return Some(name),
+            }
+        }
+        None
+    }
 }
 
 impl Arena {
-    pub(crate) fn new() -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { file: ArenaFile::create("anyverbs", SIZE)?, ledger: Mutex::default() }))
+    /// Keeps the first `reserved` bytes, which begin with the header, for as long as anyone has the
+    /// file.
+    pub(crate) fn new(reserved: usize) -> Result<Arc<Self>> {
+        Self::in_file(ArenaFile::create("anyverbs", SIZE)?, reserved)
+    }
+
+    fn in_file(file: ArenaFile, reserved: usize) -> Result<Arc<Self>> {
+        let next = reserved.next_multiple_of(page_size()) as u64;
+        if next > file.commons() {
+            return Err(no_room(&file, next));
+        }
+        let ledger = Ledger { next, live: [(0, next)].into(), guests: Vec::new() }.into();
+        Ok(Arc::new(Self { header: file.map(0)?, file, ledger }))
     }
 
     /// Takes `len` zero bytes.
     pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Extent> {
-        let len = len.next_multiple_of(page_size()) as u64;
-        let Ledger { next, live } = &mut *unpoisoned(self.ledger.lock());
-        let end = next.checked_add(len).filter(|&end| end <= self.file.commons());
-        let end = end.ok_or_else(|| {
-            let size = self.file.size;
-            let reason = format!("shared memory may span only {size} bytes; raise `ulimit -f`");
-            Error::new(Errno::NOMEM, reason)
-        })?;
-        let offset = std::mem::replace(next, end);
-        live.insert(offset, len);
-        Ok(Extent { arena: Arc::clone(self), offset, len })
-    }
-
-    /// Frees again all that was freed. A peer brings pages back when it touches a stale mapping,
-    /// and one that is killed cannot discard them itself.
-    pub(crate) fn sweep(&self) {
-        let ledger = unpoisoned(self.ledger.lock());
-        let (mut gaps, mut from) = (Vec::new(), 0);
-        for (&offset, &len) in ledger.live.iter().chain([(&ledger.next, &0)]) {
-            gaps.extend((offset > from).then_some((from, offset - from)));
-            from = offset + len;
+        let (file, len) = (&self.file, len.next_multiple_of(page_size()) as u64);
+        let mut ledger = unpoisoned(self.ledger.lock());
+        let name = ledger.find_room(file, len).ok_or_else(|| no_room(file, len))?;
+        ledger.next = name + len;
+        ledger.live.insert(file.offset(name), len);
+        if name >= file.lap() {
+            // A peer may have written to an inbox here after it was freed.
+            file.punch(file.offset(name), len);
         }
-        drop(ledger);
-        gaps.into_iter().for_each(|(offset, len)| self.file.free(offset, len));
+        Ok(Extent { arena: Arc::clone(self), name, len })
     }
 
-    /// Takes over the `T` that a peer says it has put in the commons.
-    pub(crate) fn adopt<T>(self: &Arc<Self>, offset: u64) -> Option<Extent> {
-        let len = size_of::<T>().next_multiple_of(page_size()) as u64;
-        let is_common = offset >= self.file.commons() && self.file.check(offset, len).is_ok();
-        (is_common && offset.is_multiple_of(page_size() as u64)).then(|| Extent {
-            arena: Arc::clone(self),
-            offset,
-            len,
-        })
+    /// Takes room for an inbox, and marks it with its name.
+    pub(crate) fn allocate_inbox(self: &Arc<Self>) -> Result<Extent> {
+        let extent = self.allocate(size_of::<Inbox>())?;
+        self.file.write(extent.name + offset_of!(Inbox, name) as u64, extent.name.as_bytes())?;
+        Ok(extent)
     }
+
+    /// Takes over the inbox that a peer says it has put in the commons.
+    pub(crate) fn adopt_inbox(self: &Arc<Self>, name: u64) -> Option<Extent> {
+        let extent = || Extent { arena: Arc::clone(self), name, len: inbox_len() };
+        self.header.commons.contains(&self.file, name).then(extent)
+    }
+
+    /// Lets peers know that they can unmap the allocation called `name`.
+    pub(crate) fn log_free(&self, name: u64) {
+        let _one_writer = unpoisoned(self.ledger.lock());
+        self.header.freed.push(name);
+    }
+
+    pub(crate) fn add_guest(&self, guest: Arc<Shared<GuestArea>>) {
+        unpoisoned(self.ledger.lock()).guests.push(guest);
+    }
+
+    /// Cleans up after a guest that has left, and may have been killed before it could.
+    pub(crate) fn remove_guest(&self, guest: &Arc<Shared<GuestArea>>) {
+        unpoisoned(self.ledger.lock()).guests.retain(|it| !Arc::ptr_eq(it, guest));
+        for [name] in guest.inboxes.notices() {
+            self.header.commons.release(&self.file, name, Holder::Caller);
+            self.sweep(name, inbox_len());
+        }
+    }
+
+    /// Frees the pages of a range that no extent uses. Touching a stale mapping brings them back.
+    pub(crate) fn sweep(&self, name: u64, len: u64) {
+        let mut from = self.file.offset(name);
+        let end = from.saturating_add(len).min(self.file.commons());
+        let ledger = unpoisoned(self.ledger.lock());
+        let first = ledger.live.range(..=from).next_back().map_or(from, |(&at, _)| at);
+        for (&at, &len) in ledger.live.range(first.min(end)..end).chain([(&end, &0)]) {
+            if at > from {
+                self.file.punch(from, at - from);
+            }
+            from = from.max(at + len);
+        }
+    }
+}
+
+fn no_room(file: &ArenaFile, len: u64) -> Error {
+    let size = file.size();
+    let reason =
+        format!("shared memory may span only {size} bytes, and has no room for {len} more");
+    Error::new(Errno::NOMEM, format_args!("{reason}; raise `ulimit -f`"))
+}
+
+/// Whether `name` still is an inbox in the owner's part of a peer's arena.
+pub(crate) fn is_inbox(file: &ArenaFile, name: u64) -> bool {
+    let mut mark = 0_u64;
+    let at = name.wrapping_add(offset_of!(Inbox, name) as u64);
+    file.read(at, mark.as_mut_bytes()).is_ok() && mark == name && name != 0
 }
 
 /// A part of this process's arena. Dropping it frees the memory.
 pub(crate) struct Extent {
     arena: Arc<Arena>,
-    pub(crate) offset: u64,
+    /// As [`ArenaFile`] knows it. No other extent that the owner hands out ever has it.
+    pub(crate) name: u64,
     pub(crate) len: u64,
 }
 
 impl Extent {
-    /// Leaves the memory as it is for as long as anyone has the file. Returns its offset.
-    pub(crate) fn keep(mut self) -> u64 {
-        self.len = 0;
-        self.offset
-    }
-
     pub(crate) fn file(&self) -> &ArenaFile {
         &self.arena.file
     }
@@ -162,26 +187,101 @@ impl Extent {
 
 impl Drop for Extent {
     fn drop(&mut self) {
-        if self.len > 0 {
-            self.file().free(self.offset, self.len);
-            unpoisoned(self.arena.ledger.lock()).live.remove(&self.offset);
-        }
+        let Arena { file, header, ledger } = &*self.arena;
+        // This also closes an inbox, for a peer that still has it mapped.
+        file.punch(file.offset(self.name), self.len);
+        unpoisoned(ledger.lock()).live.remove(&file.offset(self.name));
+        header.commons.release(file, self.name, Holder::Owner);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicU64;
+
+    use proptest::prelude::*;
+
     use super::*;
 
+    fn small_arena(inboxes: u64) -> Arc<Arena> {
+        let file = ArenaFile::create("test", inboxes * inbox_len()).unwrap();
+        Arena::in_file(file, size_of::<ArenaHeader>()).unwrap()
+    }
+
+    fn guest_of(arena: &Arena) -> Arc<Shared<GuestArea>> {
+        let guest = Arc::new(Shared::blank().unwrap());
+        arena.add_guest(Arc::clone(&guest));
+        guest
+    }
+
     #[test]
-    fn sweep_frees_what_was_written_to_freed_extents_and_nothing_else() {
-        let arena = Arena::new().unwrap();
-        let [kept, first, live, last] = [(); 4].map(|()| arena.allocate(1).unwrap());
-        let offsets = [kept.keep(), first.offset, live.offset, last.offset];
-        drop((first, last));
-        let words = offsets.map(|offset| arena.file.map::<AtomicU64>(offset).unwrap());
+    fn a_departed_guests_freed_inboxes_are_swept_and_nothing_else() {
+        let arena = small_arena(16);
+        let (guest, [freed, live, other]) =
+            (guest_of(&arena), [(); 3].map(|()| arena.allocate_inbox().unwrap()));
+        let names = [freed.name, live.name, other.name];
+        guest.inboxes.publish(0, [freed.name]);
+        guest.inboxes.publish(1, [live.name]);
+        drop((freed, other));
+        let words = names.map(|name| arena.file.map::<AtomicU64>(name).unwrap());
         words.iter().for_each(|word| word.store(7, Ordering::Relaxed));
-        arena.sweep();
-        assert_eq!(words.map(|word| word.load(Ordering::Relaxed)), [7, 0, 7, 0]);
+        arena.remove_guest(&guest);
+        assert_eq!(words.map(|word| word.load(Ordering::Relaxed)), [0, 7, 7]);
+    }
+
+    #[test]
+    fn a_freed_inbox_keeps_its_place_while_a_guest_holds_it() {
+        let arena = small_arena(3);
+        let (guest, inbox) = (guest_of(&arena), arena.allocate_inbox().unwrap());
+        let (name, _other) = (inbox.name, arena.allocate_inbox().unwrap());
+        guest.inboxes.publish(0, [name]);
+        assert!(is_inbox(&arena.file, name));
+        drop(inbox);
+        assert!(arena.allocate_inbox().err().unwrap().0.reason.contains("ulimit -f"));
+        guest.inboxes.withdraw(0);
+        let next = arena.allocate_inbox().unwrap();
+        assert_eq!(arena.file.offset(next.name), name);
+        assert!(is_inbox(&arena.file, next.name) && !is_inbox(&arena.file, name));
+    }
+
+    #[test]
+    fn a_slot_of_the_commons_is_taken_again_once_both_holders_have_let_go() {
+        let arena = small_arena(5);
+        let (commons, file) = (&arena.header.commons, &arena.file);
+        for order in [[Holder::Caller, Holder::Owner], [Holder::Owner, Holder::Caller]].repeat(2) {
+            let name = commons.take(file).unwrap();
+            assert_eq!(file.map::<AtomicU64>(name).unwrap().swap(7, Ordering::Relaxed), 0);
+            for holder in order {
+                assert_eq!(commons.take(file), None);
+                commons.release(file, name, holder);
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 16,
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_small_arena_serves_for_ever_with_new_names_and_no_overlap(
+            steps in prop::collection::vec((0..4_usize, 1..=200_000_usize), 500),
+        ) {
+            let (arena, mut last) = (small_arena(6), 0);
+            let mut extents = [const { None::<Extent> }; 4];
+            for (index, len) in steps {
+                extents[index] = None;
+                let new = arena.allocate(len).unwrap();
+                let range = |it: &Extent| (arena.file.offset(it.name), it.len);
+                let (start, len) = range(&new);
+                prop_assert!(new.name > last && start > 0 && start + len <= arena.file.commons());
+                for (other, other_len) in extents.iter().flatten().map(range) {
+                    prop_assert!(start + len <= other || other + other_len <= start);
+                }
+                (last, extents[index]) = (new.name, Some(new));
+            }
+        }
     }
 }

@@ -7,7 +7,7 @@ use anyverbs_proto::flow::Rule;
 use zerocopy::FromBytes;
 
 use super::board::Board;
-use super::{Apart, Deputy, Doorbell};
+use super::{Apart, ArenaHeader, Deputy, Doorbell};
 use crate::limits::{MAX_ATTACHMENTS, MAX_CQ, MAX_FLOWS, MAX_MR, MAX_QP, QP};
 use crate::memory::{Grant, key_index};
 use crate::os::process::Lifeline;
@@ -15,19 +15,18 @@ use crate::os::process::Lifeline;
 #[derive(FromBytes)]
 #[repr(C)]
 pub(crate) struct Directory {
+    pub(crate) header: ArenaHeader,
     pub(crate) lifeline: Apart<Lifeline>,
     /// The queue pairs that need the service thread. It is armed while that thread sleeps.
     pub(crate) service: Doorbell,
     pub(crate) deputy: Apart<Deputy>,
-    /// The arena offset of each queue pair's inbox, or zero while it cannot receive.
+    /// The arena name of each queue pair's inbox, or zero while it cannot receive.
     inboxes: [AtomicU64; MAX_QP],
     /// One for each completion queue.
     bells: [Doorbell; MAX_CQ],
     keys: [KeyEntry; MAX_MR],
     /// A checksum of where each key's region lies in its owner's address space.
     seals: [AtomicU64; MAX_MR],
-    /// How many bytes of the commons are taken.
-    pub(crate) commons: AtomicU64,
     targets: [XrcTarget; MAX_QP],
     /// A queue pair's number, and the halves of a group that it is attached to.
     pub(crate) members: Board<3, MAX_ATTACHMENTS>,
@@ -129,7 +128,7 @@ pub(crate) struct Listing {
 /// The allocation of library memory that holds a region.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Home {
-    /// Where the allocation lies in the arena, or the name of a [`FileNote`](super::FileNote).
+    /// Its name in the arena, or that of a [`FileNote`](super::FileNote).
     pub(crate) offset: u64,
     pub(crate) len: u64,
     /// Where the region starts in the allocation.
@@ -171,11 +170,6 @@ impl KeyEntry {
 
     pub(crate) fn withdraw(&self) {
         self.key.store(0, Relaxed);
-    }
-
-    /// Lists the region as private memory from now on.
-    pub(crate) fn disown_home(&self) {
-        self.home_offset.store(0, Relaxed);
     }
 
     #[inline(always)]

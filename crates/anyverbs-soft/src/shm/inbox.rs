@@ -16,6 +16,8 @@ use super::ring::{FRAGMENT, Ring};
 #[repr(C)]
 pub(crate) struct Inbox {
     pub(crate) terms: Apart<Terms>,
+    /// Its name in the arena, by which a peer knows that it has not been freed.
+    pub(super) name: Apart<AtomicU64>,
     pub(crate) claim: Apart<Claim>,
     /// The PSN that the peer's next request takes. The peer counts it up.
     pub(crate) psn: Apart<AtomicU32>,

@@ -1,7 +1,7 @@
 //! How a peer shows that it is touching our memory, so that we can wait for it.
 //!
 //! The peer enters a lane and then checks the key; the owner withdraws the key and then checks
-//! the lanes. One of them sees the other. A lane is no lock: the owner can revoke it.
+//! the lanes. One of them sees the other. A lane is no lock: the owner can revoke a turn in it.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
@@ -12,9 +12,19 @@ const LANES: usize = 16;
 /// The most ranges that the kernel is given at once.
 pub(crate) const BATCH: usize = 16;
 
+/// The low bits of a lane's state. The rest count the turns.
+const FREE: u32 = 0;
+const HELD: u32 = 1;
+/// No access begins, and what is being read is void.
+const REVOKED: u32 = 2;
+/// Revoked, and the holder is known to store nothing more.
+const FENCED: u32 = 3;
+const PHASE: u32 = 3;
+
+/// Makes a range's length negative, for which the kernel refuses the whole copy.
+const CANCELLED: u64 = 1 << 63;
+
 /// One peer's lanes. Each of its threads that is copying holds one.
-///
-/// They have a file to themselves, so that no third process can change where a copy goes.
 #[derive(FromBytes)]
 #[repr(C)]
 pub(crate) struct Lanes(pub(crate) [Lane; LANES]);
@@ -22,10 +32,11 @@ pub(crate) struct Lanes(pub(crate) [Lane; LANES]);
 #[derive(FromBytes)]
 #[repr(C, align(128))]
 pub(crate) struct Lane {
-    /// Counts entries and exits, so it is odd while the lane is held.
-    count: AtomicU32,
-    /// The count of the turn that the owner revoked.
-    revoked: AtomicU32,
+    state: AtomicU32,
+    /// The last turn that gave the kernel a copy.
+    staged: AtomicU32,
+    /// The holder's thread id, below its turn.
+    thread: AtomicU64,
     target: AtomicU64,
     /// The addresses and lengths that the holder gives the kernel for a copy.
     ranges: [[AtomicU64; 2]; BATCH],
@@ -35,7 +46,8 @@ pub(crate) struct Lane {
 #[derive(Clone, Copy)]
 pub(crate) struct Turn {
     lane: usize,
-    count: u32,
+    /// The lane's state until the turn is revoked.
+    state: u32,
 }
 
 /// What a lane's holder is touching.
@@ -47,17 +59,20 @@ pub(crate) struct Target {
 }
 
 impl Lanes {
-    /// Enters the first free lane from `hint` on.
+    /// Enters the first free lane from `hint` on, for the thread with this id.
     #[inline]
-    pub(crate) fn enter(&self, hint: u32) -> Option<Turn> {
-        (0..LANES).map(|step| (hint as usize + step) % LANES).find_map(|lane| {
-            let free = self.0[lane].count.load(Relaxed) & !1;
-            self.0[lane].count.compare_exchange(free, free + 1, SeqCst, Relaxed).ok()?;
+    pub(crate) fn enter(&self, hint: u32, thread: u32) -> Option<Turn> {
+        (0..LANES).map(|step| (hint as usize + step) % LANES).find_map(|index| {
+            let lane = &self.0[index];
+            let free = lane.state.load(Relaxed) & !PHASE;
+            let state = free | HELD;
+            lane.state.compare_exchange(free, state, SeqCst, Relaxed).ok()?;
             // On x86 the exchange is a full fence already.
             if !cfg!(target_arch = "x86_64") {
                 fence(SeqCst);
             }
-            Some(Turn { lane, count: free + 1 })
+            lane.thread.store(u64::from(state) << 32 | u64::from(thread), Relaxed);
+            Some(Turn { lane: index, state })
         })
     }
 
@@ -68,15 +83,22 @@ impl Lanes {
 
     #[inline]
     pub(crate) fn leave(&self, turn: Turn) {
-        self.lane(turn).count.store(turn.count.wrapping_add(1), Release);
+        self.lane(turn).state.store((turn.state | PHASE).wrapping_add(1), Release);
     }
 
-    /// Names the target, before its key is checked. The owner reads it only after a long wait.
+    /// Names the target, before its key is checked. The owner reads it, and the thread's id, only
+    /// long after it has withdrawn the key, so no fence is needed.
     #[inline]
     pub(crate) fn aim(&self, turn: Turn, Target { key, qp_num, writes }: Target) {
         let word = u64::from(key) | u64::from(qp_num) << 32 | u64::from(writes) << 63;
         self.lane(turn).target.store(word, Relaxed);
         compiler_fence(SeqCst);
+    }
+
+    /// The word that a restartable store checks, and the value that lets it go ahead.
+    #[inline]
+    pub(crate) fn permit(&self, turn: Turn) -> (&AtomicU32, u32) {
+        (&self.lane(turn).state, turn.state)
     }
 
     /// Puts ranges where the owner can cancel them, unless the turn is revoked already.
@@ -85,23 +107,31 @@ impl Lanes {
         for (word, &value) in staged.as_flattened().iter().zip(ranges.as_flattened()) {
             word.store(value, Relaxed);
         }
+        self.lane(turn).staged.store(turn.state, Release);
         fence(SeqCst);
         (!self.is_revoked(turn)).then_some(staged)
     }
 
-    /// Whether what was copied in this turn is void.
+    /// Whether the staged copy was cancelled. A slow owner can do that to a turn after the one
+    /// that it revoked.
+    pub(crate) fn is_cancelled(&self, turn: Turn) -> bool {
+        self.lane(turn).ranges[0][1].load(Relaxed) & CANCELLED != 0
+    }
+
+    /// Whether what was read in this turn is void.
     #[inline]
     pub(crate) fn is_revoked(&self, turn: Turn) -> bool {
         fence(Acquire);
-        self.lane(turn).revoked.load(Relaxed) == turn.count
+        self.lane(turn).state.load(Relaxed) != turn.state
     }
 }
 
-/// The owner's side.
+/// The owner's side, which names a turn by the state that it began with.
 impl Lane {
-    /// The count of the turn in progress.
+    /// The turn in progress, unless it is fenced.
     pub(crate) fn holder(&self) -> Option<u32> {
-        Some(self.count.load(Acquire)).filter(|count| count % 2 == 1)
+        let state = self.state.load(Acquire);
+        (![FREE, FENCED].contains(&(state & PHASE))).then_some(state & !PHASE | HELD)
     }
 
     pub(crate) fn target(&self) -> Target {
@@ -113,12 +143,27 @@ impl Lane {
         }
     }
 
-    /// Voids a turn, and cancels any copy that has not yet entered the kernel.
-    pub(crate) fn revoke(&self, count: u32) {
-        self.revoked.store(count, Relaxed);
+    /// The id of the thread that has `turn`. There is none until it is about to check a key.
+    pub(crate) fn thread(&self, turn: u32) -> Option<u32> {
+        let word = self.thread.load(Relaxed);
+        (word >> 32 == turn.into()).then_some(word as u32)
+    }
+
+    /// Ends a turn's permit, and cancels a copy that has not yet entered the kernel. Returns
+    /// whether the turn has staged one.
+    pub(crate) fn revoke(&self, turn: u32) -> bool {
+        let _ = self.state.compare_exchange(turn, turn & !PHASE | REVOKED, Relaxed, Relaxed);
         fence(SeqCst);
-        // From the end, since a gap would shift the bytes of the ranges behind it.
-        self.ranges.iter().rev().for_each(|[_, len]| len.store(0, Release));
-        fence(SeqCst);
+        let is_staged = self.staged.load(Acquire) == turn;
+        if is_staged {
+            self.ranges[0][1].fetch_or(CANCELLED, SeqCst);
+        }
+        is_staged
+    }
+
+    /// Notes that nobody need wait for a revoked turn.
+    pub(crate) fn mark_fenced(&self, turn: u32) {
+        let _ =
+            self.state.compare_exchange(turn & !PHASE | REVOKED, turn | FENCED, SeqCst, Relaxed);
     }
 }

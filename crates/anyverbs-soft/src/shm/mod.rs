@@ -4,10 +4,14 @@
 //! each value is read once and checked before it is used.
 
 mod arena;
+mod arena_file;
 mod board;
+mod commons;
 mod deputy;
 mod directory;
 mod doorbell;
+mod free_log;
+mod guest_area;
 mod inbox;
 mod lane;
 mod note;
@@ -18,10 +22,13 @@ mod ring;
 
 use std::ops::Deref;
 
-pub(crate) use arena::{Arena, ArenaFile, Extent};
+pub(crate) use arena::{Arena, ArenaHeader, Extent, is_inbox};
+pub(crate) use arena_file::ArenaFile;
+pub(crate) use commons::Holder;
 pub(crate) use deputy::Deputy;
 pub(crate) use directory::{Directory, Home, Listing, XrcTarget};
 pub(crate) use doorbell::Doorbell;
+pub(crate) use guest_area::{GuestArea, MAX_HELD_INBOXES};
 pub(crate) use inbox::{Attention, Inbox, Receipt};
 pub(crate) use lane::{BATCH, Lane, Lanes, Target, Turn};
 pub(crate) use note::FileNote;
@@ -32,7 +39,7 @@ pub(crate) use ring::{FRAGMENT, Producer, Ring, SHORT, Slot};
 use zerocopy::FromBytes;
 
 /// Changes whenever any shared structure does. Processes of different versions do not connect.
-pub(crate) const LAYOUT_VERSION: u32 = 5;
+pub(crate) const LAYOUT_VERSION: u32 = 6;
 
 /// Keeps a value on a pair of cache lines of its own, since processors fetch lines in pairs.
 #[derive(FromBytes)]

@@ -6,14 +6,14 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::fs::{self, Mode, OFlags, Stat};
-use rustix::io::{self, Errno};
+use rustix::io::Errno;
 use rustix::process::Pid;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{ArenaFile, Extent};
 use crate::os::Mapping;
 
-/// Set in a note's name, which is otherwise its offset in the arena.
+/// Set in a note's name, which is otherwise that of its extent.
 const MARK: u64 = 1;
 
 /// It is all zeroes once the file is no longer registered.
@@ -35,8 +35,8 @@ impl FileNote {
 
     /// Returns the name, which takes the place of an offset in a [`Home`](super::Home).
     pub(crate) fn publish(&self, extent: &Extent) -> Result<u64, Errno> {
-        io::pwrite(extent.file(), self.as_bytes(), extent.offset)?;
-        Ok(extent.offset | MARK)
+        extent.file().write(extent.name, self.as_bytes())?;
+        Ok(extent.name | MARK)
     }
 
     pub(crate) fn is_name(home_offset: u64) -> bool {
@@ -45,7 +45,7 @@ impl FileNote {
 
     pub(crate) fn find(arena: &ArenaFile, name: u64) -> Option<Self> {
         let mut note = Self::new_zeroed();
-        io::pread(arena, note.as_mut_bytes(), name & !MARK).ok()?;
+        arena.read(name & !MARK, note.as_mut_bytes()).ok()?;
         (note.is_open != 0).then_some(note)
     }
 

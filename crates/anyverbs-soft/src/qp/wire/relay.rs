@@ -44,12 +44,12 @@ impl Relay {
             Err(Cause::PeerSilent) => return Err(Refusal::Busy),
             _ => return Err(Refusal::Fatal(Cause::RemoteSrq)),
         };
-        let extent = qp.node.arena.allocate(size_of::<Inbox>()).map_err(|_| FAILED)?;
-        let way_back: Shared<Inbox> = extent.file().map(extent.offset).map_err(|_| FAILED)?;
+        let extent = qp.node.arena.allocate_inbox().map_err(|_| FAILED)?;
+        let way_back: Shared<Inbox> = extent.file().map(extent.name).map_err(|_| FAILED)?;
         way_back.terms.listener.store(qp.qp_num, Relaxed);
         way_back.terms.open.store(1, Relaxed);
         let link = engine.call(&front, |inbox| {
-            inbox.claim.claimant.store(extent.offset, Relaxed);
+            inbox.claim.claimant.store(extent.name, Relaxed);
             inbox.call.target.store(qp.qp_num, Relaxed);
         });
         Ok(Self {
