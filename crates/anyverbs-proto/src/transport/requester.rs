@@ -82,6 +82,8 @@ pub struct Requester {
     pub(super) window: Window,
     /// When to send again unless an answer comes, and how long a wait that ends.
     pub(super) retry: Option<(Duration, Duration)>,
+    /// Whether the patience ends with that wait.
+    is_last_wait: bool,
     /// The waits that have ended since the peer was last heard.
     pub(super) silence: Duration,
     /// Nothing is sent before this time.
@@ -113,6 +115,7 @@ impl Requester {
             parts: VecDeque::new(),
             window: Window::new(window, mtu),
             retry: None,
+            is_last_wait: false,
             silence: Duration::ZERO,
             pause: None,
             rnr_retries: 0,
@@ -132,6 +135,11 @@ impl Requester {
     /// Whether a request has begun and not completed.
     pub fn is_busy(&self) -> bool {
         self.sent > self.oldest
+    }
+
+    /// Whether it gives up at the [`deadline`](Self::deadline), unless an answer comes.
+    pub fn is_in_last_wait(&self) -> bool {
+        self.retry.is_some() && self.is_last_wait
     }
 
     /// When [`send`](Self::send) is next due, even if nothing else happens.
@@ -162,7 +170,7 @@ impl Requester {
         if self.retry.is_none() && self.pause.is_none() && self.sent > self.acked {
             let left = terms.patience.map_or(Duration::MAX, |all| all.saturating_sub(self.silence));
             let wait = self.window.wait(terms.timeout).min(left);
-            self.retry = Some((now + wait, wait));
+            (self.retry, self.is_last_wait) = (Some((now + wait, wait)), wait == left);
         }
         Ok(())
     }

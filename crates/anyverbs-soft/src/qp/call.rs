@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyverbs_proto::Cause;
 use rustix::io::Errno;
 
+use super::backlog::Backlog;
 use super::link::Link;
 use super::responder::Responder;
 use super::{Engine, Kind, State};
@@ -28,6 +29,8 @@ pub(super) struct Routes {
     pub(super) calls: BTreeMap<u32, Route>,
     /// XRC's link to the receive queue pair, whose rules it follows.
     pub(super) target: Option<Box<Link>>,
+    /// For UC and UD, by the number of each receiver that has held up the send queue.
+    pub(super) backlogs: BTreeMap<u32, Backlog>,
     /// Kept so that calling in vain does not shake hands each time.
     last_called: Option<Arc<Peer>>,
 }

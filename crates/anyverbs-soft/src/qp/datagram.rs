@@ -9,8 +9,8 @@ use anyverbs_sys::*;
 use super::call::Route;
 use super::request::gather;
 use super::wire::Way;
-use super::{Address, Engine, MULTICAST_QP_NUM, State};
-use crate::memory::Denial;
+use super::{Address, Engine, MULTICAST_QP_NUM, SendWqe, State};
+use crate::memory::{Denial, RegionCache, Sge};
 use crate::os::Span;
 use crate::shm::{Carrier, Label, Receipt, Record, to_port};
 
@@ -45,6 +45,24 @@ pub(super) struct Parcel<'a> {
     pub(super) record: Record,
     /// The route and the Q_Key of a datagram to one receiver, which can go as a packet instead.
     pub(super) packet: Option<(&'a Grh, u32)>,
+}
+
+impl Parcel<'_> {
+    /// Copies its bytes to `room`, which has the record's length.
+    #[inline]
+    fn fill(
+        &mut self,
+        wqe: &SendWqe,
+        data: &mut [Sge],
+        regions: &mut RegionCache,
+        room: Span,
+    ) -> Result<(), Cause> {
+        let (part, start) =
+            (|at, len| room.get(at, len).ok_or(Cause::LocalBounds), self.prefix.len());
+        part(0, start)?.copy_from(Span::of_bytes(self.prefix));
+        let rest = part(start, (wqe.len - self.from) as usize)?;
+        gather(wqe, data, regions, self.from, rest).map_err(Denial::local)
+    }
 }
 
 /// The record of a whole datagram with `len` bytes of payload.
@@ -113,10 +131,11 @@ impl Engine<'_> {
     }
 
     /// Makes sure that there is a live call to `qp_num`.
-    fn call_recipient(&mut self, qp_num: u32) -> Result<(), Cause> {
+    pub(super) fn call_recipient(&mut self, qp_num: u32) -> Result<(), Cause> {
         if !self.state.routes.calls.get(&qp_num).is_some_and(|route| route.link.is_up()) {
-            let requester = &self.state.requester;
-            let is_first_try = requester.obstacle.is_none() && !requester.deaf.contains(&qp_num);
+            let State { requester, routes, .. } = &self.state;
+            let is_first_try =
+                requester.obstacle.is_none() && !routes.backlogs.contains_key(&qp_num);
             let front = self.find_front(qp_num, self.qp.kind, is_first_try)?;
             let link = self.call(&front, |_| ())?;
             self.state.routes.calls.insert(qp_num, Route { link, way_back: None });
@@ -129,17 +148,30 @@ impl Engine<'_> {
         let (qp, weather) = (self.qp, &self.qp.context.weather);
         let is_exposed = weather.is_bad() && parcel.packet.is_none();
         let copies = if is_exposed { weather.copies(&qp.dice) } else { 1 };
-        let is_over = copies == 0
-            || self.hand_over(qp_num, &mut parcel)?
-            || self.state.requester.deaf.contains(&qp_num);
+        let mut send = || -> Result<bool, Cause> {
+            Ok((!self.flush_backlog(qp_num) && self.hand_over(qp_num, &mut parcel)?)
+                || self.keep(qp_num, &mut parcel)?)
+        };
+        let is_over = copies == 0 || send()?;
         if is_over && copies > 1 {
-            self.hand_over(qp_num, &mut parcel)?;
+            send()?;
         }
         if is_over {
             self.state.requester.recipients.pop();
             self.state.requester.obstacle = None;
         }
         Ok(is_over)
+    }
+
+    /// Leaves the datagram to the receiver's backlog. Returns false if it has to wait.
+    #[cold]
+    fn keep(&mut self, qp_num: u32, parcel: &mut Parcel) -> Result<bool, Cause> {
+        let State { send_queue, regions, routes, .. } = self.state;
+        let Some(backlog) = routes.backlogs.get_mut(&qp_num) else { return Ok(false) };
+        let (wqe, data) = send_queue.get(0);
+        backlog.add(wqe.header(Carrier::Bulk), parcel.record, |_, room| {
+            parcel.fill(wqe, data, regions, room)
+        })
     }
 
     fn hand_over(&mut self, qp_num: u32, parcel: &mut Parcel) -> Result<bool, Cause> {
@@ -151,7 +183,7 @@ impl Engine<'_> {
             return Ok(requester.obstacle != Some(Cause::PeerSilent));
         };
         let ((wqe, data), ring) = (send_queue.get(0), &link.inbox.requests);
-        let Parcel { ref mut prefix, from, record, packet } = *parcel;
+        let Parcel { record, packet, .. } = *parcel;
         if let Some((route, qkey)) = packet.filter(|_| !self.qp.context.fabric.is_infiniband) {
             match self.qp.way_to(&link.peer, qp_num) {
                 Way::Ring => {}
@@ -160,19 +192,14 @@ impl Engine<'_> {
             }
         }
         // Reading the receipt takes its cache line from the receiver, so it is put off.
-        if link.requests.vacant_with_bulk(ring, record.len).is_none() || !requester.deaf.is_empty()
-        {
+        if link.requests.vacant_with_bulk(ring, record.len).is_none() {
             link.requests.acknowledge(Receipt(link.inbox.receipt()).requests());
-            requester.forgive(link);
         }
         let Some((slot, at)) = link.requests.vacant_with_bulk(ring, record.len) else {
             return Ok(false);
         };
 
-        let (room, start) = (|at, len| ring.bulk(at, len).ok_or(Cause::LocalBounds), prefix.len());
-        room(at, start as u32)?.copy_from(Span::of_bytes(prefix));
-        let rest = room(at + start as u32, wqe.len - from)?;
-        gather(wqe, data, regions, from, rest).map_err(Denial::local)?;
+        parcel.fill(wqe, data, regions, ring.bulk(at, record.len).ok_or(Cause::LocalBounds)?)?;
         slot.set_record(&Record { operands: [at.into(), 0], ..record });
         slot.set_header(wqe.header(Carrier::Bulk));
         link.requests.publish(ring, record.len, 0);

@@ -6,6 +6,7 @@
 
 mod address;
 mod annex;
+mod backlog;
 mod batch;
 mod call;
 mod counters;
@@ -27,6 +28,7 @@ mod requester;
 mod responder;
 mod retire;
 mod shortcut;
+mod stopwatch;
 mod tagged;
 mod timer;
 mod together;
@@ -59,7 +61,7 @@ use crate::node::Node;
 use crate::os::{Allocator, Lock, Shared, unpoisoned};
 use crate::shm::Inbox;
 
-/// The time by which packets are sent.
+/// The clock of rate limits.
 fn now() -> Duration {
     Duration::from_nanos(crate::os::nanoseconds(rustix::time::ClockId::Monotonic))
 }
@@ -252,6 +254,7 @@ impl Qp {
 
     /// Once this returns, the queue pair touches no memory and makes no completion.
     pub(crate) fn destroy(&self) {
+        self.drain_backlogs();
         let is_first = self.drive(|engine| engine.destroy());
         if is_first && self.context.settings.stats && !self.is_annex() {
             debug::remember(self);

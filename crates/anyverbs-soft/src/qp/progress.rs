@@ -159,7 +159,9 @@ impl Engine<'_> {
     #[cold]
     pub(super) fn serve(&mut self) {
         let qp = self.qp;
-        qp.hints.nudged.swap(false, SeqCst);
+        if qp.hints.nudged.swap(false, SeqCst) {
+            self.note_retry();
+        }
         self.heed_summons();
         match qp.kind {
             Kind::XrcRecv => return self.tend_target(),

@@ -11,6 +11,7 @@ use anyverbs_proto::{Cause, timer};
 use anyverbs_sys::*;
 
 use super::responder::{Halt, NotReady};
+use super::stopwatch::Stopwatch;
 use super::{Engine, Kind, Qp, RecvQueue};
 use crate::device::Cqe;
 use crate::error::{Error, Result};
@@ -135,15 +136,23 @@ impl Engine<'_> {
         if waits { Halt::Wait } else { Halt::Refuse(Cause::NoReceive) }
     }
 
+    /// Notes that the sender has woken us, as it does at each of its ticks. Only that ends a lap of
+    /// the RNR retries' time, so the time stands still while either process is paused.
+    pub(super) fn note_retry(&mut self) {
+        if let Some(NotReady::Timed(time)) = &mut self.state.responder.not_ready {
+            time.lap(Instant::now());
+        }
+    }
+
     fn has_retries_left(&mut self) -> bool {
         let retries = self.qp.inbox.claim.rnr_retry.load(Relaxed);
         let allowance = timer::rnr_delay(self.state.attr.min_rnr_timer).saturating_mul(retries);
         let begin = || match retries < timer::RNR_RETRY_FOREVER.into() {
-            true => NotReady::Since(Instant::now()),
+            true => NotReady::Timed(Stopwatch::start(Instant::now())),
             false => NotReady::Indefinitely,
         };
         match self.state.responder.not_ready.get_or_insert_with(begin) {
-            NotReady::Since(since) => since.elapsed() < allowance,
+            NotReady::Timed(time) => time.read(Instant::now()) < allowance,
             NotReady::Indefinitely => true,
         }
     }

@@ -3,7 +3,6 @@
 //! A one-sided request is carried out from this side if it can be. Everything else, and whatever
 //! the key does not allow, goes through the peer's ring to its responder.
 
-use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyverbs_proto::flow::Rule;
@@ -38,8 +37,6 @@ pub(super) struct Requester {
     pub(super) recipients: Vec<Recipient>,
     /// Room in which to steer a frame.
     pub(super) rules: Vec<Rule>,
-    /// The unreliable receivers that are no longer waited for.
-    pub(super) deaf: BTreeSet<u32>,
     /// Whether packets are in flight. Nothing above counts them.
     pub(super) is_on_wire: bool,
 }
@@ -225,7 +222,7 @@ impl Engine<'_> {
     }
 
     #[inline(always)]
-    fn check_path(&mut self) -> Result<(), Cause> {
+    pub(super) fn check_path(&mut self) -> Result<(), Cause> {
         match &self.state.link {
             Some(link) if link.is_verified() => Ok(()),
             _ => self.verify_path(),

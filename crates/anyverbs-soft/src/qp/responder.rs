@@ -1,11 +1,11 @@
 //! Taking the peer's requests from the inbox, in order, and acknowledging or refusing them.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::time::Instant;
 
 use anyverbs_proto::Cause;
 use anyverbs_sys::*;
 
+use super::stopwatch::Stopwatch;
 use super::{Engine, Kind};
 use crate::memory::Denial;
 use crate::shm::{Receipt, Ticket};
@@ -28,7 +28,7 @@ pub(super) struct Responder {
     pub(super) handed: (u32, Option<Ticket>),
     /// How many messages have been received since one was dropped.
     pub(super) unbroken: u32,
-    /// Since when the present request has found no receive.
+    /// For how long the present request has found no receive.
     pub(super) not_ready: Option<NotReady>,
     /// Whether any request has come.
     pub(super) established: bool,
@@ -36,7 +36,7 @@ pub(super) struct Responder {
 
 #[derive(Clone, Copy)]
 pub(super) enum NotReady {
-    Since(Instant),
+    Timed(Stopwatch),
     /// No clock is read: the sender retries for ever, or has been refused already.
     Indefinitely,
 }

@@ -1,5 +1,8 @@
 //! What the service thread's tick does for a queue pair: it stands in for a program that is not
 //! polling, chases a silent peer, and at last gives up on it.
+//!
+//! In shared memory a peer's process is known to be alive, so the time for which it is paused does
+//! not count. Nor does the time for which this process is.
 
 use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,8 +11,8 @@ use std::time::{Duration, Instant};
 use anyverbs_proto::{Cause, timer};
 use anyverbs_sys::IBV_QPS_RTS;
 
-use super::unreliable::SENDER_PATIENCE;
-use super::{Engine, Qp};
+use super::stopwatch::Stopwatch;
+use super::{Engine, Kind, Qp};
 
 /// How long the ticks go on after the last work, so that steady traffic never has to start them.
 const LINGER: Duration = Duration::from_millis(100);
@@ -27,8 +30,10 @@ pub(super) struct Timer {
     /// Whether a message has come since the last post.
     pub(super) heard: bool,
     last_moved: Option<Instant>,
-    /// Since when the peer has shown no sign of life, and its receipt at that time.
-    silence: Option<(Instant, u64)>,
+    /// For how long the peer has shown no sign of life, and its receipt before that.
+    silence: Option<(Stopwatch, u64)>,
+    /// Whether the peer's process had yet to answer the handshake at the last tick.
+    awaited_handshake: bool,
 }
 
 impl Qp {
@@ -37,6 +42,12 @@ impl Qp {
     /// Returns how soon the next tick is wanted, if at all.
     pub(crate) fn tick(&self) -> Option<Duration> {
         let Some(mut state) = self.state.try_lock() else { return Some(Self::TICK) };
+        // The acknowledgement may have come while this process was suspended.
+        if state.wire.as_ref().is_some_and(|wire| wire.is_resuming_last_wait()) {
+            drop(state);
+            self.node.settle_network();
+            state = self.state.lock();
+        }
         // Read under the lock, so that no request's time can begin before its post.
         Engine::run(self, &mut state, None, |engine| engine.tick(Instant::now()))
     }
@@ -70,6 +81,8 @@ impl Engine<'_> {
     fn tick(&mut self, now: Instant) -> Option<Duration> {
         let polled = mem::take(&mut self.state.timer.polled);
         let is_tended = polled && self.state.timer.moved;
+        // This comes first, since the rest wakes the peer again.
+        let is_paused = self.has_requests_due() && self.is_peer_paused();
         if self.state.wire.is_some() {
             self.summon_peer();
             self.send_packets(true);
@@ -79,6 +92,9 @@ impl Engine<'_> {
             self.chase_peer();
         } else if !self.qp.kind.is_reliable() {
             self.chase_receivers();
+        }
+        if self.is_holding_message() {
+            self.serve();
         }
         let timer = &mut self.state.timer;
         if mem::take(&mut timer.moved) | mem::take(&mut self.moved) {
@@ -95,16 +111,50 @@ impl Engine<'_> {
         }
         let pause = if is_recent { Qp::TICK } else { SLOW_TICK };
         if self.has_requests_due() {
-            return Some(self.time_left(now).map_or(pause, |left| left.min(pause)));
+            return Some(self.time_left(now, is_paused).map_or(pause, |left| left.min(pause)));
         }
-        self.state.timer.silence = None;
-        if !is_recent {
+        (self.state.timer.silence, self.state.timer.awaited_handshake) = (None, false);
+        let goes_on = is_recent || self.state.has_backlog() || self.is_holding_message();
+        if !goes_on {
             self.state.timer.is_watched = false;
             self.read_receipt();
             self.state.routes.forget_ended();
             self.state.links().for_each(|link| link.trim());
         }
-        is_recent.then_some(pause)
+        goes_on.then_some(pause)
+    }
+
+    /// Whether the requests wait only for a process on this host to run. One that runs and cannot
+    /// answer, for lack of memory for example, is not waited for.
+    fn is_peer_paused(&mut self) -> bool {
+        let (kind, receiver) = (self.qp.kind, self.awaited_receiver());
+        match (self.state.requester.obstacle, &self.state.peer) {
+            _ if self.state.wire.is_some() => false,
+            // Its service thread has not taken our last wake-up.
+            (Some(Cause::PeerSilent), Some(peer)) if matches!(kind, Kind::Rc | Kind::Uc) => {
+                peer.directory.service.holds(receiver)
+            }
+            // It has not answered the handshake.
+            (Some(Cause::PeerSilent), _) => true,
+            (Some(_), _) => false,
+            // With a link to us, it would change its receipt at each wake-up.
+            _ if kind.is_reliable() && self.is_linked_to_claimant() => {
+                self.state.requester.is_busy()
+            }
+            _ => self.state.link_to(receiver).is_some_and(|link| {
+                link.peer.directory.service.holds(link.inbox.terms.listener.load(Relaxed))
+            }),
+        }
+    }
+
+    /// Why a reliable queue pair's requests do not advance.
+    fn obstacle(&mut self) -> Cause {
+        let obstacle = self.state.requester.obstacle;
+        let awaits_handshake = obstacle == Some(Cause::PeerSilent) && self.state.peer.is_none();
+        let has_died = mem::replace(&mut self.state.timer.awaited_handshake, awaits_handshake)
+            && obstacle == Some(Cause::PeerUnreachable)
+            && !self.qp.node.is_neighbour(self.state.attr.dest_qp_num);
+        if has_died { Cause::PeerGone } else { obstacle.unwrap_or(Cause::PeerSilent) }
     }
 
     /// Wakes a peer that has left requests unacknowledged.
@@ -142,7 +192,7 @@ impl Engine<'_> {
     }
 
     /// How much of the retries' time is left. Gives up when there is none.
-    fn time_left(&mut self, now: Instant) -> Option<Duration> {
+    fn time_left(&mut self, now: Instant, is_paused: bool) -> Option<Duration> {
         let held = self.state.pace_left();
         if let Some(wire) = &self.state.wire {
             return wire.time_left().into_iter().chain(held).min();
@@ -154,17 +204,22 @@ impl Engine<'_> {
         let receipt = if is_reliable { self.qp.hints.receipt.load(Relaxed) } else { 0 };
         let silence = &mut self.state.timer.silence;
         silence.take_if(|(_, then)| *then != receipt);
-        let (since, _) = *silence.get_or_insert((now, receipt));
+        let (stopwatch, _) = silence.get_or_insert((Stopwatch::start(now), receipt));
+        if is_reliable && is_paused {
+            stopwatch.skip(now);
+        }
+        let waited = stopwatch.lap(now);
         let attr = &self.state.attr;
         let retries =
             timer::ack_timeout(attr.timeout).map(|each| each * (u32::from(attr.retry_cnt) + 1));
-        let cause = self.state.requester.obstacle.unwrap_or(Cause::PeerSilent);
+        let cause = if is_reliable { self.obstacle() } else { Cause::PeerSilent };
         let allowance = match cause {
-            _ if !is_reliable => SENDER_PATIENCE,
+            _ if !is_reliable => self.sender_patience(is_paused),
+            Cause::PeerGone => retries.and(Some(Duration::ZERO))?,
             Cause::PeerSilent => retries?.max(LEAST_SILENCE),
             _ => retries?,
         };
-        let left = allowance.checked_sub(now - since);
+        let left = allowance.checked_sub(waited).filter(|left| !left.is_zero());
         if left.is_none() {
             self.give_up(cause);
         }

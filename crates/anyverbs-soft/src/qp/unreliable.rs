@@ -3,73 +3,106 @@
 //! A send completes as soon as it is in the receiver's ring. A card drops a message that finds no
 //! receive, and so does this, but a card never waits for a core. So that a stream survives its
 //! receiver's being descheduled, both sides wait a while for each other before anything is lost.
+//! For a receiver that stays away longer, the sender keeps a [backlog](super::backlog).
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyverbs_proto::{Cause, Psn};
 
-use super::link::Link;
-use super::requester::Requester;
+use super::backlog::Overflow;
+use super::request::gather;
+use super::requester::check;
 use super::responder::NotReady;
-use super::{Engine, Qp, State};
+use super::stopwatch::Stopwatch;
+use super::{Engine, Qp, SendWqe, State};
 use crate::memory::Denial;
-use crate::shm::Receipt;
+use crate::os::Span;
+use crate::shm::{Carrier, Receipt, Record};
 
 /// So many messages in a row without a loss are a stream.
 const STREAM: u32 = 32;
 /// How long a stream's message waits for a receive, while the program has completions to poll.
 const RECEIVER_PATIENCE: Duration = Duration::from_millis(400);
-/// How long a sender waits for room. It outlasts the receiver's patience.
-pub(super) const SENDER_PATIENCE: Duration = Duration::from_millis(500);
+/// How long a sender waits for room before it starts a backlog. It outlasts the receiver's patience.
+const SENDER_PATIENCE: Duration = Duration::from_millis(500);
+/// The same if the receiver is paused, and datagrams to others wait too.
+const PAUSED_PATIENCE: Duration = Duration::from_millis(20);
+/// How long it waits with a full backlog before it drops messages.
+const FULL_BACKLOG_PATIENCE: Duration = Duration::from_secs(12);
 /// Enough rounds of the responder to empty a full ring.
 const ROUNDS: usize = 8;
-
-impl Requester {
-    /// Waits for a receiver again once it has caught up.
-    pub(super) fn forgive(&mut self, link: &Link) {
-        if link.requests.is_empty() {
-            self.deaf.remove(&link.qp_num);
-        }
-    }
-}
 
 /// The sender's side.
 impl Engine<'_> {
     /// Starts a run of a UC queue pair's requests. Returns false if the next has to wait.
     pub(super) fn start_unreliable(&mut self) -> Result<bool, Cause> {
         self.read_receipt();
-        if let Some(link) = &self.state.link {
-            self.state.requester.forgive(link);
-        }
-        if self.start_run()? {
+        let is_behind = self.flush_backlog(self.state.attr.dest_qp_num);
+        if !is_behind && self.start_run()? {
             return Ok(true);
         }
-        let may_start = self.may_start();
-        let State { requester, send_queue, regions, attr, .. } = self.state;
-        let may_arrive = matches!(requester.obstacle, None | Some(Cause::PeerSilent));
-        if !may_start || (may_arrive && !requester.deaf.contains(&attr.dest_qp_num)) {
+        if !self.may_start() {
+            return Ok(false);
+        }
+        let State { requester, send_queue, regions, attr, routes, .. } = self.state;
+        let may_arrive = is_behind || matches!(requester.obstacle, None | Some(Cause::PeerSilent));
+        let backlog = routes.backlogs.get_mut(&attr.dest_qp_num).filter(|_| may_arrive);
+        if may_arrive && backlog.is_none() {
             return Ok(false);
         }
         let (wqe, data) = send_queue.get(0);
+        check(wqe, attr)?;
         regions.check(wqe.list(data), 0).map_err(Denial::local)?;
+        if let Some(backlog) = backlog {
+            let (SendWqe { remote_addr, rkey, len: total, .. }, offset) = (*wqe, requester.offset);
+            let rest =
+                Record { remote_addr, rkey, total, offset, len: total - offset, operands: [0; 2] };
+            let fill = |at, room: Span| gather(wqe, data, regions, at, room).map_err(Denial::local);
+            if !backlog.add(wqe.header(Carrier::Bulk), rest, fill)? {
+                return Ok(false);
+            }
+        }
         attr.sq_psn = Psn::new(attr.sq_psn).after(wqe.len, attr.path_mtu).get();
         requester.offset = 0;
         self.retire_oldest();
         Ok(true)
     }
 
-    /// From now on, loses whatever the receiver that holds up the queue has no room for.
+    /// The receiver that holds up the send queue.
+    pub(super) fn awaited_receiver(&self) -> u32 {
+        let State { requester, attr, .. } = &self.state;
+        requester.recipients.last().map_or(attr.dest_qp_num, |last| last.qp_num)
+    }
+
+    /// How long the send queue waits for that receiver, whose process may be paused.
+    pub(super) fn sender_patience(&mut self, is_paused: bool) -> Duration {
+        let receiver = self.awaited_receiver();
+        let State { requester, send_queue, routes, .. } = self.state;
+        if routes.backlogs.get(&receiver).is_some_and(|it| it.overflow != Overflow::Wait) {
+            return FULL_BACKLOG_PATIENCE;
+        }
+        let holds_up_others = is_paused
+            && self.qp.kind.is_unconnected()
+            && (requester.recipients.len() > 1
+                || (0..send_queue.len()).any(|at| send_queue.wqe(at).destination != receiver));
+        if holds_up_others { PAUSED_PATIENCE } else { SENDER_PATIENCE }
+    }
+
+    /// From now on, keeps what that receiver has no room for. If that is so already, the backlog is
+    /// full, and what does not fit it is dropped.
     pub(super) fn stop_waiting(&mut self) {
-        let State { requester, attr, .. } = self.state;
-        let receiver = requester.recipients.last().map_or(attr.dest_qp_num, |last| last.qp_num);
-        requester.deaf.insert(receiver);
+        let backlog = self.backlog(self.awaited_receiver());
+        backlog.overflow =
+            if backlog.overflow == Overflow::Wait { Overflow::Keep } else { Overflow::Drop };
         self.start_requests();
     }
 
-    /// Wakes the receivers that are not polling, since no send waits for their acknowledgement.
+    /// Sends the backlogs, and wakes the receivers that are not polling, since no send waits for
+    /// their acknowledgement.
     pub(super) fn chase_receivers(&mut self) {
         self.read_receipt();
+        self.flush_backlogs();
         for link in self.state.links().filter(|link| !link.requests.is_empty()) {
             if link.is_call {
                 link.requests.acknowledge(Receipt(link.inbox.receipt()).requests());
@@ -125,7 +158,18 @@ impl Engine<'_> {
         if responder.unbroken < STREAM || is_idle {
             return false;
         }
-        let waiting = responder.not_ready.get_or_insert_with(|| NotReady::Since(Instant::now()));
-        matches!(waiting, NotReady::Since(since) if since.elapsed() < RECEIVER_PATIENCE)
+        let (now, is_first) = (Instant::now(), responder.not_ready.is_none());
+        let waiting = responder.not_ready.get_or_insert(NotReady::Timed(Stopwatch::start(now)));
+        let NotReady::Timed(time) = waiting else { return false };
+        let holds = time.lap(now) < RECEIVER_PATIENCE;
+        if is_first {
+            self.watch();
+        }
+        holds
+    }
+
+    /// Whether a message waits so. The ticks keep its time.
+    pub(super) fn is_holding_message(&self) -> bool {
+        !self.qp.kind.is_reliable() && self.state.responder.not_ready.is_some()
     }
 }

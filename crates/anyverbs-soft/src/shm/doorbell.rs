@@ -41,6 +41,12 @@ impl Doorbell {
         self.groups.load(SeqCst) != 0
     }
 
+    /// Whether a queue pair is in the set, which the listener has then not emptied since.
+    pub(crate) fn holds(&self, qp_num: u32) -> bool {
+        let index = qp_num as usize % MAX_QP;
+        self.words[index / 64].load(SeqCst) & (1 << (index % 64)) != 0
+    }
+
     /// Empties the set, giving each queue pair's index in its process.
     pub(crate) fn answer(&self, mut each: impl FnMut(usize)) {
         for group in ones(self.groups.swap(0, SeqCst)) {

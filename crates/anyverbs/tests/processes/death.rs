@@ -161,17 +161,16 @@ fn killed_peer_leaves_no_socket_and_costs_us_no_descriptor() {
 }
 
 #[test]
-fn send_to_a_stopped_receiver_times_out() {
+fn send_to_a_stopped_receiver_times_out_over_udp() {
     role("sink", sink);
-    for memory in Memory::ALL {
-        let (peer, mut side) = (Child::spawn("sink", memory), Side::open(memory));
-        let mut qp = side.connect(&peer.line, ConnectOptions::new().retry_count(1));
-        peer.line.accept();
-        peer.stop();
-        qp.post_sends([SendRequest::send(b"one"), SendRequest::send(b"two")]).unwrap();
-        assert_eq!(side.next().status(), Status::RetryExceeded);
-        assert_eq!(side.next().status(), Status::Flushed);
-    }
+    let (peer, mut side) = (Child::spawn("sink", Memory::Udp), Side::open(Memory::Udp));
+    let options = ConnectOptions::new().timeout(Some(TIMEOUT / 8)).retry_count(1);
+    let mut qp = side.connect(&peer.line, options);
+    peer.line.accept();
+    peer.stop();
+    qp.post_sends([SendRequest::send(b"one"), SendRequest::send(b"two")]).unwrap();
+    assert_eq!(side.next().status(), Status::RetryExceeded);
+    assert_eq!(side.next().status(), Status::Flushed);
 }
 
 #[test]

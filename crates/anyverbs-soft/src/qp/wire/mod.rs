@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyverbs_proto::packet::Service;
 use anyverbs_proto::transport::{Requester, Responder, Terms};
@@ -26,8 +26,9 @@ use rustix::io::Errno;
 use summons::Summons;
 pub(super) use summons::Way;
 
+use super::stopwatch::Stopwatch;
 use super::timer::LEAST_SILENCE;
-use super::{Engine, Kind, Qp, State, now};
+use super::{Engine, Kind, Qp, State};
 use crate::device::Gid;
 use crate::error::{Error, Result};
 use crate::net::{Inbound, Outbox, Port};
@@ -42,6 +43,8 @@ pub(super) struct Wire {
     has_refused: bool,
     summons: Option<Summons>,
     requester: Requester,
+    /// The requester's time, which stands still while this process is suspended.
+    clock: Stopwatch,
     responder: Responder,
     /// Whether a request has left since the peer's last message, as in a conversation.
     has_replied: bool,
@@ -152,6 +155,7 @@ impl Wire {
         let route = Route::open(qp, attr)?;
         Ok(Box::new(Self {
             requester: Requester::new(mtu_bytes(attr.path_mtu), Psn::new(0), route.port.window),
+            clock: Stopwatch::start(Instant::now()),
             responder: Responder::new(Psn::new(attr.rq_psn)),
             route,
             alternate: Route::alternate(qp, attr)?,
@@ -167,7 +171,13 @@ impl Wire {
 
     /// How long until a packet is due to be sent, even if nothing else happens.
     pub(super) fn time_left(&self) -> Option<Duration> {
-        self.requester.deadline().map(|deadline| deadline.saturating_sub(now()))
+        let now = self.clock.read(Instant::now());
+        self.requester.deadline().map(|deadline| deadline.saturating_sub(now))
+    }
+
+    /// Whether this process has just been suspended in the wait at whose end it would give up.
+    pub(super) fn is_resuming_last_wait(&self) -> bool {
+        self.requester.is_in_last_wait() && self.clock.is_late(Instant::now())
     }
 }
 
@@ -189,7 +199,7 @@ impl Engine<'_> {
         let mut outgoing = Outgoing::new(self, &mut outbox, None);
         let sent = match outgoing.engine.state.send_queue.len() {
             0 => Ok(()),
-            _ => wire.requester.send(&terms, &mut outgoing, now()),
+            _ => wire.requester.send(&terms, &mut outgoing, wire.clock.lap(Instant::now())),
         };
         let has_sent = outgoing.has_sent;
         if (acknowledges || has_sent)
@@ -250,7 +260,8 @@ impl Engine<'_> {
         if is_response {
             self.state.counters.rnrs += u64::from(header.syndrome.rnr_timer().is_some());
             let mut outgoing = Outgoing::new(self, &mut outbox, Some(packet.payload));
-            let taken = wire.requester.receive(&terms, &mut outgoing, header, len, now());
+            let now = wire.clock.lap(Instant::now());
+            let taken = wire.requester.receive(&terms, &mut outgoing, header, len, now);
             self.put_back(wire, taken.err());
             return taken != Ok(false);
         }

@@ -12,7 +12,7 @@ use crate::net::Outbox;
 use crate::os::Span;
 use crate::qp::request::gather;
 use crate::qp::requester::check;
-use crate::qp::{Engine, SendWqe, State};
+use crate::qp::{Engine, SendWqe, State, now};
 
 pub(super) struct Outgoing<'a, 'e, 'p> {
     pub(super) engine: &'a mut Engine<'e>,
@@ -93,11 +93,12 @@ impl SendQueue for Outgoing<'_, '_, '_> {
         self.engine.state.counters.retransmissions += 1;
     }
 
-    fn pay(&mut self, len: usize, now: Duration) -> bool {
+    fn pay(&mut self, len: usize, _: Duration) -> bool {
         let State { pacer, attr, .. } = self.engine.state;
         let bytes =
             len as u64 + u64::from(self.engine.qp.framing(attr.ah_attr.grh.dgid.into(), true));
-        pacer.as_mut().is_none_or(|pacer| pacer.pay(bytes, now))
+        // The pacer has another clock than the requester.
+        pacer.as_mut().is_none_or(|pacer| pacer.pay(bytes, now()))
     }
 
     fn transmit(
