@@ -88,6 +88,8 @@
 
 #[cfg(feature = "tokio")]
 pub mod aio;
+#[cfg(test)]
+mod card_tests;
 mod cm;
 mod cq;
 mod datagram;

@@ -21,6 +21,7 @@ use crate::{Buffer, Operation};
 pub(crate) struct Slot {
     pub(crate) user_data: u64,
     pub(crate) held: Held,
+    /// For an invalidation, its key.
     pub(crate) len: u32,
     pub(crate) operation: Operation,
     /// How many slots in a row, up to this one, are known to be quiet: their success goes
@@ -101,15 +102,17 @@ pub(crate) fn ring(index: usize, is_receive: bool, depth: u32, start: u64) -> (P
     let ring = Arc::new(Ring { slots, head: Position(start.into()), tail: Position(start.into()) });
     let id = (index as u64) << 1 | u64::from(is_receive);
     (
-        Producer { ring: Arc::clone(&ring), id, depth: depth.into() },
-        Consumer { ring, slots, head: start },
+        Producer { ring: Arc::clone(&ring), id, depth: depth as usize, limit: depth as usize },
+        Consumer { ring, slots, id, head: start },
     )
 }
 
 pub(crate) struct Producer {
     ring: Arc<Ring>,
     id: u64,
-    depth: u64,
+    depth: usize,
+    /// The depth, or 0 while it is sealed.
+    limit: usize,
 }
 
 impl Producer {
@@ -117,8 +120,13 @@ impl Producer {
         WrId(self.id).ring()
     }
 
-    pub(crate) fn depth(&self) -> usize {
-        self.depth as usize
+    /// A sealed ring has no room. Any later completion would count its slots as successes.
+    pub(crate) fn set_sealed(&mut self, is_sealed: bool) {
+        self.limit = if is_sealed { 0 } else { self.depth };
+    }
+
+    pub(crate) fn is_sealed(&self) -> bool {
+        self.limit != self.depth
     }
 
     #[inline(always)]
@@ -128,7 +136,7 @@ impl Producer {
 
     #[inline(always)]
     pub(crate) fn room(&self) -> usize {
-        self.depth() - self.in_flight()
+        self.limit.saturating_sub(self.in_flight())
     }
 
     /// Begins to fill `count` slots, if there is room.
@@ -184,7 +192,7 @@ impl Staging<'_> {
     /// The `wr_id` of the next slot.
     #[inline(always)]
     pub(crate) fn wr_id(&self) -> WrId {
-        WrId(self.next << WrId::RING_BITS | self.id)
+        WrId::in_ring(self.id, self.next)
     }
 
     /// # Safety
@@ -220,6 +228,7 @@ impl Drop for Staging<'_> {
 pub(crate) struct Consumer {
     ring: Arc<Ring>,
     slots: Slots,
+    id: u64,
     head: u64,
 }
 
@@ -229,15 +238,16 @@ impl Consumer {
         self.ring.tail.0.load(Acquire)
     }
 
-    pub(crate) fn has_only_quiet(&self) -> bool {
-        // SAFETY: the slots lie between `head` and `tail`. This is called only while the queue pair
-        // is being drained, so none is retracted.
-        (self.head..self.end()).all(|at| unsafe { (*self.slots.slot(at)).is_quiet() })
+    pub(crate) fn has(&self, request: WrId) -> bool {
+        request.after(self.head) < self.end() - self.head
     }
 
-    /// The oldest request in flight.
-    pub(crate) fn oldest(&self) -> Option<WrId> {
-        (self.head != self.end()).then_some(WrId(self.head << WrId::RING_BITS))
+    /// The requests in flight, oldest first, and whether each is quiet. The caller has the queue
+    /// pair to itself, so none is retracted meanwhile.
+    pub(crate) fn in_flight(&self) -> Vec<(WrId, bool)> {
+        // SAFETY: the slots lie between `head` and `tail`.
+        let is_quiet = |at| unsafe { (*self.slots.slot(at)).is_quiet() };
+        (self.head..self.end()).map(|at| (WrId::in_ring(self.id, at), is_quiet(at))).collect()
     }
 
     /// If the request `done` is in flight, takes the oldest slot, and says whether that is its own.

@@ -105,7 +105,7 @@ impl<T> SharedReceiveQueue<T> {
             Err(Error::new(ErrorKind::Busy, ACTION, reason))
         };
         match Arc::get_mut(&mut self.raw).map_or_else(busy, |raw| raw.destroy(ACTION)) {
-            Ok(()) => Ok(self.pools().flat_map(|pool| pool.flush(0, &self.device)).collect()),
+            Ok(()) => Ok(self.pools().flat_map(|pool| pool.flush(&self.device)).collect()),
             Err(error) => Err(Refused::new(error, self)),
         }
     }

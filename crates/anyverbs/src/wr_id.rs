@@ -1,4 +1,5 @@
-//! The numbers by which completions name requests. They are the library's, and never repeat.
+//! The numbers by which completions name requests. They are the library's, and none repeats while
+//! a completion for it can exist.
 
 /// From the lowest bit: whether it is a receive, the ring's index, and the position. The upper half
 /// of the indices names [pools](crate::recv_pool) instead.
@@ -9,6 +10,13 @@ impl WrId {
     pub(crate) const RING_BITS: u32 = 24;
     /// How many rings a completion queue can have, and how many pools a process.
     const RINGS: usize = 1 << (Self::RING_BITS - 2);
+    /// How many positions an index has.
+    pub(crate) const POSITIONS: u64 = 1 << (u64::BITS - Self::RING_BITS);
+
+    #[inline(always)]
+    pub(crate) fn in_ring(ring: u64, position: u64) -> Self {
+        Self(position << Self::RING_BITS | ring)
+    }
 
     pub(crate) fn pooled(pool: usize, position: u64) -> Self {
         Self(position << Self::RING_BITS | ((Self::RINGS + pool) as u64) << 1 | 1)
@@ -22,6 +30,11 @@ impl WrId {
     /// The receive that an [operation](Self::to_operation) was named after.
     pub(crate) fn to_receive(self) -> Self {
         Self(self.0 | 1)
+    }
+
+    /// The same, with one bit of the position inverted.
+    pub(crate) fn toggle(self, bit: usize) -> Self {
+        Self(self.0 ^ (bit as u64) << Self::RING_BITS)
     }
 
     #[inline(always)]
@@ -74,12 +87,10 @@ impl Indices {
         })
     }
 
+    /// An index that has used half of its positions is retired, so every user gets at least half.
     pub(crate) fn give_back(&mut self, index: usize, end: u64) {
-        self.free.push((index, end));
-    }
-
-    /// One more than the highest index so far.
-    pub(crate) fn len(&self) -> usize {
-        self.len
+        if end < WrId::POSITIONS / 2 {
+            self.free.push((index, end));
+        }
     }
 }

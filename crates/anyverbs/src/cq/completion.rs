@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyverbs_proto::Cause;
 
 use super::{Arrival, DatagramInfo, FrameInfo, Notes, Operation, TagInfo};
-use crate::memory::Held;
+use crate::memory::{Binds, Held};
 use crate::raw::Report;
 use crate::slots::Slot;
 use crate::sys::*;
@@ -76,14 +76,24 @@ impl Completion {
     #[inline(always)]
     pub(crate) fn new(slot: Slot, wc: Report, qp_num: u32, device: &Device) -> Self {
         let Slot { user_data, mut held, mut len, mut operation, .. } = slot;
+        let has_failed = wc.status != IBV_WC_SUCCESS;
         if operation == Operation::Receive {
             len = wc.byte_len;
             held.fill(if wc.is_write { 0 } else { len as usize });
             if wc.is_write {
                 operation = Operation::ReceiveWrite;
             }
+        } else if matches!(operation, Operation::Bind | Operation::Invalidate) {
+            if let Held::Binding(binding) = &held {
+                binding.complete(qp_num, wc.status);
+            } else if !has_failed {
+                Binds::invalidated(device, len);
+            }
+            len = 0;
         }
-        let has_failed = wc.status != IBV_WC_SUCCESS;
+        if let Some(rkey) = wc.invalidated {
+            Binds::invalidated(device, rkey);
+        }
         Self {
             user_data,
             held: Carried(ManuallyDrop::new(held)),

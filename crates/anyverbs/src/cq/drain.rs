@@ -1,62 +1,110 @@
 //! Picking one work queue's completions out from among the others.
+//!
+//! They stay among the fetched ones until the last step, so a drain that fails leaves them to be
+//! polled.
 
-use std::iter;
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use super::{Completion, CompletionQueue, Queues, SPIN};
+use super::{Completion, CompletionQueue, SPIN};
 use crate::Result;
 use crate::raw::Wc;
 use crate::recv_pool::Pool;
-use crate::sys::ibv_wc_status;
+use crate::sys::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR, ibv_wc_status};
 use crate::wr_id::WrId;
 
+/// After this many failed polls in a row, a queue counts as overrun.
+const FAILED_POLLS: u32 = 8;
+
+/// The requests of one work queue.
+#[derive(Clone, Copy)]
+pub(crate) enum Requests<'a> {
+    Ring(usize),
+    /// The receives in the own pool of the queue pair with this number.
+    Pooled(u32, &'a Pool),
+    /// Those that the queue pair with this number has taken from a shared receive queue.
+    Shared(u32),
+}
+
+impl Requests<'_> {
+    fn has(self, wc: &Wc) -> bool {
+        let wr_id = wc.wr_id();
+        match self {
+            Self::Ring(ring) => wr_id.ring() == ring,
+            Self::Pooled(qp_num, _) | Self::Shared(qp_num) => {
+                wr_id.is_pooled() && wr_id.is_receive() && wc.qp_num() == qp_num
+            }
+        }
+    }
+}
+
 impl CompletionQueue {
-    /// Takes out a ring's completions, until only quiet requests are left.
-    pub(crate) fn collect(&mut self, ring: usize, patience: Duration) -> Vec<Completion> {
-        self.gather(patience, |wc| wc.wr_id().ring() == ring, |all, _| all.has_only_quiet(ring))
+    /// Fetches until the device has reported all of `requests` that it is sure to, or has had
+    /// `patience`. Their queue pair is in Error or Reset.
+    pub(crate) fn await_flush(&mut self, requests: Requests, patience: Duration) {
+        match requests {
+            Requests::Ring(ring) => {
+                // A quiet request may have succeeded long ago, and then nothing reports it.
+                let all = self.queues.in_flight(ring, &self.registry);
+                let last = all.iter().rposition(|(_, is_quiet)| !is_quiet);
+                let ends: HashSet<_> = all[last.unwrap_or(0)..].iter().map(|it| it.0).collect();
+                let patience = if last.is_some() { patience } else { Duration::ZERO };
+                self.fetch_until(patience, |wc| ends.contains(&wc.wr_id()));
+            }
+            Requests::Pooled(_, pool) => {
+                let mut left = HashSet::<_>::from_iter(pool.in_flight());
+                let patience = if left.is_empty() { Duration::ZERO } else { patience };
+                self.fetch_until(patience, |wc| left.remove(&wc.wr_id()) && left.is_empty());
+            }
+            Requests::Shared(_) => self.fetch_until(Duration::ZERO, |_| false),
+        }
     }
 
-    /// Takes out the completions of the receives that a queue pair took from a pool. If the pool is
-    /// its `own`, more come until that is empty; otherwise they have all come already.
-    pub(crate) fn collect_pooled(
-        &mut self,
-        qp_num: u32,
-        own: Option<&Pool>,
-        patience: Duration,
-    ) -> Vec<Completion> {
-        let is_wanted =
-            |wc: &Wc| wc.wr_id().is_pooled() && wc.wr_id().is_receive() && wc.qp_num() == qp_num;
-        self.gather(patience, is_wanted, |_, is_idle| own.map_or(is_idle, Pool::is_empty))
-    }
-
-    /// Polls until `is_done`, which is told whether the last poll found nothing, or until the
-    /// device has had `patience`.
-    fn gather(
-        &mut self,
-        patience: Duration,
-        is_wanted: impl Fn(&Wc) -> bool,
-        is_done: impl Fn(&mut Queues, bool) -> bool,
-    ) -> Vec<Completion> {
-        let (start, mut gathered, mut is_idle) = (Instant::now(), Vec::new(), false);
-        self.queues.update(&self.registry);
-        loop {
-            for mut wc in self.fetched.extract_if(self.taken.., |wc| is_wanted(wc)) {
-                self.queues.unpool(&mut wc, &self.device);
-                while let Some((completion, _)) = self.queues.complete_through(&wc, &self.device) {
-                    gathered.push(completion);
+    /// Ends at a completion that `is_last`, or when the device has no more and has had `patience`.
+    fn fetch_until(&mut self, patience: Duration, mut is_last: impl FnMut(&Wc) -> bool) {
+        let (start, mut seen, mut failures) = (Instant::now(), self.taken, 0);
+        while !self.fetched[seen..].iter().any(&mut is_last) && failures < FAILED_POLLS {
+            seen = self.fetched.len();
+            let is_late = start.elapsed() >= patience;
+            failures = if self.fetch().is_ok() { 0 } else { failures + 1 };
+            if self.fetched.len() == seen {
+                if is_late && failures == 0 {
+                    return;
                 }
-            }
-            let before = self.fetched.len();
-            if is_done(&mut self.queues, is_idle)
-                || start.elapsed() > patience
-                || self.fetch().is_err()
-            {
-                return gathered;
-            }
-            is_idle = self.fetched.len() == before;
-            if is_idle {
                 std::thread::sleep(SPIN);
             }
+        }
+    }
+
+    /// Adds a flushed completion for each of `requests`, whose queue pair has been reset. Where the
+    /// device has made one, that comes first and the added one frees nothing.
+    pub(crate) fn flush(&mut self, requests: Requests) {
+        self.queues.update(&self.registry);
+        match requests {
+            Requests::Ring(ring) => {
+                // Nothing says whether a quiet request succeeded, so it ends unseen.
+                let status = |is_quiet| if is_quiet { IBV_WC_SUCCESS } else { IBV_WC_WR_FLUSH_ERR };
+                let all = self.queues.in_flight(ring, &self.registry).into_iter();
+                self.fetched.extend(all.map(|(wr_id, quiet)| Wc::of(wr_id, status(quiet), 0)));
+            }
+            Requests::Pooled(qp_num, pool) => {
+                let flushed = |wr_id| Wc::of(wr_id, IBV_WC_WR_FLUSH_ERR, qp_num);
+                self.fetched.extend(pool.in_flight().into_iter().map(flushed));
+            }
+            Requests::Shared(_) => {}
+        }
+    }
+
+    /// Takes out the completions of `requests`, which have been [flushed](Self::flush).
+    pub(crate) fn extract(&mut self, requests: Requests, into: &mut Vec<Completion>) {
+        for mut wc in self.fetched.extract_if(self.taken.., |wc| requests.has(wc)) {
+            self.queues.unpool(&mut wc, &self.device);
+            while let Some((completion, _)) = self.queues.complete_through(&wc, &self.device) {
+                into.push(completion);
+            }
+        }
+        if let Requests::Ring(ring) = requests {
+            self.queues.disown(ring, &self.registry);
         }
     }
 
@@ -74,10 +122,5 @@ impl CompletionQueue {
                 return Ok(None);
             }
         }
-    }
-
-    /// Flushes what is left of a ring that has been reset, whose completions will never come.
-    pub(crate) fn flush(&mut self, ring: usize) -> impl Iterator<Item = Completion> {
-        iter::from_fn(move || self.queues.flush_oldest(ring, &self.device))
     }
 }

@@ -19,6 +19,7 @@ pub use arrival::{DatagramInfo, FrameInfo, TagInfo};
 pub use builder::CqBuilder;
 pub use channel::CompletionChannel;
 pub use completion::{Completion, Transfer};
+pub(crate) use drain::Requests;
 pub use operation::Operation;
 use registry::Queues;
 pub(crate) use registry::{Contents, Registry};
@@ -34,7 +35,8 @@ const SPIN: Duration = Duration::from_micros(20);
 ///
 /// Every request completes exactly once, in the order of its work queue, whether or not the device
 /// was asked to signal it; only a [quiet](crate::SendRequest::quiet) one succeeds unseen. Give the
-/// queue room for all that its queue pairs can have in flight: one that overruns is unusable.
+/// queue room for all that its queue pairs can have in flight, quiet requests included: one that
+/// overruns is unusable.
 /// The receives of a [shared queue](crate::SharedReceiveQueue) complete in the order of their
 /// messages.
 ///
@@ -69,6 +71,7 @@ impl CompletionQueue {
                 }
                 None if wc.wr_id().is_pooled()
                     && self.queues.unpool(wc, &self.device).is_some() => {}
+                None if self.queues.adopt(wc.wr_id(), &self.registry) => {}
                 // Its request was quiet, its queue is gone, or the driver invented it.
                 None => self.taken += 1,
             }
@@ -87,7 +90,7 @@ impl CompletionQueue {
     #[inline(always)]
     fn fetch(&mut self) -> Result<()> {
         let fetched = self.raw.fetch(&mut self.fetched, &mut self.queues.extras);
-        // Afterwards, so that every queue pair that has completed anything is known.
+        // Afterwards, so that every pool that has completed anything is known.
         self.queues.update(&self.registry);
         fetched
     }

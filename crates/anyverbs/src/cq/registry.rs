@@ -1,20 +1,20 @@
 //! The work queues that complete on a completion queue.
 //!
-//! Queue pairs come and go on any thread. They leave word in the [`Registry`], and the polling
-//! side takes it into its own [`Queues`], which need no lock.
+//! Queue pairs come and go on any thread. A ring waits in the [`Registry`] until its first
+//! completion, when the polling side takes it into its own [`Queues`], which need no lock.
 
 use std::collections::HashMap;
+use std::mem;
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::{iter, mem};
 
 use super::{Arrival, Completion, Notes};
 use crate::raw::{Extras, Readers, Report, Wc};
 use crate::recv_pool::Pool;
 use crate::slots::{self, Consumer, Producer};
-use crate::sys::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
-use crate::wr_id::Indices;
+use crate::sys::IBV_WC_SUCCESS;
+use crate::wr_id::{Indices, WrId};
 use crate::{Device, lock};
 
 /// What a ring's requests are.
@@ -55,7 +55,8 @@ pub(crate) struct Registry {
 
 #[derive(Default)]
 struct Book {
-    opened: Vec<(usize, Queue)>,
+    /// The rings that the polling side has not taken, by index.
+    waiting: HashMap<usize, Queue>,
     closed: Vec<usize>,
     indices: Indices,
     /// The pools whose receives may complete here from now on, by index.
@@ -71,8 +72,7 @@ impl Registry {
         let mut book = self.book();
         let (index, start) = book.indices.take();
         let (producer, slots) = slots::ring(index, contents != Contents::Sends, depth, start);
-        book.opened.push((index, Queue { slots, qp_num, contents, notes: Notes::default() }));
-        self.has_news.store(true, Ordering::Release);
+        book.waiting.insert(index, Queue { slots, qp_num, contents, notes: Notes::default() });
         producer
     }
 
@@ -87,14 +87,11 @@ impl Registry {
         self.has_news.store(true, Ordering::Release);
     }
 
-    /// The work queue's buffers are dropped at the next poll, or now if there has been none.
+    /// The work queue's buffers are dropped at the next poll, or now if none has completed.
     pub(crate) fn close(&self, ring: &Producer) {
         let mut book = self.book();
-        match book.opened.iter().rposition(|(index, _)| *index == ring.index()) {
-            Some(place) => {
-                let (index, queue) = book.opened.swap_remove(place);
-                book.indices.give_back(index, queue.slots.end());
-            }
+        match book.waiting.remove(&ring.index()) {
+            Some(queue) => book.indices.give_back(ring.index(), queue.slots.end()),
             None => book.closed.push(ring.index()),
         }
         self.has_news.store(true, Ordering::Release);
@@ -114,7 +111,10 @@ pub(super) struct Queues {
 impl Queues {
     pub(super) fn new(registry: &Registry, readers: Readers) -> Self {
         let transit = registry.open(0, Contents::Receives, 1);
-        Self { by_index: Vec::new(), pools: Vec::new(), transit, readers, extras: Vec::new() }
+        let (index, (by_index, pools, extras)) = (transit.index(), Default::default());
+        let mut queues = Self { by_index, pools, transit, readers, extras };
+        queues.adopt_if(index, registry, |_| true);
+        queues
     }
 
     #[inline]
@@ -130,15 +130,11 @@ impl Queues {
         let mut closed = Vec::new();
         let mut book = registry.book();
         registry.has_news.store(false, Ordering::Relaxed);
-        self.by_index.resize_with(book.indices.len(), || None);
         for index in mem::take(&mut book.closed) {
             if let Some(queue) = self.by_index[index].take() {
                 book.indices.give_back(index, queue.slots.end());
                 closed.push(queue);
             }
-        }
-        for (index, queue) in book.opened.drain(..) {
-            self.by_index[index] = Some(queue);
         }
         for pool in &mut self.pools {
             pool.take_if(|pool| pool.is_closed());
@@ -154,9 +150,41 @@ impl Queues {
         self.by_index.get_mut(ring)?.as_mut()
     }
 
-    /// Whether no completion is sure to come, since a quiet request may have succeeded long ago.
-    pub(super) fn has_only_quiet(&mut self, ring: usize) -> bool {
-        self.get(ring).is_none_or(|queue| queue.slots.has_only_quiet())
+    /// Takes the ring of `request` from the registry, and says whether that was still to do.
+    #[inline(always)]
+    pub(super) fn adopt(&mut self, request: WrId, registry: &Registry) -> bool {
+        self.get(request.ring()).is_none()
+            && self.adopt_if(request.ring(), registry, |slots| slots.has(request))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn adopt_if(
+        &mut self,
+        ring: usize,
+        registry: &Registry,
+        is_due: impl FnOnce(&Consumer) -> bool,
+    ) -> bool {
+        let waiting = &mut registry.book().waiting;
+        let is_due = waiting.get(&ring).is_some_and(|queue| is_due(&queue.slots));
+        if is_due {
+            self.by_index.resize_with(self.by_index.len().max(ring + 1), || None);
+            self.by_index[ring] = waiting.remove(&ring);
+        }
+        is_due
+    }
+
+    /// Returns an empty ring to the registry, as if it were new.
+    pub(super) fn disown(&mut self, ring: usize, registry: &Registry) {
+        if let Some(queue) = self.by_index.get_mut(ring).and_then(Option::take) {
+            registry.book().waiting.insert(ring, queue);
+        }
+    }
+
+    /// See [`Consumer::in_flight`].
+    pub(super) fn in_flight(&mut self, ring: usize, registry: &Registry) -> Vec<(WrId, bool)> {
+        self.adopt_if(ring, registry, |_| true);
+        self.get(ring).map_or_else(Vec::new, |queue| queue.slots.in_flight())
     }
 
     /// Completes the oldest request that `wc` proves done, and says whether that is its own. The
@@ -194,13 +222,5 @@ impl Queues {
         (queue.qp_num, queue.notes.arrival) = (wc.qp_num(), arrival);
         wc.rename(self.transit.put(slot)?);
         Some(())
-    }
-
-    /// Quiet requests are dropped, as nothing says whether they succeeded.
-    pub(super) fn flush_oldest(&mut self, ring: usize, device: &Device) -> Option<Completion> {
-        let queue = self.get(ring)?;
-        let mut slots = iter::from_fn(|| queue.slots.take_through(queue.slots.oldest()?));
-        let (slot, _) = slots.find(|(slot, _)| !slot.is_quiet())?;
-        Some(Completion::new(slot, Report::bare(IBV_WC_WR_FLUSH_ERR), queue.qp_num, device))
     }
 }

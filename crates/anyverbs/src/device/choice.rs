@@ -54,15 +54,25 @@ impl DeviceOptions {
     }
 
     fn open_named(&self, name: &str, why: Option<String>) -> Result<Device> {
-        let action = format!("open {name}");
         // A test that believes in faults which never come would pass for nothing.
         if name != SOFT && self.has_faults() {
+            let action = format!("open {name}");
             return Err(Error::new(ErrorKind::Unsupported, action, "only soft0 has faults"));
         }
         let provider = match name {
             SOFT => Some(Provider::soft()),
             _ => cards().ok().and(Provider::rdma_core().ok()),
         };
+        self.open_on(provider, name, why)
+    }
+
+    pub(crate) fn open_on(
+        &self,
+        provider: Option<Provider>,
+        name: &str,
+        why: Option<String>,
+    ) -> Result<Device> {
+        let action = format!("open {name}");
         let context = provider.map_or(Ok(None), |provider| self.open_context(provider, name))?;
         let context = context.ok_or_else(|| {
             let list = DeviceList::find();
@@ -84,6 +94,7 @@ impl DeviceOptions {
             limits,
             inbox: Inbox::new(&context)?,
             switchboard: Default::default(),
+            windows: Default::default(),
             context,
             name: name.to_owned(),
             why,

@@ -29,6 +29,7 @@ pub use port::{LinkLayer, Mtu, Port, PortState};
 pub use route::Route;
 
 use crate::cm::Switchboard;
+use crate::memory::Windows;
 use crate::{
     CompletionChannel, CompletionQueue, CqBuilder, Error, ErrorKind, ProtectionDomain, Result, raw,
     sys,
@@ -47,6 +48,7 @@ pub(crate) struct Opened {
     pub(crate) inbox: Inbox,
     /// Started by the first connection by address.
     pub(crate) switchboard: Mutex<Option<Switchboard>>,
+    pub(crate) windows: Windows,
     name: String,
     /// Why this device was opened, if it was not asked for by name.
     why: Option<String>,

@@ -149,8 +149,8 @@ impl ExposedBuffer {
 
     /// Ends the peers' access, and returns the buffer once no byte can land any more.
     ///
-    /// Fails while an [`ExposedRange`] exists or a bind's completion has not been dropped, or if
-    /// the device refuses, as it does while a window is bound.
+    /// Fails while an [`ExposedRange`] exists or a bind's completion has not been dropped, while a
+    /// [window](crate::MemoryWindow) may be bound to it, or if the device refuses.
     #[doc(alias = "ibv_dereg_mr")]
     pub fn revoke(mut self) -> Result<Buffer, Refused<Self>> {
         let revoked = match Arc::strong_count(&self.0.loan().buffer) - 1 {

@@ -20,7 +20,7 @@ pub(super) struct Exposure {
     pub(super) estate: Option<Arc<Estate>>,
 }
 
-/// Inherits an exposure that is dropped before the windows on it, each of which holds this.
+/// Inherits an exposure that is dropped before the windows on it, whose binds hold this.
 pub(super) type Estate = OnceLock<Exposure>;
 
 impl Exposure {
@@ -64,12 +64,17 @@ impl Exposure {
     }
 
     pub(super) fn revoke(&mut self) -> Result<Loan> {
+        let is_bound = || {
+            let reason =
+                "a window is still bound to it; close that and poll the completion, or drop it";
+            Error::new(ErrorKind::Busy, Self::REVOKE, reason)
+        };
+        // Only `soft0` is known to refuse by itself, and it knows what a flushed bind did.
+        if self.may_have_windows() && !self.mr.pd.context.provider.is_soft() {
+            return Err(is_bound());
+        }
         self.mr.deregister().map_err(|error| match error.raw_os_error() {
-            // Soft-RoCE says `EINVAL`.
-            Some(libc::EBUSY | libc::EINVAL) if self.may_have_windows() => {
-                let reason = "a window is still bound to it; invalidate or drop that first";
-                Error::new(ErrorKind::Busy, Self::REVOKE, reason)
-            }
+            Some(libc::EBUSY) if self.may_have_windows() => is_bound(),
             _ => error,
         })?;
         Ok(self.loan.take().expect("revocation succeeds once"))

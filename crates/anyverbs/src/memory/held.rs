@@ -58,7 +58,7 @@ pub(crate) enum Held {
     Loan(Arc<Buffer>),
     Buffers(Box<Vec<Buffer>>),
     Loans(Box<Vec<Loan>>),
-    Binding(#[expect(dead_code, reason = "it is only kept")] Box<Binding>),
+    Binding(Box<Binding>),
 }
 
 impl Held {

@@ -9,6 +9,7 @@
 //! | [`Registration`] | copies | any number | as it allows |
 
 mod access;
+mod binds;
 mod buffer;
 mod exposed;
 mod exposure;
@@ -23,6 +24,7 @@ use std::ops::{Range, RangeBounds};
 
 pub use access::Access;
 use anyverbs_memory::internal::bounds;
+pub(crate) use binds::{Binds, Windows};
 pub use buffer::Buffer;
 pub use exposed::{ExposedBuffer, ExposedRange, ReadableBuffer};
 pub(crate) use held::{Held, Loan, Piece};

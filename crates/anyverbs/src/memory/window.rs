@@ -3,10 +3,11 @@
 
 use std::fmt;
 use std::ops::{Bound, RangeBounds};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use super::exposure::Estate;
-use super::{Access, ExposedBuffer, Held, Loan, RemoteMemory, resolve};
+use super::{Access, Binds, ExposedBuffer, Held, Loan, RemoteMemory, resolve};
 use crate::raw::{Mw, Qp};
 use crate::slots::{Producer, Slot};
 use crate::sys::*;
@@ -31,7 +32,8 @@ pub enum WindowType {
 /// flight.
 ///
 /// The buffer must be [exposed to windows](crate::Buffer::expose_to_windows). If it is dropped, its
-/// memory stays until the windows that were last bound to it are dropped or bound elsewhere.
+/// memory stays until each window on it is closed, bound elsewhere or dropped. A bind or an
+/// invalidation counts once its completion has been polled.
 ///
 /// ```
 /// # use anyverbs::*;
@@ -58,8 +60,7 @@ pub enum WindowType {
 #[doc(alias = "ibv_mw")]
 pub struct MemoryWindow {
     raw: Arc<Mw>,
-    /// That of the memory that it was last bound to. It is dropped after the window.
-    estate: Option<Arc<Estate>>,
+    binds: Arc<Binds>,
     window_type: WindowType,
 }
 
@@ -74,8 +75,11 @@ impl ProtectionDomain {
             WindowType::Type2 => (limits.type2_windows, IBV_MW_TYPE_2),
         };
         self.device.require(has, Mw::ALLOCATE, &format!("windows of type {}", mw_type.0))?;
-        let raw = Arc::new(Mw::new(&self.raw, mw_type)?);
-        Ok(MemoryWindow { raw, estate: None, window_type })
+        let mut raw = Mw::new(&self.raw, mw_type)?;
+        // SAFETY: no other thread has the window.
+        let binds = Binds::new(&self.device, unsafe { raw.next_key() });
+        raw.keep(Arc::new(AssertUnwindSafe(Arc::clone(&binds))));
+        Ok(MemoryWindow { raw: Arc::new(raw), binds, window_type })
     }
 }
 
@@ -102,9 +106,19 @@ impl fmt::Debug for MemoryWindow {
 /// What a bind in flight keeps alive, in the order in which it can go.
 pub(crate) struct Binding {
     _window: Arc<Mw>,
+    binds: Arc<Binds>,
+    number: u64,
     _loan: Loan,
-    /// Those of the memory that the window leaves, and of that which it comes to.
-    _estates: [Option<Arc<Estate>>; 2],
+    /// Keeps the region that the request names, even if the range is empty.
+    _estate: Option<Arc<Estate>>,
+}
+
+impl Binding {
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn complete(&self, qp_num: u32, status: ibv_wc_status) {
+        self.binds.complete(self.number, qp_num, status);
+    }
 }
 
 impl fmt::Debug for Binding {
@@ -180,22 +194,28 @@ impl<'a> BindRequest<'a> {
         let (addr, length) = (loan.piece().start.addr().get() as u64, loan.range.len() as u64);
         let mw_access_flags = access.to_raw();
         let info = ibv_mw_bind_info { mr: exposure.mr.as_ptr(), addr, length, mw_access_flags };
+        let (binds, estate) = (&window.binds, exposure.estate.clone());
+        // SAFETY: the window is borrowed mutably.
+        let key = unsafe { window.raw.next_key() };
+        let number = binds.add(key, qp.qp_num, estate.clone().filter(|_| length > 0));
         let held = Held::Binding(Box::new(Binding {
             _window: Arc::clone(&window.raw),
+            binds: Arc::clone(binds),
+            number,
             _loan: loan,
-            _estates: [window.estate.clone(), exposure.estate.clone()],
+            _estate: estate,
         }));
-        let Some(wr_id) = slots.put(Slot::new(Operation::Bind, user_data, held)) else {
-            return Ok(None);
-        };
+        let wr_id = slots.put(Slot::new(Operation::Bind, user_data, held));
         // SAFETY: the slot keeps the window and the region. They are of the queue
         // pair's domain, and the region gives no slices. The window is borrowed mutably, and a
         // refused request is not in flight.
-        let rkey = unsafe {
-            let bound = window.raw.bind(qp, wr_id, flags, info);
-            bound.inspect_err(|_| drop(slots.retract(1)))?
+        let bind = |wr_id| unsafe {
+            window.raw.bind(qp, wr_id, flags, info).inspect_err(|_| drop(slots.retract(1)))
         };
-        window.estate.clone_from(&exposure.estate);
-        Ok(Some(RemoteMemory::new(addr, length, rkey)))
+        let rkey = wr_id.map(bind).transpose();
+        if !matches!(rkey, Ok(Some(_))) {
+            binds.cancel(number);
+        }
+        Ok(rkey?.map(|rkey| RemoteMemory::new(addr, length, rkey)))
     }
 }

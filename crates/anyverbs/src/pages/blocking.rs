@@ -11,6 +11,8 @@ const BATCH: usize = 64;
 const GLANCE: Duration = Duration::from_millis(1);
 /// How long a device gets to flush the send queue.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+/// How often in a row a verb may fail meanwhile.
+const RETRIES: u32 = 8;
 
 impl QueuePair {
     /// Carries out a paged transfer, and returns its local memory once all of it is done.
@@ -78,8 +80,9 @@ impl<F: FnMut(Completion)> Flight<'_, F> {
             if left.is_zero() {
                 return Err(request.timed_out());
             } else if wanted > 0 && (room >= wanted || (room > 0 && self.ours == 0)) {
+                let before = self.qp.sends_in_flight();
                 let posted = self.qp.post_sends(requests.by_ref().take(wanted.min(room)));
-                self.ours += room - self.qp.send_room();
+                self.ours += self.qp.sends_in_flight() - before;
                 self.has_begun |= self.ours > 0;
                 posted?;
             } else {
@@ -93,7 +96,7 @@ impl<F: FnMut(Completion)> Flight<'_, F> {
     fn take(&mut self, timeout: Duration) -> Result<()> {
         let Some(completion) = self.cq.wait_timeout(timeout)? else { return Ok(()) };
         // User data could be the program's too, but a send queue empties in order.
-        if self.depth() - self.qp.send_room() >= self.ours {
+        if self.qp.sends_in_flight() >= self.ours {
             (self.others)(completion);
             return Ok(());
         }
@@ -105,12 +108,13 @@ impl<F: FnMut(Completion)> Flight<'_, F> {
         if !self.has_begun {
             return;
         }
-        let (_, start) = (self.qp.set_error(), Instant::now());
-        while self.ours > 0 && start.elapsed() < FLUSH_PATIENCE {
+        // A device that refuses the move every time has failed, and flushes by itself.
+        let _ = (0..RETRIES).find(|_| self.qp.set_error().is_ok());
+        let (start, mut failures) = (Instant::now(), 0);
+        while self.ours > 0 && start.elapsed() < FLUSH_PATIENCE && failures < RETRIES {
             let before = self.ours;
-            if self.take(GLANCE).is_err() && self.ours == before {
-                return;
-            }
+            let has_failed = self.take(GLANCE).is_err() && self.ours == before;
+            failures = if has_failed { failures + 1 } else { 0 };
         }
     }
 }

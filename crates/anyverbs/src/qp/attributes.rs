@@ -78,6 +78,7 @@ impl<T, S> QueuePair<T, S> {
             Err(_) => (inner.raw.query(CLASSIC)?, inner.rate_limit),
         };
         let mut capacity = Capacity::of(attr.cap);
+        capacity.max_send_wr = capacity.max_send_wr.saturating_sub(inner.budget.reserve());
         if let Intake::Datagrams(_) = inner.intake {
             // One entry is the header's.
             capacity.max_recv_sge = capacity.max_recv_sge.saturating_sub(1);

@@ -7,7 +7,7 @@ use anyverbs_proto::Psn;
 
 use super::marker::{Connects, RawPacket, Rc, Receives, Sends, Ud};
 use super::rules::Rules;
-use super::{Capacity, Intake, QpType, QueuePair, WorkQueue};
+use super::{Capacity, Intake, QpType, QueuePair, SendBudget, WorkQueue};
 use crate::cq::Contents;
 use crate::datagram::Destinations;
 use crate::error::Flaw;
@@ -124,7 +124,7 @@ impl<'a, T: Sends> QpBuilder<'a, T> {
             Some(inline) => self.create(recv_cq, inline),
             None => self.create(recv_cq, DEFAULT_INLINE).or_else(|_| self.create(recv_cq, 0)),
         };
-        let (raw, cap) = created.map_err(|error| {
+        let (raw, cap, reserve) = created.map_err(|error| {
             let lack = match error.raw_os_error() {
                 Some(libc::EOPNOTSUPP) if is_raw => "",
                 Some(libc::EPERM) if is_raw => " for a program without CAP_NET_RAW",
@@ -137,12 +137,13 @@ impl<'a, T: Sends> QpBuilder<'a, T> {
         let (qp_num, inner) = (qp.qp_num(), &mut *qp.inner);
         // A card may grant more, but a program that relied on it would run only on that card.
         inner.capacity = Capacity::of(cap);
+        inner.budget = SendBudget::new(cap.max_send_wr, reserve);
         inner.psn = self.psn.unwrap_or(inner.psn);
         (inner.port, inner.pkey_index) = (self.port, self.pkey_index);
         inner.responder_resources = self.responder_resources;
         inner.rules = Rules::new(pd, T::TYPE.operations(device));
         if T::TYPE == QpType::Ud {
-            inner.destinations = Destinations::new(cap.max_send_wr, self.qkey);
+            inner.destinations = Destinations::new(cap.max_send_wr + reserve, self.qkey);
             inner.rules.max_message = inner.port().mtu.bytes();
         }
         let mut ring_depth = 0;
@@ -159,7 +160,8 @@ impl<'a, T: Sends> QpBuilder<'a, T> {
         } else {
             ring_depth = cap.max_recv_wr;
         }
-        inner.sends = WorkQueue::on(self.send_cq, qp_num, Contents::Sends, cap.max_send_wr);
+        inner.sends =
+            WorkQueue::on(self.send_cq, qp_num, Contents::Sends, cap.max_send_wr + reserve);
         if let Some(cq) = recv_cq {
             let contents = if is_raw { Contents::Frames } else { Contents::Receives };
             inner.receives = WorkQueue::on(cq, qp_num, contents, ring_depth);
@@ -190,11 +192,12 @@ impl<'a, T: Sends> QpBuilder<'a, T> {
         T::TYPE == QpType::Ud && self.srq.is_none()
     }
 
+    /// Returns too the sizes that the program sees, and the send queue's reserve.
     fn create(
         &self,
         recv_cq: Option<&CompletionQueue>,
         max_inline_data: u32,
-    ) -> Result<(Qp, ibv_qp_cap)> {
+    ) -> Result<(Qp, ibv_qp_cap, u32)> {
         let (device, cap) = (&self.pd.device, ibv_qp_cap { max_inline_data, ..self.cap });
         let (check, limits) = (device.checker(), device.qp_limits());
         let headers = u32::from(self.has_headers());
@@ -211,13 +214,23 @@ impl<'a, T: Sends> QpBuilder<'a, T> {
             srq: self.srq.map(|srq| &srq.raw),
             create_flags: if self.strips_vlan { IBV_QP_CREATE_CVLAN_STRIPPING } else { 0 },
         };
-        let raw_cap = ibv_qp_cap { max_recv_sge: cap.max_recv_sge + headers, ..cap };
         let operations = T::TYPE.operations(device);
-        let create = |extended| Qp::new(&parts, raw_cap, if extended { operations } else { 0 });
         // Its `ibv_wr_set_sge_list` takes every entry to be as long as the first.
         let api =
             if device.is_soft_roce() && cap.max_send_sge > 1 { Api::Classic } else { device.api() };
-        Ok((api.choose(create)?, cap))
+        let create = |reserve| {
+            let (max_send_wr, max_recv_sge) =
+                (cap.max_send_wr + reserve, cap.max_recv_sge + headers);
+            let raw_cap = ibv_qp_cap { max_send_wr, max_recv_sge, ..cap };
+            let create = |extended| Qp::new(&parts, raw_cap, if extended { operations } else { 0 });
+            Ok((api.choose(create)?, cap, reserve))
+        };
+        let reserve = SendBudget::reserve_for(cap.max_send_wr, limits.max_wr);
+        match create(reserve) {
+            // A card's true limit depends on the size of a WQE, and may be below the one it states.
+            Err(_) if reserve > 0 && !device.is_soft() => create(0),
+            created => created,
+        }
     }
 }
 

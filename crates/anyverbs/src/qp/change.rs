@@ -163,6 +163,7 @@ impl QpChange {
             let created = Checker("its first depth");
             created.at_most("max_send_wr", max_send_wr, qp.capacity.max_send_wr)?;
             created.at_most("max_recv_wr", max_recv_wr, qp.capacity.max_recv_wr)?;
+            let max_send_wr = max_send_wr + qp.budget.reserve();
             attr.cap = ibv_qp_cap { max_send_wr, max_recv_wr, ..qp.raw.cap };
             mask |= IBV_QP_CAP;
         }

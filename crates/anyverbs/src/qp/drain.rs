@@ -6,8 +6,11 @@ use std::time::Duration;
 use super::builder::random_psn;
 use super::marker::Transport;
 use super::{Inner, Intake, QueuePair, WorkQueue};
+use crate::cq::Requests;
 use crate::sys::{IBV_QPS_ERR, IBV_QPS_RESET};
-use crate::{Completion, CompletionQueue, Error, Refused, Result};
+use crate::{Completion, CompletionQueue, Error, ErrorKind, Refused, Result};
+
+const ACTION: &str = "drain queue pair";
 
 /// How long a device gets to flush a work queue. The rest is then flushed by the library.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
@@ -26,15 +29,26 @@ impl<T: Transport, S> QueuePair<T, S> {
     /// With a shared receive queue, this waits until the device takes no more from that, and
     /// returns the receives that this queue pair took. Other [events](crate::Device::next_event)
     /// stay to be read.
+    ///
+    /// If the device refuses a move, no completion is lost: each comes from a poll, or from the
+    /// next drain.
     #[allow(clippy::type_complexity)]
     pub fn drain<const N: usize>(
         mut self,
         mut cqs: [&mut CompletionQueue; N],
     ) -> Result<(QueuePair<T, T::Initial>, Vec<Completion>), Refused<Self>> {
-        match self.inner.drain(&mut cqs) {
+        match self.drain_in_place(&mut cqs) {
             Ok(completions) => Ok((self.into_stage(), completions)),
             Err(error) => Err(Refused::new(error, self)),
         }
+    }
+
+    /// The same, without a change of type.
+    pub(crate) fn drain_in_place(
+        &mut self,
+        cqs: &mut [&mut CompletionQueue],
+    ) -> Result<Vec<Completion>> {
+        self.inner.drain(cqs)
     }
 }
 
@@ -44,10 +58,7 @@ impl WorkQueue {
         let Some(registry) = &self.registry else { return Ok(None) };
         let cq =
             cqs.iter().position(|cq| Arc::ptr_eq(&cq.registry, registry)).ok_or_else(|| {
-                Error::invalid(
-                    "drain queue pair",
-                    format_args!("its {name} completion queue was not given"),
-                )
+                Error::invalid(ACTION, format_args!("its {name} completion queue was not given"))
             })?;
         Ok(Some((cq, self.slots.index())))
     }
@@ -55,42 +66,60 @@ impl WorkQueue {
 
 impl Inner {
     fn drain(&mut self, cqs: &mut [&mut CompletionQueue]) -> Result<Vec<Completion>> {
-        let rings = [self.sends.locate(cqs, "send")?, self.receives.locate(cqs, "receive")?];
+        let (sends, receives) =
+            (self.sends.locate(cqs, "send")?, self.receives.locate(cqs, "receive")?);
+        let (qp_num, is_shared) = (self.raw.qp_num, matches!(self.intake, Intake::Shared));
+        let pool = match &self.intake {
+            Intake::Datagrams(feeder) => Some(Arc::clone(&feeder.pool)),
+            _ => None,
+        };
+        let sends = sends.map(|(cq, ring)| (cq, Requests::Ring(ring)));
+        let receives = receives.map(|(cq, ring)| match &pool {
+            Some(pool) => (cq, Requests::Pooled(qp_num, pool)),
+            None if is_shared => (cq, Requests::Shared(qp_num)),
+            None => (cq, Requests::Ring(ring)),
+        });
+        let queues = || sends.into_iter().chain(receives);
+
         self.link = None;
-        // A reset forgets completions, so the true ones are gathered first.
-        let patience =
-            if self.move_to(IBV_QPS_ERR).is_ok() { FLUSH_PATIENCE } else { Duration::ZERO };
-        let mut completions = rings
-            .map(|ring| ring.map_or_else(Vec::new, |(cq, ring)| cqs[cq].collect(ring, patience)));
-        if let Some((cq, _)) = rings[1] {
-            completions[1].extend(self.collect_pooled(cqs[cq], patience));
+        // A reset forgets completions, so the true ones are fetched first.
+        let patience = self.stop()?;
+        if is_shared {
+            let wait = if self.device.is_soft_roce() { SOFT_ROCE_PATIENCE } else { patience };
+            self.device.0.inbox.await_last_request(qp_num, wait);
         }
+        queues().for_each(|(cq, requests)| cqs[cq].await_flush(requests, patience));
+        self.reset()?;
+        queues().for_each(|(cq, requests)| cqs[cq].flush(requests));
+        self.start()?;
+
+        let mut completions = Vec::new();
+        queues().for_each(|(cq, requests)| cqs[cq].extract(requests, &mut completions));
+        self.sends.slots.set_sealed(false);
+        self.receives.slots.set_sealed(false);
+        Ok(completions)
+    }
+
+    /// Has the device finish no more requests, and returns how long their flush may take.
+    fn stop(&mut self) -> Result<Duration> {
+        match self.raw.state()? {
+            IBV_QPS_RESET => Ok(Duration::ZERO),
+            _ => self.move_to(IBV_QPS_ERR).map(|()| FLUSH_PATIENCE),
+        }
+    }
+
+    /// Once this succeeds, the device is done with the memory of every request.
+    pub(super) fn reset(&mut self) -> Result<()> {
         self.move_to(IBV_QPS_RESET)?;
-        for (ring, into) in rings.into_iter().zip(&mut completions) {
-            if let Some((cq, ring)) = ring {
-                into.extend(cqs[cq].flush(ring));
-            }
-        }
-        if let Intake::Datagrams(feeder) = &self.intake {
-            completions[1].extend(feeder.pool.flush(self.raw.qp_num, &self.device));
+        // Some drivers report success, and move to Error instead.
+        if self.raw.state()? != IBV_QPS_RESET {
+            let reason = format!("{} does not move queue pairs to Reset", self.device.name());
+            return Err(Error::new(ErrorKind::Unsupported, ACTION, reason));
         }
         self.device.0.inbox.forget(self.raw.qp_num);
         self.destinations.release();
-        (self.psn, self.unsignaled, self.rate_limit) = (random_psn(), 0, None);
-        self.start()?;
-        Ok(completions.into_iter().flatten().collect())
-    }
-
-    fn collect_pooled(&self, cq: &mut CompletionQueue, patience: Duration) -> Vec<Completion> {
-        let qp_num = self.raw.qp_num;
-        match &self.intake {
-            Intake::Ring => Vec::new(),
-            Intake::Datagrams(feeder) => cq.collect_pooled(qp_num, Some(&feeder.pool), patience),
-            Intake::Shared => {
-                let wait = if self.device.is_soft_roce() { SOFT_ROCE_PATIENCE } else { patience };
-                self.device.0.inbox.await_last_request(qp_num, wait);
-                cq.collect_pooled(qp_num, None, patience)
-            }
-        }
+        self.budget.clear();
+        (self.psn, self.rate_limit) = (random_psn(), None);
+        Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! Queue pairs: connecting them, posting to them, and taking them down.
 
 mod attributes;
+mod budget;
 mod builder;
 mod capacity;
 mod change;
@@ -28,6 +29,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 pub use attributes::QpAttributes;
+use budget::SendBudget;
 pub use builder::QpBuilder;
 pub use capacity::Capacity;
 pub use change::QpChange;
@@ -78,8 +80,7 @@ struct Inner {
     sends: WorkQueue,
     receives: WorkQueue,
     intake: Intake,
-    /// How many send requests have been posted since the last batch that ended in a signal.
-    unsignaled: usize,
+    budget: SendBudget,
     destinations: Destinations,
     poster: raw::Poster,
     rules: Rules,
@@ -147,7 +148,7 @@ impl<T: Transport, S> QueuePair<T, S> {
             sends: WorkQueue::absent(),
             receives: WorkQueue::absent(),
             intake: Intake::Ring,
-            unsignaled: 0,
+            budget: SendBudget::default(),
             destinations: Destinations::default(),
             poster: raw::Poster::default(),
             rules: Rules::default(),
@@ -205,10 +206,16 @@ impl<T, S> QueuePair<T, S> {
         &self.inner.capacity
     }
 
-    /// How many more send requests can be posted before completions are polled.
+    /// How many more send requests can be posted before completions are polled. Polling brings it
+    /// back to `max_send_wr` in the end, whether or not requests are [quiet](SendRequest::quiet).
     #[inline]
     pub fn send_room(&self) -> usize {
-        self.inner.sends.slots.room()
+        let slots = &self.inner.sends.slots;
+        self.inner.budget.room(slots.in_flight()).min(slots.room())
+    }
+
+    pub(crate) fn sends_in_flight(&self) -> usize {
+        self.inner.sends.slots.in_flight()
     }
 
     /// Which verbs post its send requests.

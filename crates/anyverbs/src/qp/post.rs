@@ -3,13 +3,13 @@
 
 use super::marker::{Connected, Connects, Sends};
 use super::request::Destination;
-use super::rules::{Posted, SEND, SHORT, flawed, full, only, salvage};
+use super::rules::{Posted, SEALED, SEND, SHORT, flawed, full, only, salvage, seal};
 use super::{Inner, QpType, QueuePair, SendRequest};
 use crate::memory::Held;
 use crate::raw::{Mw, Via};
-use crate::slots::Slot;
+use crate::slots::{Producer, Slot};
 use crate::sys::IBV_SEND_SIGNALED;
-use crate::{BindRequest, Refused, RemoteMemory, Result};
+use crate::{BindRequest, Capacity, Error, Operation, Refused, RemoteMemory, Result};
 
 const FOREIGN: &str = "the address handle is from another protection domain than the queue pair";
 
@@ -29,22 +29,25 @@ impl<T: Sends> QueuePair<T, Connected> {
     /// If one request is bad or there is no [room](Self::send_room), none is posted. A card may
     /// also refuse the rest of a batch after taking its start, which then completes along with the
     /// next batch. Either way the error holds the buffers of the requests that were not posted.
+    ///
+    /// If a driver fails without saying which requests it took, the queue pair moves to Error and
+    /// takes no more until it is [drained](Self::drain), which returns the batch's buffers.
     #[inline(always)]
     pub fn post_sends<'a, I>(&mut self, requests: I) -> Posted
     where
         I: IntoIterator<Item = SendRequest<'a, T>, IntoIter: ExactSizeIterator>,
     {
-        let Inner { raw, poster, sends, rules, capacity, unsignaled, destinations, .. } =
+        let Inner { raw, poster, sends, rules, capacity, budget, destinations, .. } =
             &mut *self.inner;
         let mut requests = requests.into_iter();
         let count @ 1.. = requests.len() else { return Ok(()) };
         let (error, mut unposted) = 'refused: {
-            let Some(mut staging) = sends.slots.stage(count) else {
-                break 'refused (
-                    full(SEND, "max_send_wr", count, capacity.max_send_wr),
-                    Vec::new(),
-                );
+            let room = budget.room(sends.slots.in_flight());
+            let Some(mut staging) = (if count <= room { sends.slots.stage(count) } else { None })
+            else {
+                break 'refused (no_room(&sends.slots, SEND, count, capacity), Vec::new());
             };
+            let mut is_signaled = false;
             let (mut batch, mut quiet_run) = (poster.sends(raw, count), 0);
             for left in (0..count).rev() {
                 let Some(SendRequest {
@@ -63,12 +66,9 @@ impl<T: Sends> QueuePair<T, Connected> {
                 };
                 let is_quiet = is_quiet && matches!(held, Held::Nothing);
                 quiet_run = if is_quiet { quiet_run + 1 } else { 0 };
-                if left == 0 {
-                    *unsignaled += count;
-                    if quiet_run < count || *unsignaled > capacity.max_send_wr as usize / 2 {
-                        work.flags |= IBV_SEND_SIGNALED;
-                        *unsignaled = 0;
-                    }
+                if left == 0 && (quiet_run < count || !budget.can_skip_signal(count)) {
+                    work.flags |= IBV_SEND_SIGNALED;
+                    is_signaled = true;
                 }
                 let wr_id = staging.wr_id();
                 // The type decides, so that a connection's requests pay nothing for the others.
@@ -92,7 +92,7 @@ impl<T: Sends> QueuePair<T, Connected> {
                 unsafe {
                     staging.push(Slot {
                         user_data,
-                        len,
+                        len: if operation == Operation::Invalidate { work.imm } else { len },
                         operation,
                         held,
                         quiet_run: quiet_run.min(u16::MAX.into()) as u16,
@@ -102,12 +102,17 @@ impl<T: Sends> QueuePair<T, Connected> {
             }
 
             staging.publish();
-            let Err((accepted, error)) = batch.submit() else { return Ok(()) };
+            let Err((accepted, error)) = batch.submit() else {
+                budget.spend(room, count, is_signaled);
+                return Ok(());
+            };
+            let Some(accepted) = accepted else {
+                break 'refused (seal(raw, &mut sends.slots, error), Vec::new());
+            };
+            budget.spend(room, accepted, false);
             // SAFETY: the device says how many of the batch it accepted.
             (error, unsafe { sends.slots.retract(count - accepted) })
         };
-        // The signal that reset the count may not have been posted, so the next batch gets one.
-        *unsignaled = capacity.max_send_wr as usize;
         for request in requests {
             salvage(request.held, &mut unposted);
         }
@@ -122,9 +127,23 @@ impl<T: Sends + Connects> QueuePair<T, Connected> {
     /// The bind holds the window and its memory until its completion is dropped.
     #[doc(alias("ibv_bind_mw", "IBV_WR_BIND_MW", "ibv_wr_bind_mw"))]
     pub fn post_bind(&mut self, request: BindRequest<'_>) -> Result<RemoteMemory> {
-        let Inner { raw, sends, rules, capacity, .. } = &mut *self.inner;
-        // SAFETY: all three are this queue pair's.
-        let posted = unsafe { request.post(raw, &mut sends.slots, rules.pd) };
-        posted?.ok_or_else(|| full(Mw::BIND, "max_send_wr", 1, capacity.max_send_wr))
+        let Inner { raw, sends, rules, capacity, budget, .. } = &mut *self.inner;
+        let room = budget.room(sends.slots.in_flight());
+        let posted = match room {
+            0 => None,
+            // SAFETY: all three are this queue pair's.
+            _ => unsafe { request.post(raw, &mut sends.slots, rules.pd)? },
+        };
+        let remote = posted.ok_or_else(|| no_room(&sends.slots, Mw::BIND, 1, capacity))?;
+        budget.spend(room, 1, true);
+        Ok(remote)
+    }
+}
+
+#[cold]
+fn no_room(slots: &Producer, action: &str, count: usize, capacity: &Capacity) -> Error {
+    match slots.is_sealed() {
+        true => Error::invalid(action, SEALED),
+        false => full(action, "max_send_wr", count, capacity.max_send_wr),
     }
 }

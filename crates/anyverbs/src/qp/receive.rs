@@ -3,10 +3,10 @@
 
 use super::marker::Receives;
 use super::payload::Part;
-use super::rules::{LIMIT, Posted, RECEIVE, SHORT, flawed, full, only, salvage};
+use super::rules::{LIMIT, Posted, RECEIVE, SEALED, SHORT, flawed, full, only, salvage, seal};
 use super::{Inner, Intake, QpType, QueuePair, Target};
 use crate::memory::Held;
-use crate::slots::Slot;
+use crate::slots::{Producer, Slot};
 use crate::{Buffer, Error, Operation, Refused};
 
 /// A request for the receive queue. A bare [`Buffer`] converts into one.
@@ -80,7 +80,10 @@ impl<T: Receives, S> QueuePair<T, S> {
         let count @ 1.. = requests.len() else { return Ok(()) };
         let (error, mut unposted) = 'refused: {
             let Some(mut staging) = receives.slots.stage(count) else {
-                break 'refused (no_room(intake, count, capacity.max_recv_wr), Vec::new());
+                break 'refused (
+                    no_room(intake, &receives.slots, count, capacity.max_recv_wr),
+                    Vec::new(),
+                );
             };
             let mut batch = poster.receives(count, raw.cap.max_recv_sge);
             for _ in 0..count {
@@ -102,6 +105,9 @@ impl<T: Receives, S> QueuePair<T, S> {
             }
             staging.publish();
             let Err((accepted, error)) = batch.submit(raw) else { return Ok(()) };
+            let Some(accepted) = accepted else {
+                break 'refused (seal(raw, &mut receives.slots, error), Vec::new());
+            };
             // SAFETY: the device says how many of the batch it accepted.
             (error, unsafe { receives.slots.retract(count - accepted) })
         };
@@ -113,11 +119,12 @@ impl<T: Receives, S> QueuePair<T, S> {
 }
 
 #[cold]
-fn no_room(intake: &Intake, count: usize, depth: u32) -> Error {
+fn no_room(intake: &Intake, slots: &Producer, count: usize, depth: u32) -> Error {
     match intake {
         Intake::Shared => {
             Error::invalid(RECEIVE, "the queue pair has a shared receive queue; post to that")
         }
+        _ if slots.is_sealed() => Error::invalid(RECEIVE, SEALED),
         _ => full(RECEIVE, "max_recv_wr", count, depth),
     }
 }

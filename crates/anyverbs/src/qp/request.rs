@@ -240,13 +240,13 @@ impl<T> SendRequest<'_, T> {
     /// Asks for no completion unless the request fails, which makes a small request much cheaper.
     /// This has no effect unless its data is [inline](Source).
     ///
-    /// Its place in the queue comes back when a later request's completion is polled. So that
-    /// polling always makes room in the end, the device is still asked to signal once half of the
-    /// queue is taken.
+    /// Polling still brings back all of the queue's [room](crate::QueuePair::send_room). For that,
+    /// up to half of `max_send_wr` quiet requests, and at most 64, can be in flight beyond it.
     #[inline(always)]
     #[doc(alias = "unsignaled")]
     pub fn quiet(self, quiet: bool) -> Self {
-        Self { is_quiet: quiet, ..self }
+        // The library learns from an invalidation's completion that the window is closed.
+        Self { is_quiet: quiet && self.operation != Operation::Invalidate, ..self }
     }
 
     /// Holds this request back until the reads and atomics before it have completed.

@@ -9,7 +9,8 @@ use anyverbs_proto::limits::Checker;
 use super::payload::{Part, Payload};
 use crate::error::Flaw;
 use crate::memory::{Held, Piece};
-use crate::raw::Data;
+use crate::raw::{Data, Qp};
+use crate::slots::Producer;
 use crate::sys::*;
 use crate::{Buffer, Capacity, Error, ErrorKind, ProtectionDomain, Refused, Result};
 
@@ -35,6 +36,19 @@ pub(super) const SHORT: &str = "the iterator ended before the length that it sta
 pub(crate) fn full(action: &str, field: &str, count: usize, depth: u32) -> Error {
     let reason = format!("{count} more would exceed {field}, which is {depth}; poll first");
     Error::new(ErrorKind::QueueFull, action, reason)
+}
+
+pub(super) const SEALED: &str =
+    "the driver did not say which requests of a failed batch it took; drain the queue pair";
+
+/// Ends posting to a ring whose newest requests may or may not be in flight. Returns `error` with
+/// what to do about it.
+#[cold]
+pub(super) fn seal(qp: &mut Qp, slots: &mut Producer, error: Error) -> Error {
+    slots.set_sealed(true);
+    // A drain tries this again.
+    let _ = qp.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, 0);
+    Error::os(error.raw_os_error(), format!("{error}; {SEALED}"))
 }
 
 /// The cold paths take single values, so that a request never has to leave its registers.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyverbs_sys::*;
 
-use super::{Owned, Pd, Qp};
+use super::{Owned, Parent, Pd, Qp};
 use crate::Result;
 use crate::wr_id::WrId;
 
@@ -37,6 +37,20 @@ impl Mw {
         self.object.get()
     }
 
+    /// Keeps `memory` until the window is deallocated.
+    pub(crate) fn keep(&mut self, memory: Parent) {
+        self.object.parents.push(memory);
+    }
+
+    /// The key that the next bind gives a window of type 2.
+    ///
+    /// # Safety
+    /// No other thread binds this window.
+    pub(crate) unsafe fn next_key(&self) -> u32 {
+        // SAFETY: the window lives, and only a bind changes the field.
+        ibv_inc_rkey(unsafe { (*self.as_ptr()).rkey })
+    }
+
     /// Posts a bind, and returns the window's next key. An extended queue pair takes it
     /// the classic way too, which is the only one that type 1 has.
     ///
@@ -57,7 +71,7 @@ impl Mw {
                 let mut bind = ibv_mw_bind { wr_id, send_flags, bind_info };
                 (ibv_bind_mw(qp.as_ptr(), mw, &mut bind), (*mw).rkey)
             } else {
-                let (opcode, rkey) = (IBV_WR_BIND_MW, ibv_inc_rkey((*mw).rkey));
+                let (opcode, rkey) = (IBV_WR_BIND_MW, self.next_key());
                 let mut wr = ibv_send_wr { wr_id, opcode, send_flags, ..Default::default() };
                 let bind = &mut wr.__bindgen_anon_2.bind_mw;
                 (bind.mw, bind.rkey, bind.bind_info) = (mw, rkey, bind_info);

@@ -25,6 +25,10 @@ impl Provider {
         Ok(Self { verbs: Verbs::system()?, extensions: &Extensions::NONE })
     }
 
+    pub(crate) fn is_soft(self) -> bool {
+        std::ptr::eq(self.extensions, &anyverbs_soft::EXTENSIONS)
+    }
+
     /// Calls `each` with every device and its name.
     pub(super) fn with_devices<T>(
         self,

@@ -98,9 +98,9 @@ fn has_details(status: ibv_wc_status) -> bool {
 impl Wc {
     pub(super) const UNREAD: Self = Self(MaybeUninit::uninit());
 
-    #[cfg(test)]
-    pub(crate) fn of(wr_id: WrId, status: ibv_wc_status) -> Self {
-        Self(MaybeUninit::new(ibv_wc { wr_id: wr_id.0, status, ..Default::default() }))
+    /// One that the library makes up.
+    pub(crate) fn of(wr_id: WrId, status: ibv_wc_status, qp_num: u32) -> Self {
+        Self(MaybeUninit::new(ibv_wc { wr_id: wr_id.0, status, qp_num, ..Default::default() }))
     }
 
     /// Reads an extended queue's current completion.

@@ -96,8 +96,9 @@ impl Feeder {
                 unsafe { batch.add(wr_id, data) };
             }
             drop(state);
-            let Err(shortfall) = batch.submit(queue) else { return Ok(()) };
-            shortfall
+            let Err((accepted, error)) = batch.submit(queue) else { return Ok(()) };
+            // One that the device never took stays until a drain, as only its own CQE frees it.
+            (accepted.unwrap_or(count), error)
         };
         let retract = |&wr_id| Some(pool.remove(&mut lock(&pool.state), wr_id)?.0.held);
         let unposted = staged[accepted..].iter().filter_map(retract);

@@ -12,7 +12,8 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 pub(crate) use feeder::Feeder;
 
-use tagged::Match;
+use tagged::Progress;
+pub(crate) use tagged::Tagged;
 
 use crate::cq::Arrival;
 use crate::datagram::header;
@@ -28,6 +29,8 @@ pub(crate) struct Pool {
     pub(crate) index: usize,
     /// How far a place's position moves with each use: a power of two, and at least the depth.
     stride: usize,
+    /// Its first position. Those below are earlier pools', whose completions may still be unpolled.
+    start: u64,
     /// No user's code runs under this lock, so no buffer is dropped under it.
     state: Mutex<State>,
 }
@@ -37,12 +40,13 @@ struct State {
     vacant: Vec<usize>,
     /// How many receives have been posted.
     posted: u64,
+    /// How many [operations](Pool::name_operation) have been named.
+    operations: u64,
     /// Beyond every position that has been used.
     end: u64,
     is_closed: bool,
-    /// For each place, the message that its tagged receive is being filled with. Other pools leave
-    /// this empty.
-    matches: Vec<Option<Match>>,
+    /// One for each place in a pool of tagged receives. Other pools leave this empty.
+    tagged: Vec<Progress>,
 }
 
 struct Place {
@@ -69,7 +73,15 @@ impl Drop for Lease {
 impl Pool {
     /// Returns the pool, and what must live for as long as the device can use its receives.
     fn new(pd: &ProtectionDomain, depth: u32, has_headers: bool) -> Result<(Arc<Self>, Parent)> {
-        let (depth, stride) = (depth as usize, depth.next_power_of_two() as usize);
+        Self::with_stride(pd, depth as usize, depth.next_power_of_two() as usize, has_headers)
+    }
+
+    fn with_stride(
+        pd: &ProtectionDomain,
+        depth: usize,
+        stride: usize,
+        has_headers: bool,
+    ) -> Result<(Arc<Self>, Parent)> {
         let mut headers = match has_headers && depth > 0 {
             true => pd.alloc(depth * header::LEN)?.into_chunks(header::LEN).into_iter(),
             false => Default::default(),
@@ -81,11 +93,12 @@ impl Pool {
             places: (start..).take(depth).map(place).collect(),
             vacant: (0..depth).rev().collect(),
             posted: 0,
+            operations: 0,
             end: start,
             is_closed: false,
-            matches: Vec::new(),
+            tagged: Vec::new(),
         });
-        let pool = Arc::new(Self { index, stride, state });
+        let pool = Arc::new(Self { index, stride, start, state });
         Ok((Arc::clone(&pool), Arc::new(Lease(pool))))
     }
 
@@ -93,9 +106,22 @@ impl Pool {
         lock(&self.state).vacant.len()
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        let state = lock(&self.state);
-        state.vacant.len() == state.places.len()
+    /// The receives in flight, oldest first.
+    pub(crate) fn in_flight(&self) -> Vec<WrId> {
+        let named = |place: &Place| {
+            Some((place.receive.as_ref()?.1, WrId::pooled(self.index, place.position)))
+        };
+        let mut receives: Vec<_> = lock(&self.state).places.iter().filter_map(named).collect();
+        receives.sort_by_key(|(order, _)| *order);
+        receives.into_iter().map(|(_, wr_id)| wr_id).collect()
+    }
+
+    /// A name for an operation whose completion frees nothing. The pool has no tagged receives.
+    pub(crate) fn name_operation(&self) -> WrId {
+        let mut state = lock(&self.state);
+        let position = self.start + state.operations % (WrId::POSITIONS - self.start);
+        (state.operations, state.end) = (state.operations + 1, state.end.max(position + 1));
+        WrId::pooled(self.index, position).to_operation()
     }
 
     /// Whether its queue is gone.
@@ -107,8 +133,12 @@ impl Pool {
     fn insert<'a>(&self, state: &'a mut State, slot: Slot) -> (WrId, &'a Slot, Option<&'a Buffer>) {
         let Place { position, receive, header } =
             &mut state.places[state.vacant.pop().expect("there is room")];
-        *position += self.stride as u64;
-        (state.posted, state.end) = (state.posted + 1, state.end.max(*position + 1));
+        let stride = self.stride as u64;
+        *position += stride;
+        if *position >= WrId::POSITIONS {
+            *position = self.start + *position % stride;
+        }
+        (state.posted, state.end) = (state.posted + 1, state.end.max(*position + stride));
         let (slot, _) = receive.insert((slot, state.posted));
         (WrId::pooled(self.index, *position), slot, header.as_ref())
     }
@@ -139,7 +169,7 @@ impl Pool {
     ) -> Option<(Slot, Arrival)> {
         let mut state = lock(&self.state);
         let tagging = wc.extras(extras).and_then(|extras| extras.tagging);
-        if !state.matches.is_empty() {
+        if !state.tagged.is_empty() {
             return self.take_tagged(&mut state, wc, tagging);
         }
         let (mut slot, header) = self.remove(&mut state, wc.wr_id())?;
@@ -151,18 +181,15 @@ impl Pool {
         Some((slot, envelope.map_or(Arrival::Plain, Arrival::Datagram)))
     }
 
-    /// Flushes every receive, oldest first. Their queue has been reset or destroyed.
-    pub(crate) fn flush(&self, qp_num: u32, device: &Device) -> Vec<Completion> {
+    /// Flushes every receive, oldest first. Their queue has been destroyed.
+    pub(crate) fn flush(&self, device: &Device) -> Vec<Completion> {
         let mut state = lock(&self.state);
         let mut receives: Vec<_> =
             state.places.iter_mut().flat_map(|it| it.receive.take()).collect();
         state.vacant = (0..state.places.len()).rev().collect();
         receives.sort_by_key(|(_, order)| *order);
         let flushed = Report::bare(IBV_WC_WR_FLUSH_ERR);
-        receives
-            .into_iter()
-            .map(|(slot, _)| Completion::new(slot, flushed, qp_num, device))
-            .collect()
+        receives.into_iter().map(|(slot, _)| Completion::new(slot, flushed, 0, device)).collect()
     }
 }
 
@@ -203,5 +230,28 @@ mod tests {
         let (pool, _lease) = Pool::new(&pd, 3, false).unwrap();
         let fresh = [4, 5, 6].map(|user_data| post(&pool, user_data));
         assert!(ids.iter().all(|id| !fresh.contains(id)), "those of an earlier pool");
+    }
+
+    #[test]
+    fn names_of_operations_never_repeat_in_later_pools() {
+        let pd = Device::open("soft0").unwrap().alloc_pd().unwrap();
+        let mut names = std::collections::HashSet::new();
+        for _ in 0..20 {
+            let (pool, _lease) = Pool::new(&pd, 4, false).unwrap();
+            assert!((0..9).all(|_| names.insert(pool.name_operation())));
+        }
+    }
+
+    #[test]
+    fn positions_wrap_without_reaching_those_of_an_earlier_pool() {
+        let pd = Device::open("soft0").unwrap().alloc_pd().unwrap();
+        let (pool, _lease) = Pool::new(&pd, 1, false).unwrap();
+        lock(&pool.state).places[0].position = WrId::POSITIONS - 1;
+        assert_eq!(post(&pool, 0), WrId::pooled(pool.index, pool.start));
+
+        let mut indices = Indices::default();
+        let (index, _) = indices.take();
+        indices.give_back(index, WrId::POSITIONS - 1);
+        assert_ne!(indices.take().0, index, "an index with too few positions left");
     }
 }

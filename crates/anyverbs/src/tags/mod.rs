@@ -13,7 +13,7 @@ use crate::cq::Registry;
 use crate::marker::Rc;
 use crate::qp::rules::{Rules, full};
 use crate::raw::{Data, Parent, Srq};
-use crate::recv_pool::Pool;
+use crate::recv_pool::{Pool, Tagged};
 use crate::slots::Slot;
 use crate::sys::*;
 use crate::wr_id::WrId;
@@ -28,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// Names a tagged receive, so that it can be [cancelled](SharedReceiveQueue::cancel_tagged_recv).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TagHandle {
-    wr_id: WrId,
+    receive: Tagged,
     /// The device's own name for it, which it uses again.
     entry: u32,
 }
@@ -47,8 +47,6 @@ struct List {
     rules: Rules,
     /// How many unexpected messages the program has dealt with. It wraps.
     handled: u32,
-    /// How many operations have been posted that add no receive.
-    others: u64,
 }
 
 impl Tags {
@@ -71,7 +69,7 @@ impl Tags {
         // Room to add and to delete each receive, and to report on unexpected messages meanwhile.
         let max_ops = max_tags.saturating_mul(3).max(64).min(device.0.attr.tm_caps.max_ops);
         let cap = ibv_tm_cap { max_num_tags: max_tags, max_ops };
-        let list = Mutex::new(List { rules: Rules::new(pd, 0), handled: 0, others: 0 });
+        let list = Mutex::new(List { rules: Rules::new(pd, 0), handled: 0 });
         Ok((Self { pool, registry: Arc::clone(&cq.registry), cap, list }, lease))
     }
 }
@@ -88,12 +86,6 @@ impl SharedReceiveQueue<Rc> {
     fn tags(&self, action: &str) -> Result<&Tags> {
         let reason = "the shared receive queue was built without `tag_matching`";
         self.tags.as_deref().ok_or_else(|| Error::invalid(action, reason))
-    }
-
-    /// A name for an operation that adds no receive. Its completion frees nothing.
-    fn next_operation(&self, list: &mut List) -> WrId {
-        list.others += 1;
-        WrId::pooled(self.pool().index, list.others).to_operation()
     }
 
     /// Posts a receive for the first message whose tag equals `tag` in the bits of `mask`. Of
@@ -125,20 +117,22 @@ impl SharedReceiveQueue<Rc> {
                 Data::List(list) => list,
                 _ => &[],
             };
-            let wr_id = match tags.pool.put(Slot::new(Operation::TaggedReceive, user_data, held)) {
-                Ok(wr_id) => wr_id,
+            let receive = match tags.pool.put(Slot::new(Operation::TaggedReceive, user_data, held))
+            {
+                Ok(receive) => receive,
                 Err(slot) => {
                     let error = full(ACTION, "max_tags", 1, tags.cap.max_num_tags);
                     break 'refused (error, Some(slot.held));
                 }
             };
+            let wr_id = receive.wr_id;
             let mut op = operation(IBV_WR_TAG_ADD, wr_id, *handled);
             let add = &mut op.tm.add;
             (add.recv_wr_id, add.tag, add.mask) = (wr_id.0, tag & mask, mask);
             (add.sg_list, add.num_sge) = (entries.as_ptr().cast_mut(), entries.len() as i32);
             // SAFETY: the queue has tags, and their pool has the memory before the device can.
             match unsafe { self.raw.post_op(ACTION, op) } {
-                Ok(entry) => return Ok(TagHandle { wr_id, entry }),
+                Ok(entry) => return Ok(TagHandle { receive, entry }),
                 Err(error) => (error, tags.pool.withdraw(wr_id)),
             }
         };
@@ -149,6 +143,9 @@ impl SharedReceiveQueue<Rc> {
     /// in which case it completes as usual, or already has.
     ///
     /// `cq` is this queue's completion queue, whose completions stay to be polled.
+    ///
+    /// After an error it can be tried again. If the device has deleted the receive meanwhile,
+    /// polling returns it as [flushed](crate::Status::Flushed).
     #[doc(alias = "IBV_WR_TAG_DEL")]
     pub fn cancel_tagged_recv(
         &mut self,
@@ -156,24 +153,26 @@ impl SharedReceiveQueue<Rc> {
         cq: &mut CompletionQueue,
     ) -> Result<Option<Vec<Buffer>>> {
         const ACTION: &str = "cancel a tagged receive";
-        let (tags, TagHandle { wr_id, entry }) = (self.tags(ACTION)?, handle);
+        let (tags, TagHandle { receive, entry }) = (self.tags(ACTION)?, handle);
+        let (wr_id, deletion) = (receive.wr_id, tags.pool.deletion(receive.wr_id));
         if !Arc::ptr_eq(&cq.registry, &tags.registry) || wr_id.pool() != Some(tags.pool.index) {
             let reason = "the handle or the completion queue is another shared receive queue's";
             return Err(Error::invalid(ACTION, reason));
         }
-        let deletion = {
-            let mut list = lock(&tags.list);
-            // Once a receive is reported, its entry may be another's.
-            if !tags.pool.is_unmatched(wr_id) || cq.peek(wr_id)?.is_some() {
+        let list = lock(&tags.list);
+        let Some(is_deleting) = tags.pool.is_deleting(receive) else { return Ok(None) };
+        // Once a receive is reported or deleted, its entry may be another's.
+        if !is_deleting {
+            if cq.peek(wr_id)?.is_some() {
                 return Ok(None);
             }
-            let deletion = self.next_operation(&mut list);
             let mut op = operation(IBV_WR_TAG_DEL, deletion, list.handled);
             op.tm.handle = entry;
             // SAFETY: the queue has tags, and nobody else can poll the entry's completion.
             unsafe { self.raw.post_op(ACTION, op)? };
-            deletion
-        };
+            tags.pool.mark_deleting(wr_id);
+        }
+        drop(list);
         let start = Instant::now();
         let status = loop {
             match cq.peek(deletion)? {
@@ -200,7 +199,7 @@ impl SharedReceiveQueue<Rc> {
         const ACTION: &str = "report unexpected messages";
         let mut list = lock(&self.tags(ACTION)?.list);
         let handled = list.handled.wrapping_add(count);
-        let op = operation(IBV_WR_TAG_SYNC, self.next_operation(&mut list), handled);
+        let op = operation(IBV_WR_TAG_SYNC, self.pool().name_operation(), handled);
         // SAFETY: the queue has tags, and the operation names nothing.
         unsafe { self.raw.post_op(ACTION, op)? };
         list.handled = handled;

@@ -110,3 +110,29 @@ fn prompt_conversation_keeps_every_message_and_completion() {
         });
     });
 }
+
+#[test]
+fn batch_as_long_as_the_queue_fits_after_any_number_of_quiet_requests() {
+    each_transport(|setup| {
+        let target = setup.exposed(8);
+        let write = || SendRequest::write(b"x", target.remote());
+        for depth in [1, 2, 7, 16] {
+            let (mut a, _b) = setup.pair_with(options(), |qp| qp.max_send_wr(depth));
+            let depth = depth as usize;
+            for quiet in 1..=depth {
+                a.qp.post_sends((0..quiet).map(|_| write().quiet(true))).unwrap();
+                eventually(|| {
+                    assert!(a.cq.poll().unwrap().is_none());
+                    (a.qp.send_room() == depth).then_some(())
+                });
+                // The room is there for a batch and for single requests alike, and no more.
+                let batch = if quiet % 2 == 0 { 1 } else { depth };
+                for _ in 0..depth / batch {
+                    a.qp.post_sends((0..batch).map(|_| write())).unwrap();
+                }
+                assert_refused(a.qp.post_send(write()), ErrorKind::QueueFull, &["max_send_wr"]);
+                (0..depth).for_each(|_| assert_eq!(a.next().status(), Status::Success));
+            }
+        }
+    });
+}

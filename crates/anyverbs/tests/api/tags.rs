@@ -279,3 +279,31 @@ fn header_has_the_layout_that_cards_read() {
     }
     assert_refused(header.write(&mut [0; 31]), ErrorKind::InvalidInput, &["at most 31"]);
 }
+
+#[test]
+fn cancellation_never_takes_an_earlier_queues_completion_for_its_own() {
+    each_rig(|Rig { setup, .. }| {
+        let mut cq = setup.device.cq_builder(256).tag_info(true).build().unwrap();
+        for _ in 0..8 {
+            let mut srq = setup.pd.srq_builder(1).tag_matching(&cq, 1).build().unwrap();
+            let handle = srq.post_tagged_recv(1, !0, setup.buffer(8)).unwrap();
+            assert!(srq.cancel_tagged_recv(handle, &mut cq).unwrap().is_some());
+        }
+        // The deletions' completions are unpolled, and the next receive is cancelled in mid-message.
+        let mut srq = setup.pd.srq_builder(1).tag_matching(&cq, 1).build().unwrap();
+        let cqs = [setup.cq(), cq];
+        let qps = [setup.pd.create_qp(&cqs[0]), setup.pd.qp_builder(&cqs[1]).srq(&srq).build()];
+        let (sender, receiver) = join(qps.map(Result::unwrap), cqs, options());
+        let mut rig = Rig { setup, sender, receiver, srq: srq.clone() };
+        let len = if setup.way == Way::Udp { 1 << 20 } else { 8 << 20 };
+        let handle = srq.post_tagged_recv(1, !0, setup.buffer(len)).unwrap();
+        let (header, payload) = (TagHeader::Eager { tag: 1, context: !1 }, pattern(len, 1));
+        let source = setup.filled(&message(header, &payload));
+        rig.sender.qp.post_send(SendRequest::send(source)).unwrap();
+        drop(rig.sender.cq.wait_timeout(std::time::Duration::from_millis(1)).unwrap());
+        match srq.cancel_tagged_recv(handle, &mut rig.receiver.cq).unwrap() {
+            Some(buffers) => assert!(buffers[0][..] == vec![0; len], "a message had matched it"),
+            None => rig.assert_matches(0, 1, &payload),
+        }
+    });
+}

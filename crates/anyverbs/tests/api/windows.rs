@@ -5,6 +5,7 @@ use anyverbs::marker::{PointToPoint, Uc};
 use anyverbs::*;
 
 use crate::harness::*;
+use crate::refusals::assert_released;
 
 /// A window, the side that binds it, and the side that uses it.
 struct Rig<T = marker::Rc> {
@@ -243,5 +244,35 @@ fn bad_bind_is_refused_before_it_is_posted() {
             assert_refused(rig.owner.qp.post_bind(bind), ErrorKind::InvalidInput, &[words]);
         }
         assert_eq!(rig.owner.qp.send_room(), 16);
+    });
+}
+
+#[test]
+fn failed_bind_leaves_the_earlier_memory_with_the_window() {
+    each_window(&[Type1, Type2], |setup, mut rig: Rig, memory| {
+        let mut witness = setup.pd.register(vec![0_u8; 16]).unwrap();
+        let old = witness.split_off(8).expose_to_windows().unwrap();
+        rig.bind(&old, 0..4, Access::WRITE);
+        if rig.window.window_type() == Type1 {
+            rig.owner.qp.set_error().unwrap();
+        }
+        let again = BindRequest::new(&mut rig.window, &memory, .., Access::WRITE);
+        rig.owner.qp.post_bind(again).unwrap();
+        rig.owner.next().result().unwrap_err();
+        drop(old);
+        let (_, witness) = witness.into_memory::<Vec<u8>>().unwrap_err().into_parts();
+        drop(rig.window);
+        assert_eq!(witness.into_memory::<Vec<u8>>().unwrap().len(), 16);
+    });
+}
+
+#[test]
+fn dropped_memory_is_freed_when_its_window_is_closed() {
+    each_window(&[Type1, Type2], |setup, mut rig: Rig, memory| {
+        let mut witness = setup.pd.register(vec![0_u8; 16]).unwrap();
+        let remote =
+            rig.bind(&witness.split_off(8).expose_to_windows().unwrap(), 0..4, Access::WRITE);
+        rig.close(&memory, remote);
+        assert_released(witness);
     });
 }

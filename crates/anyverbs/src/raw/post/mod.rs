@@ -18,8 +18,8 @@ pub(crate) enum Data<'batch, 'now> {
     List(&'now [ibv_sge]),
 }
 
-/// How many requests of a batch the device took, and why it took no more.
-pub(crate) type Shortfall = (usize, Error);
+/// How many requests of a batch the device took, if it says, and why it took no more.
+pub(crate) type Shortfall = (Option<usize>, Error);
 
 /// A pointer to an entry is a pointer to its request.
 #[derive(Clone, Default)]
@@ -106,8 +106,8 @@ unsafe fn attach<W>(
     }
 }
 
-/// How many entries precede `bad`. If the driver does not say, all are taken to be in flight.
+/// How many entries precede `bad`. If the driver does not say, any of them may be in flight.
 #[cold]
-fn accepted<W>(entries: *mut Entry<W>, len: usize, bad: *mut W) -> usize {
-    (0..len).position(|index| entries.wrapping_add(index).cast() == bad).unwrap_or(len)
+fn accepted<W>(entries: *mut Entry<W>, len: usize, bad: *mut W) -> Option<usize> {
+    (0..len).position(|index| entries.wrapping_add(index).cast() == bad)
 }

@@ -187,7 +187,7 @@ impl<'batch> Sends<'_, 'batch> {
         if !extended.is_null() {
             // SAFETY: this ends what `wr_start` began. The device takes all of the batch or none.
             let result = unsafe { (*extended).wr_complete.unwrap_unchecked()(extended) };
-            return self.qp.provider.check(ACTION, result).map_err(|error| (0, error));
+            return self.qp.provider.check(ACTION, result).map_err(|error| (Some(0), error));
         }
         assert!(self.len > 0);
         let (entries, mut bad) = (self.entries, ptr::null_mut());
