@@ -1,12 +1,14 @@
 //! Mappings of memory that other processes may write at any time.
 
+use std::ffi::c_void;
 use std::marker::PhantomData;
+use std::mem;
 use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 
-use rustix::io::Result;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::io::{Errno, Result};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::param::page_size;
 use zerocopy::FromBytes;
 
@@ -18,6 +20,11 @@ const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 pub(crate) fn max_map_count() -> usize {
     let text = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
     text.trim().parse().unwrap_or(65_530)
+}
+
+/// `mmap` says `EAGAIN` when `ulimit -l` is reached, which callers would take for "try again".
+fn shortage(errno: Errno) -> Errno {
+    if errno == Errno::AGAIN { Errno::NOMEM } else { errno }
 }
 
 /// Mapped pages. Their address stays the same until the drop, whatever comes to back them.
@@ -32,12 +39,12 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Maps part of a file that cannot shrink.
+    /// Maps part of a file that cannot shrink. Its pages are not locked.
     pub(crate) fn shared(file: BorrowedFd, offset: u64, len: usize) -> Result<Self> {
         // SAFETY: the kernel picks an unused address.
-        let base =
-            unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset)? };
-        Ok(Self::adopt(base.cast(), len))
+        Self::unlocked(len, |len| unsafe {
+            mm::mmap(ptr::null_mut(), len, ProtFlags::empty(), MapFlags::SHARED, file, offset)
+        })
     }
 
     /// Maps part of any file. Whoever touches the pages sees to it that they are still there, and
@@ -51,16 +58,39 @@ impl Mapping {
         let protection = if writable { READ_WRITE } else { ProtFlags::READ };
         // SAFETY: the kernel picks an unused address.
         let base =
-            unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file, offset)? };
-        Ok(Self::adopt(base.cast(), len))
+            unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file, offset) };
+        Ok(Self::adopt(base.map_err(shortage)?.cast(), len))
     }
 
     /// Maps zeroes, which take no memory until they are written.
     pub(crate) fn blank(len: usize) -> Result<Self> {
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks an unused address.
-        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, flags)? };
-        Ok(Self::adopt(base.cast(), len))
+        Self::unlocked(len, |len| unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), flags)
+        })
+    }
+
+    /// After `mlockall` the kernel fills and locks each new mapping, however sparse it was meant to
+    /// be. It fills none that allows no access, so `reserve` makes such a one, to be unlocked first.
+    fn unlocked(len: usize, reserve: impl Fn(usize) -> Result<*mut c_void>) -> Result<Self> {
+        let reserve = |len| reserve(len).map(|base| Self::adopt(base.cast(), len));
+        let mut this = match reserve(len) {
+            // It is more than `ulimit -l` has left, but an unlocked mapping may grow.
+            Err(Errno::AGAIN) => reserve(page_size()).map_err(shortage),
+            reserved => reserved,
+        }?;
+        // SAFETY: the mapping is new, so nothing refers to it when it moves.
+        unsafe {
+            // A seccomp filter that refuses this has refused `mlockall` too.
+            let _ = mm::munlock(this.as_ptr().cast(), this.len);
+            if this.len < len {
+                let base = mm::mremap(this.as_ptr().cast(), this.len, len, MremapFlags::MAYMOVE)?;
+                mem::forget(mem::replace(&mut this, Self::adopt(base.cast(), len)));
+            }
+            mm::mprotect(this.as_ptr().cast(), len, MprotectFlags::READ | MprotectFlags::WRITE)?;
+        }
+        Ok(this)
     }
 
     fn adopt(base: *mut u8, len: usize) -> Self {
@@ -77,18 +107,13 @@ impl Mapping {
         unsafe { Span::new(self.as_ptr(), self.len) }
     }
 
-    fn replace(&self, flags: MapFlags, file: BorrowedFd, offset: u64) -> Result<()> {
-        let flags = flags | MapFlags::FIXED;
+    /// Moves the pages of `other`, which is as long, to this address.
+    fn replace(&self, other: Self) -> Result<()> {
+        let (from, to) = (other.as_ptr().cast(), self.as_ptr().cast());
         // SAFETY: this replaces only our own pages, and in one step.
-        unsafe { mm::mmap(self.as_ptr().cast(), self.len, READ_WRITE, flags, file, offset) }
-            .map(drop)
-    }
-
-    /// Lets go of the file, and shows zeroes at the same address.
-    fn clear(&self) -> Result<()> {
-        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
-        // SAFETY: this replaces only our own pages, and in one step.
-        unsafe { mm::mmap_anonymous(self.as_ptr().cast(), self.len, READ_WRITE, flags) }.map(drop)
+        unsafe { mm::mremap_fixed(from, other.len, self.len, MremapFlags::MAYMOVE, to) }?;
+        mem::forget(other);
+        Ok(())
     }
 }
 
@@ -119,12 +144,12 @@ impl<T: FromBytes + Sync> Shared<T> {
 
     /// Shows another `T` at the same address, so that readers need no lock.
     pub(crate) fn remap(&self, file: BorrowedFd, offset: u64) -> Result<()> {
-        self.0.replace(MapFlags::SHARED, file, offset)
+        self.0.replace(Self::map(file, offset)?.0)
     }
 
     /// Shows an all-zero `T` at the same address.
     pub(crate) fn remap_blank(&self) -> Result<()> {
-        self.0.clear()
+        self.0.replace(Self::blank()?.0)
     }
 
     /// Frees the whole pages of `part`, which then read as zero in every process.
