@@ -5,16 +5,19 @@ use std::sync::Weak;
 use crate::error::Result;
 use crate::limits::CHECK;
 use crate::node::Node;
-use crate::os::Mapping;
+use crate::os::{CopiedOnFork, Mapping};
 use crate::shm::{Extent, Home};
 
 pub(crate) struct Allocation {
     node: Weak<Node>,
-    mapping: Mapping,
     /// What peers find it by: its name in the arena, or a [file's](crate::shm::FileNote).
     name: u64,
-    /// Absent in a file.
-    extent: Option<Extent>,
+    pages: Pages,
+}
+
+enum Pages {
+    Arena(CopiedOnFork, Extent),
+    File(Mapping),
 }
 
 impl Allocation {
@@ -23,31 +26,41 @@ impl Allocation {
         let machine = rustix::system::sysinfo();
         CHECK.within("size", size, 1..=machine.totalram * u64::from(machine.mem_unit))?;
         let extent = node.arena.allocate(size)?;
-        let mapping = extent.file().map_bytes(extent.name, extent.len)?;
-        Ok(Self { node: node.this.clone(), mapping, name: extent.name, extent: Some(extent) })
+        let (name, pages) = (extent.name, Pages::Arena(extent.map_for_program()?, extent));
+        Ok(Self { node: node.this.clone(), name, pages })
     }
 
     pub(super) fn in_file(node: &Node, mapping: Mapping, name: u64) -> Self {
-        Self { node: node.this.clone(), mapping, name, extent: None }
+        Self { node: node.this.clone(), name, pages: Pages::File(mapping) }
     }
 
     pub(super) fn is_file(&self) -> bool {
-        self.extent.is_none()
+        matches!(self.pages, Pages::File(_))
     }
 
     /// Its name and length in the arena.
     pub(super) fn extent(&self) -> Option<(u64, u64)> {
-        self.extent.as_ref().map(|extent| (extent.name, extent.len))
+        match &self.pages {
+            Pages::Arena(_, extent) => Some((extent.name, extent.len)),
+            Pages::File(_) => None,
+        }
+    }
+
+    fn mapping(&self) -> &Mapping {
+        match &self.pages {
+            Pages::Arena(mapping, _) => mapping,
+            Pages::File(mapping) => mapping,
+        }
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {
-        self.mapping.as_ptr()
+        self.mapping().as_ptr()
     }
 
     /// Where a range lies in this allocation, if it does.
     pub(crate) fn home_of(&self, address: u64, len: u64) -> Option<Home> {
         let start = address.checked_sub(self.as_ptr().addr() as u64)?;
-        let whole = self.mapping.span().len() as u64;
+        let whole = self.mapping().span().len() as u64;
         (len <= whole.checked_sub(start)?).then_some(Home { offset: self.name, len: whole, start })
     }
 }

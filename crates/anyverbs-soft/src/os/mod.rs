@@ -15,6 +15,7 @@ pub(crate) mod prefetch;
 pub(crate) mod process;
 mod registered;
 pub(crate) mod restartable;
+mod snapshot;
 mod span;
 pub(crate) mod threads;
 mod tray;
@@ -27,6 +28,7 @@ pub(crate) use heirless::Heirless;
 pub(crate) use lock::{Guard, Lock, lock_within, unpoisoned};
 pub(crate) use mapping::{Mapping, Shared, max_map_count};
 pub(crate) use registered::Registered;
+pub(crate) use snapshot::CopiedOnFork;
 pub(crate) use span::Span;
 pub(crate) use tray::Tray;
 

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;
+use std::os::fd::AsFd;
 use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Mutex};
 
@@ -17,7 +18,7 @@ use super::commons::{Commons, Holder, inbox_len};
 use super::free_log::FreeLog;
 use super::{ArenaFile, GuestArea, Inbox};
 use crate::error::{Error, Result};
-use crate::os::{Shared, unpoisoned};
+use crate::os::{CopiedOnFork, Shared, unpoisoned};
 
 const SIZE: u64 = 1 << 62;
 
@@ -84,6 +85,7 @@ impl Arena {
     /// Keeps the first `reserved` bytes, which begin with the header, for as long as anyone has the
     /// file.
     pub(crate) fn new(reserved: usize) -> Result<Arc<Self>> {
+        CopiedOnFork::prepare();
         Self::in_file(ArenaFile::create("anyverbs", SIZE)?, reserved)
     }
 
@@ -182,6 +184,11 @@ pub(crate) struct Extent {
 impl Extent {
     pub(crate) fn file(&self) -> &ArenaFile {
         &self.arena.file
+    }
+
+    /// Maps it for the program, which must be done with it before the extent is dropped.
+    pub(crate) fn map_for_program(&self) -> Result<CopiedOnFork, Errno> {
+        CopiedOnFork::map(self.file().as_fd(), self.file().offset(self.name), self.len as usize)
     }
 }
 
