@@ -116,10 +116,15 @@ impl Link {
     }
 
     /// Whether we have a way to read the region of `key`, if there is one.
-    pub(super) fn can_read(&self, key: u32) -> bool {
+    pub(super) fn can_read(&mut self, key: u32) -> bool {
+        let is_mapped = |home| self.reach.span(&self.peer, home, 0, 0).is_ok();
         self.peer.reachable_pid().is_some()
-            || (self.peer.directory.key(key).lookup(key))
-                .is_none_or(|it| it.home.is_some_and(|home| self.peer.map(home).is_some()))
+            || self
+                .peer
+                .directory
+                .key(key)
+                .lookup(key)
+                .is_none_or(|it| it.home.is_some_and(is_mapped))
     }
 
     /// Whether `key` names private memory that the kernel will copy for us.

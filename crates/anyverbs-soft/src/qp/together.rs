@@ -74,8 +74,8 @@ impl Link {
 
 impl Engine<'_> {
     /// Whether a fragment lies in memory that we can neither map nor have the kernel copy.
-    pub(super) fn cannot_fetch(&self, record: &Record) -> bool {
-        self.state.link.as_ref().is_some_and(|link| {
+    pub(super) fn cannot_fetch(&mut self, record: &Record) -> bool {
+        self.state.link.as_mut().is_some_and(|link| {
             self.state.responder.handed.1.is_some() || !link.can_read(record.operands[1] as u32)
         })
     }
