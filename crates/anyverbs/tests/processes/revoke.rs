@@ -1,13 +1,15 @@
-//! Once `revoke` has returned, no byte lands, whatever the writer was doing.
+//! Once a revocation, Error, Reset or destruction has returned, no byte lands, whatever the writer was doing.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
+use anyverbs::pools::{HandleType, Location, Pool};
 use anyverbs::*;
 use rustix::process::Signal;
 
 use crate::child::*;
+use crate::confined::{drop_glibcs_rseq, refuse_rseq};
 use crate::side::*;
 
 /// Large enough that the writer is nearly always inside a copy.
@@ -32,8 +34,11 @@ fn writer(memory: Memory, line: &Line) {
 /// Revokes between `before` and `after`, which returns once the writer has ended.
 fn assert_nothing_lands(before: impl Fn(&Child), after: impl Fn(Child)) {
     role("writer", writer);
-    for (memory, trial) in Memory::ALL.into_iter().flat_map(|it| (0..TRIALS).map(move |n| (it, n)))
-    {
+    assert_nothing_lands_in(&Memory::ALL, before, after);
+}
+
+fn assert_nothing_lands_in(kinds: &[Memory], before: impl Fn(&Child), after: impl Fn(Child)) {
+    for (memory, trial) in kinds.iter().flat_map(|&it| (0..TRIALS).map(move |n| (it, n))) {
         let (peer, side) = (Child::spawn("writer", memory), Side::open(memory));
         let _qp = side.connect(&peer.line, patient());
         let exposed = side.buffer(LEN, 0).expose(Access::WRITE).unwrap();
@@ -78,27 +83,87 @@ fn no_byte_lands_from_a_writer_that_is_being_stopped() {
 }
 
 #[test]
-fn shutting_out_a_stopped_writer_loses_no_write_to_the_rest_of_the_allocation() {
-    role("writer", writer);
-    for _ in 0..TRIALS {
-        let (peer, side) = (Child::spawn("writer", Memory::Library), Side::open(Memory::Library));
-        let _qp = side.connect(&peer.line, patient());
-        let mut neighbour = side.buffer(2 * LEN, 0);
-        let exposed = neighbour.split_off(LEN).expose(Access::WRITE).unwrap();
-        peer.line.offer(exposed.remote());
-        wait_until(|| exposed.atomic_u64(LEN - 8).load(Relaxed), |word| *word != 0);
+fn no_byte_lands_from_a_stopped_writer_without_rseq() {
+    role("writer", |memory, line| {
+        refuse_rseq();
+        writer(memory, line);
+    });
+    assert_nothing_lands_in(&[Memory::Library], Child::stop, resume);
+}
+
+#[test]
+fn no_byte_lands_from_a_stopped_writer_whose_glibc_has_no_rseq() {
+    role("writer", |memory, line| {
+        drop_glibcs_rseq();
+        writer(memory, line);
+    });
+    assert_nothing_lands_in(&[Memory::Library], Child::stop, resume);
+}
+
+#[test]
+fn no_byte_lands_in_a_pool_however_a_stopped_writer_is_shut_out() {
+    role("writer", |memory, line| {
+        let mut side = Side::open(memory);
+        let hasty = ConnectOptions::new().timeout(Some(Duration::from_millis(5)));
+        let (mut qp, remote) = (side.connect(line, hasty), line.accept());
+        let source = side.buffer(LEN, 1).share();
+        while qp.post_send(SendRequest::write(source.clone(), remote)).is_ok()
+            && side.next().result().is_ok()
+        {}
+    });
+    let pool = Pool::new(Location::Host, LEN, HandleType::None).unwrap();
+    for way in ["deregister", "error", "reset", "destroy"].repeat(2) {
+        let (peer, mut side) =
+            (Child::spawn("writer", Memory::Library), Side::open(Memory::Library));
+        let (mut qp, memory) = (side.connect(&peer.line, patient()), pool.alloc(LEN).unwrap());
+        let registration = side.pd.register_allocation(&memory, Access::WRITE).unwrap();
+        peer.line.offer(registration.remote());
+        let last_byte = || {
+            let mut byte = [0];
+            memory.read_at(LEN - 1, &mut byte).map(|()| byte[0]).unwrap()
+        };
+        wait_until(last_byte, |byte| *byte == 1);
         peer.stop();
-        thread::scope(|scope| {
-            let revoker = scope.spawn(|| exposed.revoke().unwrap());
-            let (bytes, mut count) = (&mut neighbour[..], 0_u8);
-            while !revoker.is_finished() {
-                for at in (0..LEN).step_by(STRIDE) {
-                    assert_eq!(bytes[at], count, "a write was lost");
-                    bytes[at] = count.wrapping_add(1);
-                }
-                count = count.wrapping_add(1);
+        let _kept: Box<dyn std::any::Any> = match way {
+            "deregister" => Box::new(registration.deregister().map(|_| qp).unwrap()),
+            "error" => Box::new(qp.set_error().map(|()| (qp, registration)).unwrap()),
+            "reset" => Box::new((qp.drain([&mut side.cq]).unwrap(), registration)),
+            _ => {
+                drop(qp);
+                Box::new(registration)
             }
-        });
+        };
+        memory.write_at(0, &vec![2; LEN]).unwrap();
         resume(peer);
+        assert!(is_all(&memory.to_vec().unwrap(), 2), "bytes landed after {way}");
+    }
+    assert_eq!(pool.available(), pool.capacity());
+}
+
+#[test]
+fn each_atomic_of_a_stopped_peer_counts_before_the_revocation_or_fails() {
+    role("adder", |memory, line| {
+        let mut side = Side::open(memory);
+        let (mut qp, remote) = (side.connect(line, patient()), line.accept());
+        let result = side.buffer(8, 0).expose(Access::WRITE).unwrap();
+        let add = |_: &u64| {
+            qp.post_send(SendRequest::fetch_add(result.range(..), remote, 1)).unwrap();
+            side.next().result().is_ok()
+        };
+        line.say((0..).take_while(add).count() as u8);
+    });
+    for _ in 0..4 * TRIALS {
+        let (peer, side) = (Child::spawn("adder", Memory::Library), Side::open(Memory::Library));
+        let _qp = side.connect(&peer.line, patient());
+        let exposed = side.buffer(8, 0).expose(Access::ATOMIC).unwrap();
+        peer.line.offer(exposed.remote());
+        wait_until(|| exposed.atomic_u64(0).load(Relaxed), |word| *word != 0);
+        peer.stop();
+        let buffer = exposed.revoke().unwrap();
+        let count = u64::from_ne_bytes(buffer[..].try_into().unwrap());
+        peer.signal(Signal::CONT);
+        assert_eq!(peer.line.hear(), count as u8);
+        peer.join();
+        assert_eq!(buffer[..], count.to_ne_bytes());
     }
 }
