@@ -64,6 +64,12 @@ impl Error {
         Self::new(Errno::NOMEM, format_args!("{device} allows a process at most {limit} {things}"))
     }
 
+    /// The process at the other end has refused us for lack of descriptors.
+    pub(crate) fn peer_is_full() -> Self {
+        let reason = "the peer's process is out of file descriptors; raise its `ulimit -n`";
+        Self::new(Errno::MFILE, reason)
+    }
+
     /// The end of a wait for an event. Only `EAGAIN` and `EINTR` are routine.
     pub(crate) fn of_wait(errno: Errno) -> Self {
         match errno {

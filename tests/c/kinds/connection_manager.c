@@ -6,6 +6,7 @@
 #include <rdma/rdma_cma.h>
 #include <rdma/rdma_verbs.h>
 #include <rdma/rsocket.h>
+#include <sys/resource.h>
 
 /* For calls that return -1. */
 #define FAILS(call, want) ({ errno = 0; SAME(call, -1); CHECK(errno == (want), "%s gave errno %d, want %s", #call, errno, #want); })
@@ -14,7 +15,7 @@
 #define PASS(channel, kind) OK(rdma_ack_cm_event(EVENT(channel, kind)))
 #define SA(address) ((struct sockaddr *)(address))
 
-enum { NO_LISTENER = 8, CONSUMER = 28 };
+enum { NO_RESOURCES = 3, NO_LISTENER = 8, CONSUMER = 28 };
 
 static struct rdma_event_channel *near, *far;
 static struct rdma_cm_id *listener, *client, *server;
@@ -463,6 +464,65 @@ CASE(a_peer_that_exits_or_is_killed_is_disconnected)
 	kill_child();
 	PASS(far, DISCONNECTED);
 	OK(rdma_disconnect(server));
+}
+
+CASE(a_killed_peer_is_disconnected_though_its_child_lives)
+{
+	open_channels();
+	setup_soft0();
+	start_listening(0);
+	if (split()) {
+		char end;
+		open_channels();
+		own.sin_port = swap(0);
+		ask();
+		PASS(near, ESTABLISHED);
+		if (!fork())
+			_exit(read(peer_socket, &end, 1) > 0); /* returns when the case ends */
+		kill(getpid(), SIGKILL);
+	}
+	swap(own.sin_port);
+	take_request();
+	accept_request();
+	PASS(far, ESTABLISHED);
+	PASS(far, DISCONNECTED);
+}
+
+CASE(a_server_without_descriptors_refuses_at_once_and_recovers)
+{
+	if (split()) {
+		open_channels();
+		setup_soft0();
+		own.sin_port = swap(0);
+		ask();
+		check_status(EVENT(near, REJECTED), NO_RESOURCES);
+		meet();
+		ask();
+		PASS(near, ESTABLISHED);
+		meet();
+		exit(0);
+	}
+	open_channels();
+	setup_soft0();
+	start_listening(0);
+	struct ibv_qp_init_attr init = *sizes(NULL);
+	init.send_cq = init.recv_cq = MADE(ibv_create_cq(listener->verbs, 16, NULL, NULL, 0));
+	struct rlimit limit;
+	OK(getrlimit(RLIMIT_NOFILE, &limit));
+	OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 128, limit.rlim_max }));
+	while (dup(peer_socket) >= 0)
+		;
+	swap(own.sin_port);
+	take_request();
+	OK(rdma_create_qp(server, NULL, &init));
+	FAILS(rdma_accept(server, NULL), EMFILE);
+	OK(setrlimit(RLIMIT_NOFILE, &limit));
+	meet();
+	take_request();
+	accept_request();
+	PASS(far, ESTABLISHED);
+	meet();
+	join();
 }
 
 CASE(a_child_disturbs_no_inherited_id_and_keeps_no_port)

@@ -131,6 +131,7 @@ messages! {
 
 /// The reasons that this side gives.
 impl Reject {
+    pub const NO_RESOURCES: u16 = 3;
     pub const TIMEOUT: u16 = 4;
     pub const INVALID_ID: u16 = 6;
     pub const NO_LISTENER: u16 = 8;

@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use anyverbs_proto::cm::*;
 use anyverbs_sys::*;
-use rustix::io::Errno;
 
 use super::address::Path;
 use super::compose::TRANSPORTS;
@@ -38,19 +37,9 @@ impl State {
             (Message::Reply(_), Addressee::Exchange(id)) => Some(id),
             _ => None,
         };
-        if let Some(exchange) = exchange {
-            self.watch_peer(exchange, route, mad.sender() >> RANGE_SHIFT);
-        }
-    }
-
-    fn watch_peer(&mut self, exchange: u32, route: Route, range: u32) {
-        let is_near = route.is_near();
-        let id = self.owners.get(&exchange).and_then(|key| self.ids.all.get_mut(key));
-        if let Some(id) = id.filter(|id| is_near && id.watch.is_none() && range != self.range) {
-            match self.sockets.watch(range) {
-                Err(Errno::CONNREFUSED) => self.bereaved.push(exchange),
-                watch => id.watch = watch.ok(),
-            }
+        let range = mad.sender() >> RANGE_SHIFT;
+        if let Some(exchange) = exchange.filter(|_| route.is_near() && range != self.range) {
+            self.watch_peer(exchange, range);
         }
     }
 

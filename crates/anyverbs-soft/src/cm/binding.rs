@@ -6,12 +6,13 @@ use std::ops::Range;
 use anyverbs_proto::cm::Service;
 use anyverbs_sys::*;
 use rustix::io::Errno;
+use rustix::process::geteuid;
 
 use super::address::{self, Path};
 use super::claim::Extent;
 use super::id::{Reception, Stage};
-use super::{Detail, Event, Id, Key, State};
-use crate::error::{Error, Result};
+use super::{Detail, Event, Id, Key, State, post};
+use crate::error::{Error, Result, announce};
 use crate::net::gid;
 use crate::os;
 
@@ -135,6 +136,30 @@ impl State {
         (id.stage, id.reception) = (Stage::Listening, Reception { backlog, ports });
         self.listeners.extend(names.into_iter().map(|name| (name, key)));
         Ok(())
+    }
+
+    /// After `setuid`, moves the mailbox and each id's port to the names of the new user, whose
+    /// processes look only there.
+    pub(super) fn follow_user(&mut self) {
+        let report = |Error(error)| {
+            let (user, reason) = (geteuid().as_raw(), error.reason);
+            announce(format_args!("cannot take connections as user {user}: {reason}"));
+        };
+        let mailbox = self.sockets.open_mailbox(&post::mailbox(self.range));
+        mailbox.map_err(Error::from).unwrap_or_else(report);
+        for id in self.ids.all.values_mut().filter(|id| !id.claim.is_empty()) {
+            let Some(local) = id.local else { continue };
+            let extent = id.extent(local);
+            let mut rename = || {
+                id.claim = extent.claim(&id.context.gids)?;
+                if id.stage == Stage::Listening {
+                    let names = extent.names().into_iter();
+                    id.doors = names.map(|it| self.sockets.door(&it)).collect::<Result<_, _>>()?;
+                }
+                Ok(())
+            };
+            rename().map_err(taken(local)).unwrap_or_else(report);
+        }
     }
 
     /// An id that is bound already keeps its address, whatever `source` says.

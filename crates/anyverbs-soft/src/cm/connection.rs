@@ -79,8 +79,19 @@ impl State {
         if !id.is_datagram() {
             self.manager.check_request(exchange)?;
             id.reply(wishes)?;
+            self.renew_watch(exchange);
+            if self.id(key)?.lacks_descriptors() {
+                self.reject_for_descriptors(exchange);
+                return Err(Errno::MFILE.into());
+            }
         }
         Ok(())
+    }
+
+    /// Tells the peer why it cannot be served, if its request or reply still awaits an answer.
+    pub(super) fn reject_for_descriptors(&mut self, exchange: u32) {
+        let reject = Reject { reason: Reject::NO_RESOURCES, ..<_>::default() };
+        let _ = self.manager.reject(Instant::now(), exchange, reject);
     }
 
     pub(crate) fn accept(&mut self, key: Key, wishes: &Parameters) -> Result<()> {
@@ -101,6 +112,11 @@ impl State {
         if id.is_datagram() {
             let reply = id.lookup_reply(LookupReply::REJECTED, 0, data)?;
             self.manager.answer(Instant::now(), exchange, reply)?;
+        } else if id.lacks_descriptors() && (reason, data.len()) == (Reject::CONSUMER, 0) {
+            // A failed `accept` may have done this already.
+            id.doors.clear();
+            self.reject_for_descriptors(exchange);
+            return Ok(());
         } else {
             let reject = Reject { reason, private_data: padded(&[], data)?, ..<_>::default() };
             self.manager.reject(Instant::now(), exchange, reject)?;
@@ -111,6 +127,7 @@ impl State {
 
     pub(crate) fn establish(&mut self, key: Key) -> Result<()> {
         let exchange = self.id(key)?.exchange(&[Stage::Active])?;
+        self.renew_watch(exchange);
         Ok(self.manager.establish(Instant::now(), exchange)?)
     }
 

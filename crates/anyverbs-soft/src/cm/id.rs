@@ -13,6 +13,7 @@ use super::address::Path;
 use super::attributes::Terms;
 use super::event::{Channel, Detail, Event};
 use super::sockets::Socket;
+use super::watch::Watch;
 use crate::device::{Context, Source};
 use crate::error::{Error, Result};
 use crate::os::Heirless;
@@ -64,7 +65,7 @@ pub(crate) struct Id {
     pub(super) doors: Vec<Arc<Socket>>,
     pub(super) reception: Reception,
     pub(super) exchange: Option<u32>,
-    pub(super) watch: Option<Arc<Socket>>,
+    pub(super) watch: Option<Watch>,
     pub(super) terms: Terms,
     pub(crate) local_ece: ibv_ece,
     pub(crate) remote_ece: ibv_ece,
@@ -92,10 +93,6 @@ impl Id {
 
     pub(crate) fn has_route(&self) -> bool {
         matches!(self.stage, Stage::RouteResolved | Stage::Active | Stage::Passive)
-    }
-
-    pub(super) fn is_watching(&self, watch: &Arc<Socket>) -> bool {
-        self.watch.as_ref().is_some_and(|own| Arc::ptr_eq(own, watch))
     }
 
     pub(super) fn expect(&self, stages: &[Stage]) -> Result<()> {
@@ -182,12 +179,15 @@ impl State {
     /// Also turns down the requests that the program has not taken.
     pub(crate) fn destroy(&mut self, key: Key) {
         let Some(id) = self.ids.all.remove(&key) else { return };
-        id.channel.inspect(|channel| channel.purge(&id.source));
+        id.channel.as_ref().inspect(|channel| channel.purge(&id.source));
         if id.stage == Stage::Listening {
             self.listeners.retain(|_, listener| *listener != key);
         }
         if let Some(exchange) = id.exchange {
             self.owners.remove(&exchange);
+            if id.lacks_descriptors() {
+                self.reject_for_descriptors(exchange);
+            }
             self.manager.close(Instant::now(), exchange);
         }
         for event in id.pending {

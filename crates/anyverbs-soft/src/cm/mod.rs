@@ -21,6 +21,7 @@ mod post;
 mod probe;
 mod route;
 mod sockets;
+mod watch;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -37,7 +38,7 @@ use route::{Ports, Route};
 use sockets::Sockets;
 
 use crate::error::Result;
-use crate::node::{Listening, Node};
+use crate::node::{Listening, Node, Reserve};
 use crate::os::{self, unpoisoned};
 
 /// A communication ID's top bits are its node's range, by which a message finds its process.
@@ -63,6 +64,7 @@ pub(crate) struct State {
     ports: Ports,
     probes: Probes,
     sockets: Sockets,
+    reserve: Arc<Reserve>,
     _listening: Listening,
 }
 
@@ -74,6 +76,20 @@ impl Cm {
         if let Some(Some(state)) = tries.find_map(Result::ok).as_deref_mut() {
             state.close_all();
         }
+    }
+
+    /// Ends the exchanges whose peers' processes have ended.
+    pub(crate) fn notice_losses(&self) {
+        if let Some(state) = &mut *unpoisoned(self.0.lock()) {
+            state.bereaved.extend(state.ids.all.values_mut().filter_map(Id::take_loss));
+            state.end_bereaved();
+            state.settle();
+        }
+    }
+
+    /// Takes the names of the user that the process has become.
+    pub(crate) fn follow_user(&self) {
+        unpoisoned(self.0.lock()).as_mut().map(State::follow_user);
     }
 
     /// Ends it along with its node.
@@ -89,12 +105,14 @@ impl Node {
         self: &Arc<Self>,
         call: impl FnOnce(&mut State) -> Result<T>,
     ) -> Result<T> {
+        self.follow_user();
         let state = &mut *unpoisoned(self.cm.0.lock());
         let state = match state {
             Some(state) => state,
             none => none.insert(State::start(self)?),
         };
         let result = call(state);
+        state.end_bereaved();
         state.settle();
         result
     }
@@ -103,7 +121,7 @@ impl Node {
 impl State {
     fn start(node: &Arc<Node>) -> Result<Self> {
         let (range, owner) = (node.range, Arc::downgrade(node));
-        let sockets = Sockets::new(&post::mailbox(range))?;
+        let sockets = Sockets::new(&post::mailbox(range), &node.reserve)?;
         let serve = move || {
             let Some(node) = owner.upgrade() else { return };
             unpoisoned(node.cm.0.lock()).as_mut().map(Self::serve);
@@ -121,6 +139,7 @@ impl State {
             probes: Probes::default(),
             _listening: node.service.listen(sockets.fd(), serve)?,
             sockets,
+            reserve: Arc::clone(&node.reserve),
         })
     }
 
@@ -131,12 +150,16 @@ impl State {
 
     /// The service thread's turn.
     fn serve(&mut self) {
-        let mut news = self.sockets.collect();
-        for watch in &news.deaths {
-            let ids = self.ids.all.values().filter(|id| id.is_watching(watch));
-            self.bereaved.extend(ids.filter_map(|id| id.exchange));
-        }
-        news.letters.drain(..).for_each(|(route, mad)| self.receive(route, &mad));
+        self.sockets.collect().into_iter().for_each(|(route, mad)| self.receive(route, &mad));
+        self.end_bereaved();
+        let now = Instant::now();
+        let is_paused = |route: &Route, mad: &_| route.is_near() && self.probes.is_paused(now, mad);
+        self.manager.wait_for_paused(now, is_paused);
+        self.manager.expire(now);
+        self.settle();
+    }
+
+    fn end_bereaved(&mut self) {
         while !self.bereaved.is_empty() {
             let bereaved = std::mem::take(&mut self.bereaved);
             // What a peer said before it died comes first.
@@ -146,18 +169,13 @@ impl State {
                 .for_each(|(route, mad)| self.receive(route, &mad));
             bereaved.into_iter().for_each(|id| self.manager.lose(Instant::now(), id));
         }
-        let now = Instant::now();
-        let is_paused = |route: &Route, mad: &_| route.is_near() && self.probes.is_paused(now, mad);
-        self.manager.wait_for_paused(now, is_paused);
-        self.manager.expire(now);
-        self.settle();
     }
 
     /// Passes on what the state machine has produced, and sets the timer.
     fn settle(&mut self) {
         loop {
             if let Some((route, mad)) = self.manager.next_message() {
-                if let Some(answer) = self.ports.send(self.range, route, &mad) {
+                if let Some(answer) = self.ports.send(self.range, &self.reserve, route, &mad) {
                     self.manager.receive(Instant::now(), route, &answer, || Admission::Defer);
                 }
             } else if let Some((exchange, event)) = self.manager.next_event() {

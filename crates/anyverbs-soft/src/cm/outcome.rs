@@ -72,6 +72,9 @@ impl Id {
         let peer = self.peer();
         let reason = match reject.reason {
             Reject::NO_LISTENER => format!("nobody listens on {peer}"),
+            Reject::NO_RESOURCES => {
+                format!("{peer} is out of resources; if it uses soft0, raise its `ulimit -n`")
+            }
             Reject::CONSUMER => format!("{peer} rejected the connection"),
             Reject::TIMEOUT | Reject::INVALID_ID => format!("{peer} has given up waiting"),
             Reject::STALE => {

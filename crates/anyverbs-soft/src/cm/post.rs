@@ -7,13 +7,14 @@ use std::net::{Ipv6Addr, SocketAddrV6};
 
 use anyverbs_proto::cm::{Addressee, Mad};
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags, SocketType};
+use rustix::net::{self, RecvFlags, SendFlags};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::RANGE_SHIFT;
 use super::claim;
 use super::route::Route;
-use crate::node::{handshake, names};
+use crate::node::handshake::heirless_socket;
+use crate::node::{Reserve, names};
 use crate::os::Heirless;
 
 const VERSION: u16 = 1;
@@ -29,32 +30,16 @@ struct Letter {
     mad: [u8; Mad::LEN],
 }
 
-/// What a caller had to say.
-pub(super) enum Contents {
-    Letter(Route, Box<Mad>),
-    /// It stays connected, to learn when this process ends.
-    Vigil,
-}
-
 /// The name of the socket that takes the messages for a node's exchanges.
 pub(super) fn mailbox(range: u32) -> String {
     format!("cm/{range}")
 }
 
-pub(super) fn socket(kind: SocketType) -> Result<Heirless, Errno> {
-    handshake::socket(kind).map(Heirless::new)
-}
-
 /// Fails with `CONNREFUSED` if no process of this user has the name.
 fn call(name: &str, bytes: &[u8]) -> Result<Heirless, Errno> {
-    let socket = names::call(socket, &names::own(name))?;
+    let socket = names::call(heirless_socket, &names::own(name))?;
     net::send(&*socket, bytes, SendFlags::NOSIGNAL)?;
     Ok(socket)
-}
-
-/// Returns a socket that hangs up when the node with this mailbox ends.
-pub(super) fn keep_vigil(mailbox: &str) -> Result<Heirless, Errno> {
-    call(mailbox, VERSION.as_bytes())
 }
 
 /// Returns a socket that hangs up when the process with this name has read it, or has ended.
@@ -73,7 +58,7 @@ pub(super) fn names_of(addressee: Addressee) -> Vec<String> {
 
 /// Returns whether the addressee exists; even so the letter may be lost. One that names nobody goes
 /// to the node of `own_range`.
-pub(super) fn deliver(own_range: u32, route: Route, mad: &Mad) -> bool {
+pub(super) fn deliver(own_range: u32, reserve: &Reserve, route: Route, mad: &Mad) -> bool {
     let names = match mad.addressee() {
         Addressee::Unknown if mad.bounce().is_none() => vec![mailbox(own_range)],
         addressee => names_of(addressee),
@@ -83,16 +68,14 @@ pub(super) fn deliver(own_range: u32, route: Route, mad: &Mad) -> bool {
         (letter.udp_port, letter.local, letter.remote) =
             (local.port(), local.ip().octets(), remote.octets());
     }
-    names.iter().any(|name| call(name, letter.as_bytes()).err() != Some(Errno::CONNREFUSED))
+    let send = |name: &str| reserve.attempt(|| call(name, letter.as_bytes()).map(drop));
+    names.iter().any(|name| send(name) != Err(Errno::CONNREFUSED))
 }
 
 /// Fails with `AGAIN` until the caller has spoken.
-pub(super) fn read(socket: &Heirless) -> Result<Contents, Errno> {
+pub(super) fn read(socket: &Heirless) -> Result<(Route, Box<Mad>), Errno> {
     let mut letter = Letter::new_zeroed();
     let (_, length) = net::recv(&**socket, letter.as_mut_bytes(), RecvFlags::TRUNC)?;
-    if (letter.version, length) == (VERSION, size_of_val(&VERSION)) {
-        return Ok(Contents::Vigil);
-    }
     let is_whole = (letter.version, length) == (VERSION, size_of::<Letter>());
     let mad = Mad::decode(&letter.mad).filter(|_| is_whole).ok_or(Errno::PROTO)?;
     let route = match letter.udp_port {
@@ -102,5 +85,5 @@ pub(super) fn read(socket: &Heirless) -> Result<Contents, Errno> {
             remote: Ipv6Addr::from(letter.remote),
         },
     };
-    Ok(Contents::Letter(route, Box::new(mad)))
+    Ok((route, Box::new(mad)))
 }

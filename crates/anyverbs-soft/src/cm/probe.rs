@@ -65,6 +65,7 @@ mod tests {
 
     use super::*;
     use crate::cm::RANGE_SHIFT;
+    use crate::node::handshake::heirless_socket;
     use crate::node::{Node, names};
 
     #[test]
@@ -72,7 +73,8 @@ mod tests {
         // The node's range keeps other processes away from this mailbox.
         let node = Node::acquire().unwrap();
         let range = node.range;
-        let door = names::bind(SocketType::SEQPACKET, post::socket, post::mailbox(range)).unwrap();
+        let door =
+            names::bind(SocketType::SEQPACKET, heirless_socket, post::mailbox(range)).unwrap();
         net::listen(&*door, 8).unwrap();
         let message = Ready { local_id: 1, remote_id: range << RANGE_SHIFT }.into();
         let mad = Mad { transaction: 0, modifier: 0, message };

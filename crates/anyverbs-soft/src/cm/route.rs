@@ -10,6 +10,7 @@ use super::post;
 use crate::device::Context;
 use crate::error::Result;
 use crate::net::Port;
+use crate::node::Reserve;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Route {
@@ -33,9 +34,15 @@ fn name_of(port: &Port) -> SocketAddrV6 {
 
 /// Takes a datagram for queue pair 1 to the process that it is for, or answers that there is none.
 /// It needs no state, since a process that shares the port may never use the connection manager.
-pub(crate) fn relay(own_range: u32, port: &Arc<Port>, remote: Ipv6Addr, bytes: &[u8]) {
+pub(crate) fn relay(
+    own_range: u32,
+    reserve: &Reserve,
+    port: &Arc<Port>,
+    remote: Ipv6Addr,
+    bytes: &[u8],
+) {
     let route = Route::Udp { local: name_of(port), remote };
-    let stray = Mad::decode(bytes).filter(|mad| !post::deliver(own_range, route, mad));
+    let stray = Mad::decode(bytes).filter(|mad| !post::deliver(own_range, reserve, route, mad));
     if let Some(answer) = stray.and_then(|mad| mad.bounce()) {
         port.send_mad(remote, &answer.encode());
     }
@@ -53,9 +60,15 @@ impl Ports {
     }
 
     /// Returns the answer to a local message whose addressee does not exist.
-    pub(super) fn send(&self, own_range: u32, route: Route, mad: &Mad) -> Option<Mad> {
+    pub(super) fn send(
+        &self,
+        own_range: u32,
+        reserve: &Reserve,
+        route: Route,
+        mad: &Mad,
+    ) -> Option<Mad> {
         match route {
-            Route::Local if post::deliver(own_range, route, mad) => None,
+            Route::Local if post::deliver(own_range, reserve, route, mad) => None,
             Route::Local => mad.bounce(),
             Route::Udp { local, remote } => {
                 self.0.get(&local)?.upgrade()?.send_mad(remote, &mad.encode());

@@ -13,10 +13,10 @@ use rustix::io::Errno;
 use rustix::net::{self, SocketType};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-use super::post::{self, Contents};
+use super::post;
 use super::route::Route;
-use crate::node::handshake::{SOCKET_FLAGS, identify};
-use crate::node::names;
+use crate::node::handshake::{SOCKET_FLAGS, heirless_socket, identify};
+use crate::node::{Reserve, names};
 use crate::os::Heirless;
 
 /// How many letters the kernel holds at a door.
@@ -31,8 +31,6 @@ enum Role {
     Door,
     /// Someone who came to a door.
     Caller,
-    /// Hangs up when a peer's node ends.
-    Watch,
 }
 
 /// A socket that is waited on until its last holder drops it.
@@ -56,13 +54,6 @@ impl Drop for Socket {
 
 type Letters = Vec<(Route, Box<Mad>)>;
 
-#[derive(Default)]
-pub(super) struct News {
-    pub(super) letters: Letters,
-    /// The watches that have hung up.
-    pub(super) deaths: Vec<Arc<Socket>>,
-}
-
 pub(super) struct Sockets {
     epoll: Arc<OwnedFd>,
     timer: OwnedFd,
@@ -70,13 +61,13 @@ pub(super) struct Sockets {
     by_fd: HashMap<u64, Weak<Socket>>,
     by_name: HashMap<String, Weak<Socket>>,
     mailbox: Option<Arc<Socket>>,
-    /// Callers who have yet to speak, oldest first, and those who keep a vigil.
+    /// Callers who have yet to speak, oldest first.
     callers: Vec<Arc<Socket>>,
-    vigils: HashMap<u64, Arc<Socket>>,
+    reserve: Arc<Reserve>,
 }
 
 impl Sockets {
-    pub(super) fn new(mailbox: &str) -> Result<Self, Errno> {
+    pub(super) fn new(mailbox: &str, reserve: &Arc<Reserve>) -> Result<Self, Errno> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let mut this = Self {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?.into(),
@@ -86,11 +77,17 @@ impl Sockets {
             by_name: HashMap::new(),
             mailbox: None,
             callers: Vec::new(),
-            vigils: HashMap::new(),
+            reserve: Arc::clone(reserve),
         };
         epoll::add(&this.epoll, &this.timer, EventData::new_u64(TIMER), EventFlags::IN)?;
-        this.mailbox = Some(this.door(mailbox)?);
-        Ok(this)
+        this.open_mailbox(mailbox).map(|()| this)
+    }
+
+    /// Opens the mailbox under the present user's name. From now on no earlier door is shared.
+    pub(super) fn open_mailbox(&mut self, mailbox: &str) -> Result<(), Errno> {
+        self.by_name.clear();
+        self.mailbox = Some(self.door(mailbox)?);
+        Ok(())
     }
 
     /// Readable while there is something to [`Self::collect`], or the timer has run out.
@@ -110,28 +107,12 @@ impl Sockets {
 
     /// Takes the letters for `name`.
     pub(super) fn door(&mut self, name: &str) -> Result<Arc<Socket>, Errno> {
-        self.shared(name, Role::Door, || {
-            let socket = names::bind(SocketType::SEQPACKET, post::socket, name)?;
-            net::listen(&*socket, QUEUE as i32).map(|()| socket)
-        })
-    }
-
-    /// Has another node's end reported. Fails with `CONNREFUSED` if it is over already.
-    pub(super) fn watch(&mut self, range: u32) -> Result<Arc<Socket>, Errno> {
-        let mailbox = post::mailbox(range);
-        self.shared(&mailbox, Role::Watch, || post::keep_vigil(&mailbox))
-    }
-
-    fn shared(
-        &mut self,
-        name: &str,
-        role: Role,
-        open: impl FnOnce() -> Result<Heirless, Errno>,
-    ) -> Result<Arc<Socket>, Errno> {
         if let Some(socket) = self.by_name.get(name).and_then(Weak::upgrade) {
             return Ok(socket);
         }
-        let socket = self.add(open()?, role)?;
+        let socket = names::bind(SocketType::SEQPACKET, heirless_socket, name)?;
+        net::listen(&*socket, QUEUE as i32)?;
+        let socket = self.add(socket, Role::Door)?;
         self.by_name.retain(|_, socket| socket.strong_count() > 0);
         self.by_name.insert(name.to_owned(), Arc::downgrade(&socket));
         Ok(socket)
@@ -140,35 +121,25 @@ impl Sockets {
     fn add(&mut self, fd: Heirless, role: Role) -> Result<Arc<Socket>, Errno> {
         let socket = Arc::new(Socket { fd, role, epoll: Arc::clone(&self.epoll) });
         let token = socket.token();
-        // A hang-up lasts, and so would wake us for as long as an id holds the watch.
-        let once = if role == Role::Watch { EventFlags::ONESHOT } else { EventFlags::empty() };
-        epoll::add(&self.epoll, &*socket.fd, EventData::new_u64(token), EventFlags::IN | once)?;
+        epoll::add(&self.epoll, &*socket.fd, EventData::new_u64(token), EventFlags::IN)?;
         self.by_fd.insert(token, Arc::downgrade(&socket));
         Ok(socket)
     }
 
-    pub(super) fn collect(&mut self) -> News {
-        let mut news = News::default();
+    pub(super) fn collect(&mut self) -> Letters {
+        let mut letters = Vec::new();
         let tokens = crate::os::epoll::wait::<16>(self.epoll.as_fd(), Some(Duration::ZERO));
         // They are held from here on, so that no new socket takes the number of one.
         let ready: Vec<_> = tokens.filter_map(|token| self.by_fd.get(&token)?.upgrade()).collect();
         for socket in ready {
             match socket.role {
-                Role::Door => self.admit(&socket, BATCH, &mut news.letters),
-                // It may have begun its vigil earlier in this turn, so only a hang-up counts.
-                Role::Caller if self.vigils.contains_key(&socket.token()) => {
-                    if post::read(&socket.fd).err() != Some(Errno::AGAIN) {
-                        self.vigils.remove(&socket.token());
-                    }
-                }
-                Role::Caller => self.hear_callers(&mut news.letters),
-                Role::Watch => {
-                    self.by_name.retain(|_, other| other.as_ptr() != Arc::as_ptr(&socket));
-                    news.deaths.push(socket);
-                }
+                Role::Door => self.admit(&socket, BATCH, &mut letters),
+                Role::Caller => self.hear_callers(&mut letters),
             }
         }
-        news
+        // A caller may have had a spare's place.
+        let _ = self.reserve.refill();
+        letters
     }
 
     pub(super) fn empty_mailbox(&mut self) -> Letters {
@@ -180,7 +151,9 @@ impl Sockets {
 
     fn admit(&mut self, door: &Socket, limit: usize, letters: &mut Letters) {
         for _ in 0..limit {
-            match net::accept_with(&*door.fd, SOCKET_FLAGS).map(Heirless::new) {
+            let accept = || net::accept_with(&*door.fd, SOCKET_FLAGS).map(Heirless::new);
+            // Callers keep at most one of the spare descriptors.
+            match if self.callers.is_empty() { self.reserve.attempt(accept) } else { accept() } {
                 Ok(caller) if identify(&caller).is_ok() => {
                     let caller = self.add(caller, Role::Caller);
                     self.callers.extend(caller);
@@ -198,8 +171,7 @@ impl Sockets {
     fn hear_callers(&mut self, letters: &mut Letters) {
         for caller in std::mem::take(&mut self.callers) {
             match post::read(&caller.fd) {
-                Ok(Contents::Letter(route, mad)) => letters.push((route, mad)),
-                Ok(Contents::Vigil) => drop(self.vigils.insert(caller.token(), caller)),
+                Ok(letter) => letters.push(letter),
                 Err(Errno::AGAIN) => self.callers.push(caller),
                 Err(_) => {}
             }

@@ -1,90 +1,113 @@
 //! The processes that hold our arena, and so may be touching our memory.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, RwLock};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{self, SendFlags};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::Node;
-use super::handshake::{self, Greeting};
+use super::handshake::has_hung_up;
+use super::message::{self, Descriptors, Greeting, Message};
 use super::quiesce::GuestAccess;
 use crate::error::Result;
 use crate::os::threads::Threads;
-use crate::os::unpoisoned;
-use crate::shm::ArenaFile;
+use crate::os::{Heirless, unpoisoned};
 
 pub(super) struct Guest {
-    pub(super) socket: OwnedFd,
-    /// A hang-up does not always tell of death, since a forked child keeps the socket open.
-    pub(super) pidfd: Option<OwnedFd>,
-    pub(super) greeting: Greeting,
+    socket: Arc<Heirless>,
+    pid: Option<Pid>,
+    nonce: u64,
     pub(super) access: GuestAccess,
-    /// Nothing may go ahead of the answer.
-    is_answered: AtomicBool,
+    /// Whether it has said that it leaves, or has hung up.
+    is_removed: AtomicBool,
 }
 
 impl Guest {
-    /// Reads a caller's greeting, and gives it the lanes in `file`.
-    pub(super) fn greeted(node: &Node, socket: OwnedFd, file: &ArenaFile) -> Result<Self> {
-        let pid = handshake::identify(&socket)?;
-        let (greeting, fds) = Greeting::receive(&socket)?;
-        let mut fds = fds.into_iter();
-        let access = GuestAccess::new(node, file, Threads::new(fds.next(), pid))?;
-        Ok(Self { socket, pidfd: fds.next(), greeting, access, is_answered: false.into() })
-    }
-
-    pub(super) fn answer(&self, node: &Node, lanes: &ArenaFile) -> Result<()> {
-        let fds = [node.arena.file.as_fd(), node.service.waker.as_fd(), lanes.as_fd()];
-        Greeting::from(node).send(&self.socket, &fds)?;
-        self.is_answered.store(true, Ordering::SeqCst);
-        Ok(())
-    }
-
-    pub(super) fn is_dead(&self) -> bool {
-        self.pidfd.as_ref().is_some_and(is_readable)
-    }
-
-    /// Descriptors close only after a process's last copy, whether it exits or lets go of us.
+    /// Whether it has made its last copy. Its socket closes only after that. Only a child that was
+    /// made without `fork` can keep the socket open for longer than the guest lives.
     pub(super) fn has_left(&self) -> bool {
-        self.is_dead() || is_readable(&self.socket)
+        self.is_removed.load(Ordering::Acquire)
+            || has_hung_up(&self.socket)
+            || self.pid.is_some_and(has_exited)
+    }
+
+    /// A socket stops being writable when it is a quarter full.
+    fn has_room(&self) -> bool {
+        let mut fds = [PollFd::new(&**self.socket, PollFlags::OUT)];
+        poll(&mut fds, Some(&Timespec::default())) != Ok(0)
     }
 }
 
-fn is_readable(fd: &OwnedFd) -> bool {
-    poll(&mut [PollFd::new(fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+/// It says no if another process has the id by now.
+fn has_exited(pid: Pid) -> bool {
+    let is_readable =
+        |fd| poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
+    pidfd_open(pid, PidfdFlags::empty()).map_or_else(|errno| errno == Errno::SRCH, is_readable)
 }
 
-/// The guests, by the token under which the service thread watches them.
+/// The guests, by the tokens of their connections.
 #[derive(Default)]
 pub(crate) struct Guests(RwLock<HashMap<u64, Arc<Guest>>>);
 
 impl Guests {
-    pub(super) fn insert(&self, token: u64, guest: Arc<Guest>) {
-        unpoisoned(self.0.write()).insert(token, guest);
+    /// Takes the request that is next in `socket`, and grants it.
+    pub(super) fn admit(
+        &self,
+        node: &Node,
+        token: u64,
+        socket: &Arc<Heirless>,
+        pid: Option<Pid>,
+        greeting: &Greeting,
+    ) -> Result<Arc<Guest>> {
+        let threads = node.reserve.lend(|| match message::consume(socket) {
+            // Without the directory, we could never tell that a stopped guest stores no more.
+            Descriptors { is_cut_short: true, .. } => Err(Errno::MFILE),
+            Descriptors { mut fds, .. } => Ok(Threads::new(fds.pop(), pid)),
+        })?;
+        // A guest in another pid namespace takes one more descriptor.
+        if let Threads::Open(_) = threads {
+            node.reserve.refill()?;
+        }
+        node.reserve.lend(|| {
+            let lanes = GuestAccess::create_file()?;
+            let guest = Arc::new(Guest {
+                socket: Arc::clone(socket),
+                pid,
+                nonce: greeting.nonce,
+                access: GuestAccess::new(node, &lanes, threads)?,
+                is_removed: false.into(),
+            });
+            unpoisoned(self.0.write()).insert(token, Arc::clone(&guest));
+            let fds = [node.arena.file.as_fd(), lanes.as_fd(), node.service.waker.as_fd()];
+            let sent = Message::Grant(Greeting::from(node)).send(socket, &fds);
+            sent.inspect_err(|_| self.remove(token))?;
+            Ok(guest)
+        })
     }
 
-    pub(super) fn remove(&self, token: u64) -> Option<Arc<Guest>> {
-        unpoisoned(self.0.write()).remove(&token)
+    pub(super) fn remove(&self, token: u64) {
+        let guest = unpoisoned(self.0.write()).remove(&token);
+        guest.inspect(|guest| guest.is_removed.store(true, Ordering::Release));
     }
 
     /// Whether the node with this nonce is still connected to us.
     pub(crate) fn include(&self, nonce: u64) -> bool {
-        unpoisoned(self.0.read()).values().any(|guest| guest.greeting.nonce == nonce)
+        unpoisoned(self.0.read()).values().any(|guest| guest.nonce == nonce)
     }
 
     pub(super) fn matching(&self, wanted: impl Fn(&Guest) -> bool) -> Vec<Arc<Guest>> {
         unpoisoned(self.0.read()).values().filter(|guest| wanted(guest)).cloned().collect()
     }
 
-    /// Has the guests that map our memory look what is freed. One whose socket is full has yet to
-    /// look anyway.
+    /// Has the guests that map our memory look what is freed. Other messages are few and must
+    /// always fit, so one whose socket fills up is passed over: it has yet to look anyway.
     pub(super) fn announce_freed_memory(&self) {
-        let listens = |it: &Guest| it.is_answered.load(Ordering::SeqCst) && it.access.maps_memory();
-        for guest in self.matching(listens) {
-            let _ = net::send(&guest.socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+        for guest in self.matching(|guest| guest.access.maps_memory() && guest.has_room()) {
+            let _ = Message::Freed.send(&guest.socket, &[]);
         }
     }
 }

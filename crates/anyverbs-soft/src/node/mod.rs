@@ -3,37 +3,46 @@
 //! A node claims a range of queue pair numbers by binding an abstract socket, which the kernel
 //! scopes to the network namespace and frees when the process dies.
 
+mod connection;
+mod contact;
 mod door;
 mod flows;
 mod guest;
 pub(crate) mod handshake;
 mod listeners;
+mod message;
 mod multicast;
 pub(crate) mod names;
 mod peer;
 mod peer_memory;
+mod peers;
 mod quiesce;
 mod quota;
+mod reserve;
 mod roll;
 mod service;
 mod table;
+#[cfg(test)]
+mod tests;
 
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 
+pub(crate) use contact::Contact;
 use flows::Flows;
 use guest::Guests;
 pub(crate) use listeners::Listening;
 use multicast::Multicast;
 pub(crate) use multicast::is_group;
 pub(crate) use peer::Peer;
-use peer::Peers;
 pub(crate) use peer_memory::PeerMapping;
 use peer_memory::Unmapping;
+use peers::Peers;
 use quota::Quota;
 pub(crate) use quota::Share;
+pub(crate) use reserve::Reserve;
 pub(crate) use roll::Roll;
+use rustix::process::{Uid, geteuid};
 use service::Service;
 pub(crate) use table::Table;
 
@@ -43,7 +52,7 @@ use crate::limits::{MAX_CQ, MAX_DM, MAX_PD, MAX_QP, MAX_SRQ};
 use crate::memory::Memory;
 use crate::net::Net;
 use crate::os::fork::PerProcess;
-use crate::os::{self, Shared, unpoisoned};
+use crate::os::{self, Heirless, Shared, unpoisoned};
 use crate::qp::Qp;
 use crate::shm::{Arena, Directory};
 
@@ -71,12 +80,24 @@ pub(crate) struct Node {
     pub(crate) net: Net,
     pub(crate) cm: Cm,
     pub(crate) service: Service,
+    pub(crate) reserve: Arc<Reserve>,
+    /// Whose processes can find this one.
+    user: Mutex<Uid>,
 }
 
 struct Running {
     node: Arc<Node>,
     contexts: usize,
     thread: JoinHandle<()>,
+}
+
+impl Running {
+    fn stop(self) {
+        self.node.cm.stop();
+        self.node.service.stop();
+        let _ = self.thread.join();
+        self.node.peers.stop(&self.node);
+    }
 }
 
 static RUNNING: PerProcess<Mutex<Option<Running>>> = PerProcess::new();
@@ -93,6 +114,7 @@ impl Node {
             }
         };
         running.contexts += 1;
+        running.node.follow_user();
         Ok(Arc::clone(&running.node))
     }
 
@@ -103,12 +125,26 @@ impl Node {
 
     /// Whether a process of this user on this host has `qp_num` in its range.
     pub(crate) fn is_neighbour(&self, qp_num: u32) -> bool {
-        self.owns(qp_num) || handshake::call(handshake::range_of(qp_num)).is_ok()
+        let range = handshake::range_of(qp_num);
+        let call = || handshake::call(range).map(drop);
+        self.owns(qp_num) || self.peers.include(range) || self.reserve.attempt(call).is_ok()
     }
 
-    fn start(range: u32, listener: OwnedFd) -> Result<Running> {
+    /// After `setuid`, lets the new user's processes find this one. Its peers so far stay.
+    pub(crate) fn follow_user(&self) {
+        let (mut user, now) = (unpoisoned(self.user.lock()), geteuid());
+        if std::mem::replace(&mut *user, now) != now {
+            // Listening again cannot fail, as the socket listens already.
+            let _ = self.peers.with_listener(handshake::listen);
+            self.cm.follow_user();
+            self.sign_roll_again();
+        }
+    }
+
+    fn start(range: u32, listener: Heirless) -> Result<Running> {
         let arena = Arena::new(size_of::<Directory>())?;
         let (directory, service) = (arena.file.map(0)?, Service::new()?);
+        let reserve = Reserve::new(&service.waker)?;
         let node = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             range,
@@ -123,15 +159,19 @@ impl Node {
             device_memory: Quota::new("bytes of device memory", MAX_DM),
             multicast: Multicast::default(),
             flows: Flows::default(),
-            peers: Peers::default(),
+            peers: Peers::new(&service, listener),
             guests: Guests::default(),
             unmapping: Unmapping::default(),
             net: Net::default(),
             cm: Cm::default(),
             service,
+            reserve: Arc::clone(&reserve),
+            user: geteuid().into(),
         });
-        node.net.set_mad_handler(move |port, remote, mad| cm::relay(range, port, remote, mad));
-        let thread = service::spawn(Arc::clone(&node), listener)?;
+        node.net.set_mad_handler(move |port, remote, mad| {
+            cm::relay(range, &reserve, port, remote, mad)
+        });
+        let thread = service::spawn(Arc::clone(&node))?;
         Ok(Running { node, contexts: 0, thread })
     }
 
@@ -143,15 +183,13 @@ impl Node {
             running.contexts == 0
         });
         if let Some(last) = last {
-            self.cm.stop();
-            self.service.stop();
-            let _ = last.thread.join();
+            last.stop();
         }
     }
 
     /// Has our own service thread look at one of our queue pairs.
     pub(crate) fn wake(&self, qp_num: u32) {
-        service::wake(&self.directory, &self.service.waker, qp_num);
+        service::wake(&self.directory, qp_num, || service::signal(&self.service.waker));
     }
 
     /// The number of our queue pair at `index`.

@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::{Node, Peer, Roll};
+use super::{Contact, Node, Peer, Roll};
 use crate::error::{Error, Result};
-use crate::limits::{MAX_ATTACHMENTS, MAX_QP};
+use crate::limits::MAX_ATTACHMENTS;
 use crate::os::unpoisoned;
 use crate::shm::Directory;
 
@@ -31,8 +31,9 @@ struct State {
     roll: Option<Roll>,
     /// Whether the roll is to be called again.
     is_stale: bool,
-    /// The other processes on the roll by range, once they have answered.
-    others: BTreeMap<u32, Option<Arc<Peer>>>,
+    /// The other processes on the roll by range: those that have answered, and those yet to.
+    others: BTreeMap<u32, Arc<Peer>>,
+    awaited: BTreeMap<u32, Arc<Contact>>,
 }
 
 /// Whether `gid` names a group, in IPv6's way or in IPv4's.
@@ -71,21 +72,38 @@ impl State {
         })
     }
 
-    fn meet_others(&mut self, node: &Node) -> Result<(), Errno> {
-        let find = |range: u32, patience| node.peers.find(node, range * MAX_QP as u32, patience);
-        self.others.retain(|&range, peer| match peer {
-            Some(peer) => !peer.is_gone(),
-            None => find(range, Duration::ZERO)
-                .map(|found| *peer = Some(found))
-                .err()
-                .is_none_or(|errno| errno == Errno::AGAIN),
+    fn take_answers(&mut self, node: &Node, patience: impl Fn(u32) -> Duration) {
+        self.awaited.retain(|&range, contact| {
+            let peer = node.peers.wait(node, contact, patience(range));
+            let is_awaited = matches!(peer, Err(Errno::AGAIN)) && !contact.has_failed();
+            self.others.extend(peer.map(|peer| (range, peer)));
+            is_awaited
         });
+    }
+
+    fn meet_others(&mut self, node: &Node) -> Result<(), Errno> {
+        self.others.retain(|_, peer| !peer.is_gone());
+        self.take_answers(node, |_| Duration::ZERO);
         self.is_stale |= self.sign(node)?.take_news();
         if self.is_stale {
-            for range in Roll::call(TOPIC)?.into_iter().filter(|&range| range != node.range) {
-                self.others.entry(range).or_insert_with(|| find(range, HANDSHAKE_PATIENCE).ok());
-            }
+            let (lines, mut new) = (Roll::call(TOPIC)?, Vec::new());
             self.is_stale = false;
+            for range in lines.into_iter().filter(|&range| range != node.range) {
+                if self.others.contains_key(&range) || self.awaited.contains_key(&range) {
+                    continue;
+                }
+                match node.peers.contact(node, range) {
+                    Ok(contact) => {
+                        self.awaited.insert(range, contact);
+                        new.push(range);
+                    }
+                    Err(errno) => self.is_stale |= errno == Errno::AGAIN,
+                }
+            }
+            self.take_answers(node, |range| match new.contains(&range) {
+                true => HANDSHAKE_PATIENCE,
+                false => Duration::ZERO,
+            });
         }
         Ok(())
     }
@@ -147,12 +165,22 @@ impl Node {
         Ok(unpoisoned(self.multicast.0.lock()).sign(self).map(drop)?)
     }
 
+    /// Moves our signature to the roll of the user that the process has become.
+    pub(super) fn sign_roll_again(&self) {
+        let state = &mut *unpoisoned(self.multicast.0.lock());
+        if state.roll.take().is_some() {
+            state.is_stale = true;
+            // If this fails, the next datagram or attachment tries again.
+            let _ = state.sign(self);
+        }
+    }
+
     /// Calls `visit` with the directory of each process on the roll.
     pub(super) fn visit_roll(&self, visit: impl FnMut(&Directory)) {
         let mut state = unpoisoned(self.multicast.0.lock());
         // Datagrams may be lost, and the next one tries again.
         let _ = state.meet_others(self);
-        let others = state.others.values().flatten().map(|peer| &*peer.directory);
+        let others = state.others.values().map(|peer| &*peer.directory);
         others.chain([&*self.directory]).for_each(visit);
     }
 }

@@ -34,7 +34,7 @@ type Alarm = (Instant, Box<dyn FnOnce() + Send>);
 
 /// The part that other threads use.
 pub(crate) struct Service {
-    pub(super) waker: OwnedFd,
+    pub(super) waker: Arc<OwnedFd>,
     /// Queue pairs that are to be ticked from now on.
     newcomers: Mutex<Vec<Arc<Qp>>>,
     /// Whether a tick is due soon, so that a newcomer need not wake the thread.
@@ -47,7 +47,7 @@ pub(crate) struct Service {
 impl Service {
     pub(super) fn new() -> Result<Self> {
         Ok(Self {
-            waker: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            waker: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into(),
             newcomers: Mutex::default(),
             ticking: false.into(),
             alarms: Mutex::default(),
@@ -98,20 +98,21 @@ impl Service {
     }
 }
 
-/// Has the service thread behind `directory` and `waker`, or its deputy, look at a queue pair.
-pub(super) fn wake(directory: &Directory, waker: &OwnedFd, qp_num: u32) {
+/// Has the service thread behind `directory`, or its deputy, look at a queue pair. `signal` ends
+/// that thread's sleep.
+pub(super) fn wake(directory: &Directory, qp_num: u32, signal: impl FnOnce()) {
     directory.service.ring(qp_num);
     if !directory.deputy.rouse() && directory.service.disarm() {
-        signal(waker);
+        signal();
     }
 }
 
-fn signal(eventfd: &OwnedFd) {
+pub(super) fn signal(eventfd: &OwnedFd) {
     let _ = rustix::io::write(eventfd, &1_u64.to_ne_bytes());
 }
 
-pub(super) fn spawn(node: Arc<Node>, listener: OwnedFd) -> Result<JoinHandle<()>> {
-    let door = Door::new(Arc::clone(&node), listener)?;
+pub(super) fn spawn(node: Arc<Node>) -> Result<JoinHandle<()>> {
+    let door = Door::new(Arc::clone(&node))?;
     let start = Arc::new(Barrier::new(2));
     let started = Arc::clone(&start);
     let thread = process::spawn_without_signals("anyverbs", move || {
@@ -138,8 +139,11 @@ fn run(node: &Node, mut door: Door) {
         bell.answer(|index| {
             clock.missed.extend(node.qps.get(index).filter(|qp| !qp.serve()));
         });
-        let pauses =
-            [clock.advance(&node.service, node.net.take_backlog()), node.service.sound_alarms()];
+        let pauses = [
+            door.serve(),
+            clock.advance(&node.service, node.net.take_backlog()),
+            node.service.sound_alarms(),
+        ];
         let mut sleep = pauses.into_iter().flatten().min();
         bell.arm();
         if bell.is_rung() {

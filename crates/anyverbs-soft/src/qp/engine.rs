@@ -21,7 +21,7 @@ use crate::error::announce;
 use crate::extensions::Counters;
 use crate::limits::{MAX_MESSAGE, MAX_QP};
 use crate::memory::RegionCache;
-use crate::node::Peer;
+use crate::node::{Contact, Peer};
 use crate::shm::{Attention, Extent};
 
 pub(super) struct State {
@@ -47,6 +47,8 @@ pub(super) struct State {
     /// On a tag-matching queue, what becomes of the message in progress.
     pub(super) arrival: Option<Arrival>,
     pub(super) peer: Option<Arc<Peer>>,
+    /// Keeps the handshake with the peer's process going.
+    pub(super) contact: Option<Arc<Contact>>,
     pub(super) link: Option<Box<Link>>,
     /// In place of all these, if the peer is reached through UDP.
     pub(super) wire: Option<Box<Wire>>,
@@ -84,6 +86,7 @@ impl State {
             counters: Counters::default(),
             arrival: None,
             peer: None,
+            contact: None,
             link: None,
             wire: None,
             routes: Routes::default(),

@@ -272,6 +272,7 @@ impl Engine<'_> {
         let qp = self.qp;
         self.state.link = None;
         self.state.peer = None;
+        self.state.contact = None;
         self.state.routes = Routes::default();
         self.close_wire();
         self.state.regions.abandon();

@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use anyverbs_proto::{Pacer, Psn, transition};
 use anyverbs_sys::*;
+use rustix::io::Errno;
 
 use super::wire::Wire;
 use super::{Address, Engine, Kind, Qp};
 use crate::device::Gid;
 use crate::error::{Error, Result, known_bits};
 use crate::limits::{CHECK, MAX_RATE};
+use crate::node::Contact;
+use crate::node::handshake::range_of;
 use crate::shm::to_port;
 
 /// How long connecting waits for the peer's process. After that, the first request does.
@@ -31,8 +34,10 @@ impl Qp {
             connects && (summons || self.context.fabric.source(path).is_some_and(needs_wire));
         let is_local = is_here && !on_wire && self.kind != Kind::XrcRecv;
         // The handshake may need our own service thread, so the lock is not held.
-        let peer = (connects && (is_local || summons))
-            .then(|| self.node.peers.find(&self.node, attr.dest_qp_num, HANDSHAKE_PATIENCE));
+        let (node, range) = (&*self.node, range_of(attr.dest_qp_num));
+        let contact = (connects && (is_local || summons)).then(|| node.peers.contact(node, range));
+        let peer =
+            contact.clone().map(|contact| node.peers.wait(node, &*contact?, HANDSHAKE_PATIENCE));
         self.drive(|engine| {
             engine.heed_others();
             let from = engine.state.attr.qp_state;
@@ -41,10 +46,10 @@ impl Qp {
                 self.check(from, to, attr, mask)?;
                 let wanted = merged(engine.state.attr, attr, mask, to);
                 self.check_paths(&engine.state.attr, &wanted, mask)?;
-                if let Some(Err(errno @ (rustix::io::Errno::MFILE | rustix::io::Errno::NOMEM))) =
-                    peer
-                {
-                    return Err(errno.into());
+                match peer {
+                    Some(Err(errno @ (Errno::MFILE | Errno::NOMEM))) => return Err(errno.into()),
+                    Some(Err(Contact::PEER_IS_FULL)) => return Err(Error::peer_is_full()),
+                    _ => {}
                 }
                 if on_wire {
                     engine.state.wire = Some(Wire::open(self, &wanted)?);
@@ -59,6 +64,7 @@ impl Qp {
                     engine.state.peer = peer.clone().and_then(Result::ok);
                 }
                 if connects {
+                    engine.state.contact = contact.clone().and_then(Result::ok);
                     engine.state.counters.peer = Some((path.grh.dgid.into(), attr.dest_qp_num));
                     engine.state.counters.uses_udp |= on_wire;
                 }

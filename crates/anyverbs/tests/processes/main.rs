@@ -1,6 +1,7 @@
 //! `soft0` between real processes that die, stop, sleep or are confined.
 
 mod child;
+mod clients;
 mod confined;
 mod death;
 mod fanout;
@@ -13,3 +14,4 @@ mod side;
 mod sleep;
 #[path = "../support/udp.rs"]
 mod udp;
+mod user;
