@@ -89,3 +89,30 @@ CASE(a_child_that_frees_a_buffer_leaves_the_parents_bytes)
 	join();
 	CHECK(all_are(mem, PAGE, 7), "the bytes are gone");
 }
+
+CASE(a_buffer_outlives_its_context_and_no_stopped_writer_reaches_it)
+{
+	enum { SIZE = 8 << 20 };
+	split();
+	setup();
+	give_up_soon();
+	struct link l = crossed_link();
+	uint8_t *mem = memset(new_buffer(SIZE), !child, SIZE);
+	struct ibv_mr *mr = MADE(ibv_reg_mr(pd, mem, SIZE, FULL));
+	uint64_t addr = swap((uintptr_t)mem), rkey = swap(mr->rkey);
+	struct ibv_sge all = whole(mr);
+	if (!child) {
+		while (outcome(l, one_sided(IBV_WR_RDMA_WRITE, &all, addr, rkey)) == IBV_WC_SUCCESS)
+			;
+		join();
+	}
+	CHECK(become(mem + SIZE - 1, 1, 1), "no write landed");
+	OK(kill(child, SIGSTOP));
+	SAME(waitpid(child, NULL, WUNTRACED), child);
+	OK(ibv_close_device(ctx));
+	memset(mem, 2, SIZE);
+	OK(kill(child, SIGCONT));
+	join();
+	CHECK(all_are(mem, SIZE, 2), "bytes landed after the close");
+	ibv_free_buf(buf);
+}

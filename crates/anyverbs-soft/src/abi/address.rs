@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use super::boundary::{input, minus_one, output, pointer, status};
 use super::context::any_context;
 use super::domain::PdObject;
-use super::object::{Object, Usage};
+use super::object::{Leftover, Object, Usage};
 use super::qp::QpObject;
 use super::query::check_port;
 use crate::error::{Error, Result};
@@ -22,6 +22,8 @@ pub(super) struct Ah {
     pub(super) address: Address,
     _pd: Usage,
 }
+
+impl Leftover for Ah {}
 
 const CREATE: &str = "create an address handle";
 
@@ -46,7 +48,8 @@ unsafe fn create(pd: *mut ibv_pd, attr: &ibv_ah_attr) -> Result<*mut ibv_ah> {
     // SAFETY: the verb's contract.
     let (domain, context) = unsafe { (&PdObject::get("pd", pd)?.state, (*pd).context) };
     let address = Address::new(&domain.context, "ah_attr", attr)?;
-    Ok(AhObject::create(
+    Ok(AhObject::create_in(
+        &domain.context,
         ibv_ah { context, pd, handle: 0 },
         Ah { address, _pd: domain.usage.clone() },
     ))

@@ -173,10 +173,15 @@ pub(super) fn open_device_with(
 pub(super) unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int {
     // SAFETY: the verb's contract.
     minus_one("close soft0", || unsafe {
-        ContextObject::destroy("context", outer(context), |context| {
-            context.close();
-            Ok(())
-        })
+        let Some(object) = ContextObject::own("context", outer(context))? else { return Ok(()) };
+        let has_leftovers = !object.state.objects.is_empty();
+        object.state.close();
+        if !has_leftovers {
+            return ContextObject::destroy("context", outer(context), |_| Ok(()));
+        }
+        // Their C structures point to this one.
+        ContextObject::close(outer(context).cast());
+        Ok(())
     })
 }
 
@@ -190,8 +195,8 @@ pub(super) unsafe extern "C" fn get_async_event(
     event: *mut ibv_async_event,
 ) -> c_int {
     minus_one("get an asynchronous event", || {
-        // SAFETY: the verb's contract.
-        let context = unsafe { context_of(context)? };
+        // SAFETY: the verb's contract. The clone outlasts a close by another thread.
+        let context = Arc::clone(unsafe { context_of(context)? });
         if event.is_null() {
             return Err(is_null("event"));
         }

@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyverbs_sys::*;
@@ -11,7 +13,7 @@ use anyverbs_sys::*;
 use super::boundary::{attempt, input, is_null, minus_one, output, pointer, status};
 use super::context::context_of;
 use super::domain::PdObject;
-use super::object::{Object, Usage};
+use super::object::{Leftover, Object, Usage};
 use super::poll;
 use crate::device::{Channel, Cq, CqOptions, Cqe};
 use crate::error::{Error, Result, known_bits};
@@ -33,6 +35,22 @@ pub(super) struct CqState {
 struct ChannelState {
     channel: Arc<Channel>,
     usage: Usage,
+    /// How many threads are waiting for an event.
+    waiters: AtomicU32,
+}
+
+impl Leftover for CqState {
+    fn release(&self) -> bool {
+        self.cq.abandon();
+        true
+    }
+}
+
+impl Leftover for ChannelState {
+    /// On a card too, a thread that waits on the channel goes on waiting.
+    fn release(&self) -> bool {
+        self.waiters.load(SeqCst) == 0
+    }
 }
 
 pub(super) unsafe extern "C" fn create_comp_channel(
@@ -40,9 +58,11 @@ pub(super) unsafe extern "C" fn create_comp_channel(
 ) -> *mut ibv_comp_channel {
     pointer("create a completion channel", || {
         // SAFETY: the verb's contract.
-        let channel = Arc::new(Channel::new(&unsafe { context_of(context)? }.node)?);
+        let owner = unsafe { context_of(context)? };
+        let channel = Arc::new(Channel::new(&owner.node)?);
         let c = ibv_comp_channel { context, fd: channel.events.fd(), refcnt: 0 };
-        Ok(ChannelObject::create(c, ChannelState { channel, usage: Usage::default() }))
+        let state = ChannelState { channel, usage: Usage::default(), waiters: 0.into() };
+        Ok(ChannelObject::create_in(owner, c, state))
     })
 }
 
@@ -112,7 +132,8 @@ unsafe fn create(
     let source = Arc::clone(&cq.source);
     let parents = [channel.map(|channel| &channel.usage), parent.map(|parent| &parent.state.usage)];
     let _parents = parents.into_iter().flatten().cloned().collect();
-    let handle = CqObject::create(
+    let handle = CqObject::create_in(
+        owner,
         c,
         CqState { cq, current: Cell::default(), usage: Usage::default(), _parents },
     );
@@ -195,8 +216,11 @@ pub(super) unsafe extern "C" fn get_cq_event(
         if cq.is_null() || cq_context.is_null() {
             return Err(is_null("cq or cq_context"));
         }
-        let (source, ()) = ChannelObject::get("channel", channel)?.state.channel.events.pop()?;
-        let handle = source.handle::<ibv_cq>();
+        let state = &ChannelObject::get("channel", channel)?.state;
+        state.waiters.fetch_add(1, SeqCst);
+        let event = state.channel.events.pop();
+        state.waiters.fetch_sub(1, SeqCst);
+        let handle = event?.0.handle::<ibv_cq>();
         output("cq", cq, handle)?;
         output("cq_context", cq_context, (*handle).cq_context)
     })
@@ -204,15 +228,24 @@ pub(super) unsafe extern "C" fn get_cq_event(
 
 pub(super) unsafe fn stand_by(channel: *mut ibv_comp_channel) -> Option<Standby> {
     // SAFETY: the extension's contract.
-    let channel = &unsafe { ChannelObject::get("channel", channel) }.ok()?.state.channel;
+    let ChannelState { channel, waiters, .. } =
+        &unsafe { ChannelObject::get("channel", channel) }.ok()?.state;
     let futex = NonNull::from(&channel.node.directory.deputy.0);
-    Some(Standby { futex, ticket: channel.stand_by()?, stand_down })
+    waiters.fetch_add(1, SeqCst);
+    let ticket = channel.stand_by();
+    if ticket.is_none() {
+        waiters.fetch_sub(1, SeqCst);
+    }
+    Some(Standby { futex, ticket: ticket?, stand_down })
 }
 
 unsafe fn stand_down(channel: *mut ibv_comp_channel, ticket: u32) -> bool {
     let stood_down = attempt("get a completion event", || {
         // SAFETY: the extension's contract.
-        Ok(unsafe { ChannelObject::get("channel", channel)? }.state.channel.stand_down(ticket))
+        let state = &unsafe { ChannelObject::get("channel", channel)? }.state;
+        let has_event = state.channel.stand_down(ticket);
+        state.waiters.fetch_sub(1, SeqCst);
+        Ok(has_event)
     });
     stood_down == Ok(true)
 }

@@ -7,9 +7,9 @@ use rustix::io::Errno;
 use rustix::param::page_size;
 
 use super::boundary::{input, is_null, pointer, status};
-use super::context::any_context;
+use super::context::{any_context, context_of};
 use super::mr::{self, Backing};
-use super::object::{Object, Usage};
+use super::object::{Leftover, Object, Usage};
 use crate::error::{Error, Result, known_bits};
 use crate::limits::{CHECK, MAX_DM};
 use crate::node::Share;
@@ -22,6 +22,8 @@ struct Dm {
     usage: Usage,
     _share: Share,
 }
+
+impl Leftover for Dm {}
 
 impl Dm {
     fn range(&self, offset: u64, length: usize, errno: Errno) -> Result<Span<'_>> {
@@ -70,10 +72,12 @@ pub(super) unsafe extern "C" fn alloc_dm(
             memcpy_from_dm: Some(memcpy_from_dm),
             ..Default::default()
         };
-        Ok(DmObject::create(
-            dm,
-            Dm { mapping: Mapping::blank(attr.length)?, usage: Usage::default(), _share },
-        ))
+        let state = Dm { mapping: Mapping::blank(attr.length)?, usage: Usage::default(), _share };
+        // SAFETY: the verb's contract. A forked child closes no context that it has inherited.
+        Ok(match unsafe { context_of(context) } {
+            Ok(owner) => DmObject::create_in(owner, dm, state),
+            Err(_) => DmObject::create(dm, state),
+        })
     })
 }
 

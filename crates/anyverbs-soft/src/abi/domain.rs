@@ -8,7 +8,7 @@ use anyverbs_sys::*;
 
 use super::boundary::{input, is_null, pointer, status};
 use super::context::context_of;
-use super::object::{Object, Usage};
+use super::object::{Leftover, Object, Usage};
 use crate::device::Context;
 use crate::error::{Error, Result, known_bits};
 use crate::node::Share;
@@ -29,6 +29,8 @@ pub(super) struct Pd {
     parts: Vec<Usage>,
     _share: Share,
 }
+
+impl Leftover for Pd {}
 
 impl Pd {
     fn new(context: &Arc<Context>, id: u32, parts: Vec<Usage>) -> Result<Self> {
@@ -64,8 +66,9 @@ pub(super) fn check_context(name: &str, its: &Context, ours: &Context) -> Result
 pub(super) unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     pointer("allocate a protection domain", || {
         // SAFETY: the verb's contract.
-        let pd = Pd::new(unsafe { context_of(context)? }, Context::new_pd_id(), Vec::new())?;
-        Ok(PdObject::create(ibv_pd { context, handle: pd.id }, pd))
+        let owner = unsafe { context_of(context)? };
+        let pd = Pd::new(owner, Context::new_pd_id(), Vec::new())?;
+        Ok(PdObject::create_in(owner, ibv_pd { context, handle: pd.id }, pd))
     })
 }
 
@@ -84,9 +87,9 @@ pub(super) unsafe extern "C" fn alloc_td(
 ) -> *mut ibv_td {
     // SAFETY: the verb's contract.
     pointer("allocate a thread domain", || unsafe {
-        context_of(context)?;
+        let owner = context_of(context)?;
         known_bits("comp_mask", input("init_attr", attr)?.comp_mask, 0)?;
-        Ok(TdObject::create(ibv_td { context }, Usage::default()))
+        Ok(TdObject::create_in(owner, ibv_td { context }, Usage::default()))
     })
 }
 
@@ -120,8 +123,8 @@ pub(super) unsafe extern "C" fn alloc_parent_domain(
         let callbacks = (mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS != 0)
             .then(|| (*attr).alloc.zip((*attr).free).ok_or_else(|| is_null("alloc or free")))
             .transpose()?;
-        let parent =
-            PdObject::create(ibv_pd { context, handle: base.id }, Pd::new(owner, base.id, parts)?);
+        let state = Pd::new(owner, base.id, parts)?;
+        let parent = PdObject::create_in(owner, ibv_pd { context, handle: base.id }, state);
         if let Some((alloc, free)) = callbacks {
             let has_context = mask & IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT != 0;
             let pd_context = if has_context { (*attr).pd_context } else { ptr::null_mut() };

@@ -8,7 +8,7 @@ use anyverbs_proto::frame::{Fields, layer};
 use anyverbs_sys::*;
 
 use super::boundary::{is_null, pointer, status};
-use super::object::Object;
+use super::object::{Leftover, Object};
 use super::qp::QpObject;
 use crate::error::{Error, Result, known_bits};
 use crate::limits::CHECK;
@@ -16,6 +16,9 @@ use crate::node::Node;
 use crate::qp::{Kind, Qp};
 
 type FlowObject = Object<ibv_flow, (Arc<Node>, usize)>;
+
+/// Its QP has removed it.
+impl Leftover for (Arc<Node>, usize) {}
 
 pub(super) unsafe extern "C" fn create_flow(
     qp: *mut ibv_qp,
@@ -41,7 +44,7 @@ pub(super) unsafe extern "C" fn create_flow(
         let node = &owner.context.node;
         let handle = node.add_flow(rule)?;
         let flow = ibv_flow { comp_mask: 0, context: (*qp).context, handle: handle as u32 };
-        Ok(FlowObject::create(flow, (Arc::clone(node), handle)))
+        Ok(FlowObject::create_in(&owner.context, flow, (Arc::clone(node), handle)))
     })
 }
 

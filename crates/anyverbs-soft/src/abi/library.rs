@@ -1,7 +1,7 @@
 //! Library memory: `ibv_alloc_buf`.
 
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyverbs_sys::*;
 
@@ -14,8 +14,9 @@ use crate::node::Node;
 
 type BufObject = Object<(), Buf>;
 
+/// On a card this is the program's own memory, so it outlives its context.
 struct Buf {
-    node: Arc<Node>,
+    node: Weak<Node>,
     pd: u32,
     allocation: Arc<Allocation>,
 }
@@ -50,13 +51,14 @@ pub(super) unsafe extern "C" fn alloc_buf(
     // SAFETY: the verb's contract.
     pointer("allocate memory", || unsafe {
         let domain = &PdObject::get("pd", pd)?.state;
-        let node = Arc::clone(&domain.context.node);
+        let node = &domain.context.node;
         if buf.is_null() {
             return Err(is_null("buf"));
         }
         let allocation = node.allocate(size)?;
         let address = allocation.as_ptr();
-        output("buf", buf, BufObject::create((), Buf { node, pd: domain.id, allocation }).cast())?;
+        let state = Buf { node: Arc::downgrade(node), pd: domain.id, allocation };
+        output("buf", buf, BufObject::create((), state).cast())?;
         Ok(address.cast())
     })
 }
@@ -65,7 +67,7 @@ pub(super) unsafe extern "C" fn free_buf(buf: *mut ibv_buf) {
     // SAFETY: the verb's contract.
     status("free memory", || unsafe {
         BufObject::destroy("buf", buf, |Buf { node, allocation, .. }| {
-            node.free(allocation);
+            node.upgrade().inspect(|node| node.free(allocation));
             Ok(())
         })
     });

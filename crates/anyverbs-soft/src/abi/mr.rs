@@ -10,7 +10,7 @@ use super::boundary::{array, attempt, input, pointer, status};
 use super::domain::{Pd, PdObject, check_context};
 use super::foreign::register_file;
 use super::library::check_buf;
-use super::object::{Object, Usage};
+use super::object::{Leftover, Object, Usage};
 use crate::device::Context;
 use crate::error::{Error, Result, known_bits};
 use crate::memory::{Grant, MappedFile, Region, Sge};
@@ -24,6 +24,8 @@ struct Mr {
     /// The region, and its hold on its protection domain. Re-registration replaces both.
     current: Mutex<(Arc<Region>, Usage)>,
 }
+
+impl Leftover for Mr {}
 
 /// Whose memory a region is.
 pub(super) enum Backing {
@@ -203,7 +205,8 @@ pub(super) unsafe fn create(
     let mr =
         ibv_mr { context, pd, addr, length: grant.len as usize, handle: key, lkey: key, rkey: key };
     let current = Mutex::new((region, domain.usage.clone()));
-    Ok(MrObject::create(mr, Mr { context: Arc::clone(&domain.context), backing, current }))
+    let state = Mr { context: Arc::clone(&domain.context), backing, current };
+    Ok(MrObject::create_in(&domain.context, mr, state))
 }
 
 /// The keys stay the same. After a failure, so does the rest.

@@ -11,7 +11,7 @@ use super::boundary::{input, output, pointer, status};
 use super::context::context_of;
 use super::cq::CqObject;
 use super::domain::{PdObject, check_context};
-use super::object::{Object, Usage};
+use super::object::{Leftover, Object, Usage};
 use super::post_ex::{self, Batch};
 use super::srq::SrqObject;
 use super::xrc::XrcdObject;
@@ -35,10 +35,10 @@ pub(super) struct QpState {
 
 impl QpState {
     pub(super) fn hand_out(self, qp_base: ibv_qp) -> *mut ibv_qp {
-        let source = Arc::clone(&self.qp.source);
-        let operations = post_ex::operations(self.qp.context.settings.watches_verbs());
-        let handle = QpObject::create(ibv_qp_ex { qp_base, ..operations }, self);
-        source.attach(handle);
+        let qp = Arc::clone(&self.qp);
+        let operations = post_ex::operations(qp.context.settings.watches_verbs());
+        let handle = QpObject::create_in(&qp.context, ibv_qp_ex { qp_base, ..operations }, self);
+        qp.source.attach(handle);
         handle.cast()
     }
 
@@ -66,6 +66,16 @@ impl QpState {
             qp.release();
         }
         Ok(())
+    }
+}
+
+impl Leftover for QpState {
+    fn release(&self) -> bool {
+        self.qp.context.events.purge(&self.qp.source);
+        if self.qp.kind != Kind::XrcRecv {
+            self.qp.release();
+        }
+        true
     }
 }
 

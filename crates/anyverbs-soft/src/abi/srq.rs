@@ -8,7 +8,7 @@ use anyverbs_sys::*;
 use super::boundary::{input, output, pointer, status};
 use super::cq::CqObject;
 use super::domain::{PdObject, check_context};
-use super::object::{Object, Usage};
+use super::object::{Leftover, Object, Usage};
 use super::xrc::XrcdObject;
 use crate::error::{Error, Result, known_bits};
 use crate::limits::{CHECK, MAX_SRQ_WR};
@@ -24,6 +24,14 @@ pub(super) struct SrqState {
     pub(super) front: Option<Arc<Qp>>,
     _parents: Vec<Usage>,
     _share: Share,
+}
+
+impl Leftover for SrqState {
+    fn release(&self) -> bool {
+        self.srq.context.events.purge(&self.srq.source);
+        self.srq.release();
+        true
+    }
 }
 
 /// What a queue of each type is made with.
@@ -117,8 +125,8 @@ unsafe fn create(
     unsafe { (*attr).attr.max_sge = srq.max_sge };
     let source = Arc::clone(&srq.source);
     let c = ibv_srq { context, srq_context: init.srq_context, pd, ..Default::default() };
-    let handle =
-        SrqObject::create(c, SrqState { srq, usage: Usage::default(), front, _parents, _share });
+    let state = SrqState { srq, usage: Usage::default(), front, _parents, _share };
+    let handle = SrqObject::create_in(&domain.context, c, state);
     source.attach(handle);
     Ok(handle)
 }

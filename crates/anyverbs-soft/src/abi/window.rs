@@ -7,7 +7,7 @@ use anyverbs_sys::*;
 
 use super::boundary::{input, pointer, status};
 use super::domain::PdObject;
-use super::object::{Object, Usage};
+use super::object::{Leftover, Object, Usage};
 use super::qp::QpObject;
 use crate::error::{Error, Result, known_bits};
 use crate::limits::CHECK;
@@ -24,6 +24,8 @@ struct Mw {
     _pd: Usage,
 }
 
+impl Leftover for Mw {}
+
 pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, mw_type: ibv_mw_type) -> *mut ibv_mw {
     pointer("allocate a memory window", || {
         // SAFETY: the verb's contract.
@@ -32,7 +34,8 @@ pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, mw_type: ibv_mw_type) 
         let node = Arc::clone(&domain.context.node);
         let key = node.alloc_window(domain.context.id, domain.id, mw_type)?;
         let mw = ibv_mw { context, pd, rkey: key, handle: key, type_: mw_type };
-        Ok(MwObject::create(mw, Mw { node, key, mw_type, _pd: domain.usage.clone() }))
+        let state = Mw { node, key, mw_type, _pd: domain.usage.clone() };
+        Ok(MwObject::create_in(&domain.context, mw, state))
     })
 }
 

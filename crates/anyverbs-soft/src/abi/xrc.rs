@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use super::boundary::{input, pointer, status};
 use super::context::context_of;
-use super::object::{Object, Usage};
+use super::object::{Leftover, Object, Usage};
 use super::qp::QpState;
 use crate::device::{Cq, XrcDomain};
 use crate::error::{Error, known_bits};
@@ -23,13 +23,15 @@ pub(super) struct Xrcd {
     pub(super) usage: Usage,
 }
 
+impl Leftover for Xrcd {}
+
 pub(super) unsafe extern "C" fn open_xrcd(
     context: *mut ibv_context,
     attr: *mut ibv_xrcd_init_attr,
 ) -> *mut ibv_xrcd {
     pointer("open an XRC domain", || {
         // SAFETY: the verb's contract.
-        let (_, attr) = unsafe { (context_of(context)?, input("xrcd_init_attr", attr)?) };
+        let (owner, attr) = unsafe { (context_of(context)?, input("xrcd_init_attr", attr)?) };
         known_bits("comp_mask", attr.comp_mask, IBV_XRCD_INIT_ATTR_RESERVED - 1)?;
         if attr.comp_mask != IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS {
             return Err(Error::invalid("comp_mask must select fd and oflags"));
@@ -41,7 +43,11 @@ pub(super) unsafe extern "C" fn open_xrcd(
             _ => return Err(Errno::BADF.into()),
         };
         let domain = XrcDomain::open(file, OFlags::from_bits_retain(attr.oflags.cast_unsigned()))?;
-        Ok(XrcdObject::create(ibv_xrcd { context }, Xrcd { domain, usage: Usage::default() }))
+        Ok(XrcdObject::create_in(
+            owner,
+            ibv_xrcd { context },
+            Xrcd { domain, usage: Usage::default() },
+        ))
     })
 }
 

@@ -160,12 +160,29 @@ impl Cq {
 
     /// No queue pair uses the queue any more.
     pub(crate) fn destroy(&self) {
+        self.purge_events();
+        self.source.wait_for_acknowledgements();
+        self.free(Some(self.poller.lock()));
+    }
+
+    /// The same as its context is closed, which waits neither for events to be acknowledged nor for
+    /// `ibv_end_poll`.
+    pub(crate) fn abandon(&self) {
+        self.purge_events();
+        self.free(os::lock_within(&self.poller, Duration::from_millis(100)));
+    }
+
+    fn purge_events(&self) {
         self.context.events.purge(&self.source);
         if let Some(channel) = &self.channel {
             channel.events.purge(&self.source);
         }
-        self.source.wait_for_acknowledgements();
-        *self.poller.lock() = Poller::new(Vec::new());
+    }
+
+    fn free(&self, poller: Option<Guard<Poller>>) {
+        if let Some(mut poller) = poller {
+            *poller = Poller::new(Vec::new());
+        }
         // No alarm may disarm the bell once it is another queue's.
         self.queue.lock().moderation = Moderation::default();
         self.bell().disarm();

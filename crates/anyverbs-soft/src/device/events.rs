@@ -81,7 +81,7 @@ impl<T> EventQueue<T> {
         self.semaphore().map_or(-1, |semaphore| semaphore.as_raw_fd())
     }
 
-    /// Frees the descriptor now, since objects that the program left behind keep the queue.
+    /// Frees the descriptor now, since an XRC receive QP can outlive its context.
     pub(super) fn close(&self) {
         unpoisoned(self.semaphore.lock()).take();
     }

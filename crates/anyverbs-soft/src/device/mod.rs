@@ -8,6 +8,7 @@ mod events;
 mod fabric;
 mod gids;
 mod moderation;
+mod objects;
 mod poller;
 mod settings;
 mod xrcd;
@@ -23,6 +24,8 @@ pub(crate) use cqe::Cqe;
 pub(crate) use events::{EventQueue, Source};
 pub(crate) use fabric::{Fabric, LMC};
 pub(crate) use gids::{Gid, GidTable};
+pub(crate) use objects::Listed;
+use objects::Objects;
 pub(crate) use poller::Poller;
 use settings::Settings;
 pub(crate) use xrcd::XrcDomain;
@@ -45,6 +48,7 @@ pub(crate) struct Context {
     pub(crate) faults: Faults,
     pub(crate) weather: Arc<Weather>,
     pub(crate) ledger: Ledger,
+    pub(crate) objects: Arc<Objects>,
     /// How many queue pairs it has made.
     qp_count: AtomicU64,
     /// The sockets that it has used, which stay open so that connections can come and go.
@@ -66,6 +70,7 @@ impl Context {
             faults: Faults::default(),
             weather: Weather::new(&node),
             ledger: Ledger::default(),
+            objects: Arc::default(),
             qp_count: 0.into(),
             ports: Mutex::default(),
             node,
@@ -119,13 +124,16 @@ impl Context {
         unpoisoned(self.ports.lock()).retain(|port| port.gid() != group);
     }
 
-    /// Ends all access to what the program left registered, as closing a card does.
+    /// Stops and frees what the program has left in it, as closing a card does.
     pub(crate) fn close(&self) {
-        for qp in self.node.qps.matching(|qp| qp.context.id == self.id) {
-            qp.let_go();
-        }
+        let let_go = || self.qps().iter().for_each(|qp| qp.let_go());
+        let_go();
         self.wind_up("the device is closed");
         self.node.deregister_all(self.id);
+        self.objects.clean_up();
+        // An XRC receive QP ends with its last handle, which may have been among those objects.
+        let_go();
+        self.node.send_pending_acks();
         unpoisoned(self.ports.lock()).clear();
         self.events.close();
         self.node.release();

@@ -152,6 +152,11 @@ impl Node {
         }
     }
 
+    /// Sends the ACKs that are held back, and lets go of their QPs.
+    pub(crate) fn send_pending_acks(&self) {
+        self.net.reader.lock().pay_debts();
+    }
+
     /// Reads a socket that has woken the service thread.
     pub(super) fn serve_port(self: &Arc<Self>, port: &Arc<Port>) {
         let mut reader = self.net.reader.lock();

@@ -3,7 +3,6 @@
 use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
-use std::sync::Once;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -105,13 +104,6 @@ impl Rig {
     }
 
     fn open(served: bool, library: bool) -> Self {
-        // What a rig leaves behind keeps the process's descriptors, so all share one set.
-        static KEEPER: Once = Once::new();
-        KEEPER.call_once(|| std::mem::forget(Self::open_alone(false, false)));
-        Self::open_alone(served, library)
-    }
-
-    fn open_alone(served: bool, library: bool) -> Self {
         let list = verb!(ibv_get_device_list(null_mut()));
         let settings = [("served", if served { "1" } else { "0" })];
         // SAFETY: the device is from the list.
