@@ -32,19 +32,28 @@ fn socket(kind: SocketType, flags: SocketFlags) -> Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, kind, flags, None)?)
 }
 
-/// Greets every range's listener in every layout version, and says how many answered.
+/// Asks every range's listener for its memory in every layout version. Says how many answers came,
+/// and how many of them were grants.
 pub(crate) const KNOCKER: Role = Role("knocker", |line| {
-    let mut answers = 0;
+    let [hello, request, grant] = [1, 2, 3].map(u16::to_ne_bytes);
+    let (mut answers, mut grants) = (0, 0);
     for name in names()?.iter().filter(|name| name.starts_with("anyverbs/range/")) {
         for version in 0..32_u32 {
             let socket = socket(SocketType::SEQPACKET, SocketFlags::empty())?;
             net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
-            let greeting = [&version.to_ne_bytes()[..], &[0; 20]].concat();
-            let _ = net::send(&socket, &greeting, net::SendFlags::NOSIGNAL);
-            answers += u64::from(rustix::io::read(&socket, &mut [0; 64]).is_ok_and(|len| len > 0));
+            for kind in [hello, request] {
+                let message = [&version.to_ne_bytes()[..], &kind, &[0; 26]].concat();
+                let _ = net::send(&socket, &message, net::SendFlags::NOSIGNAL);
+            }
+            let mut answer = [0; 64];
+            let mut read = || rustix::io::read(&socket, &mut answer);
+            // The first may report that the other end closed with a message unread.
+            answers += u64::from(read().or_else(|_| read())? > 0);
+            grants += u64::from(answer[4..6] == grant);
         }
     }
-    line.say(answers)
+    line.say(answers)?;
+    line.say(grants)
 });
 
 /// Takes each name that it is sent, for both types of socket. An empty line asks how many it has.
@@ -196,8 +205,8 @@ pub(crate) fn run(plan: Plan) -> Result<String> {
         |_| Ok(()),
         || {
             ensure!(spawn(KNOCKER, &[])?.line.hear()? == 0, "a stranger got an answer");
-            let answers = Child::spawn(KNOCKER, &[])?.line.hear()?;
-            ensure!(answers == 2, "the same greetings got our own user {answers} answers");
+            let [_, grants] = Child::spawn(KNOCKER, &[])?.line.hear_all()?;
+            ensure!(grants == 2, "the same requests got our own user {grants} grants");
             names()
         },
     )?;

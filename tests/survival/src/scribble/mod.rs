@@ -114,12 +114,12 @@ pub(crate) const TARGET: Role = Role("target", |line| {
     let scribbles = scribbler.line.hear()?;
     traffic.round()?;
 
-    // A lane that seems to be held by a running process is given five seconds each time.
+    // Lanes that only seem to be held must not delay a revocation, whatever their holder does.
     if line.hear()? == 0 {
         scribbler.stop()?;
     }
     let Traffic { outcomes, exposed, .. } = { traffic };
-    drop(exposed.revoke());
+    exposed.revoke()?;
     scribbler.signal(Signal::CONT)?;
     scribbler.line.say(0)?;
     scribbler.join()?;
@@ -144,7 +144,7 @@ pub(crate) const SCRIBBLER: Role = Role("scribbler", |line| {
     }
     // Its own copies take their addresses from its lanes, so it ends them first.
     traffic.reliable.clear();
-    pen.scribble_over_lanes()?;
+    pen.scribble_over_guest_areas()?;
     line.say(pen.strokes)?;
     line.hear().map(drop)
 });
@@ -155,7 +155,7 @@ pub(crate) fn run(plan: Plan) -> Result<String> {
     for trial in 0..trials {
         let mut kind = || [Memory::Library, Memory::Private, Memory::Served][rng.usize(..3)];
         let (theirs, ours) = (kind(), kind());
-        let keeps_running = u64::from(trial % 200 == 199);
+        let keeps_running = trial % 2;
         let arguments = [theirs as u64, rng.u64(..), ours as u64, rng.u64(..), keeps_running];
         let mut target = Child::spawn(TARGET, &arguments)?;
         target.join().with_context(|| format!("trial {trial}, {theirs:?} against {ours:?}"))?;

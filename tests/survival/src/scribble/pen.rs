@@ -102,14 +102,24 @@ impl Pen {
         Ok(())
     }
 
-    /// They are mapped, but have no descriptor.
-    pub(super) fn scribble_over_lanes(&mut self) -> Result<()> {
-        let memory = File::options().write(true).open("/proc/self/mem")?;
-        for Range { start, .. } in usage::mappings("memfd:anyverbs-lanes")? {
-            for _ in 0..32 {
-                let (word, at) = (self.mutate(1), 8 * self.rng.u64(..PAGE as u64 / 16));
-                // The peer may have left meanwhile.
-                self.strokes += u64::from(memory.write_at(&word.to_ne_bytes(), start + at).is_ok());
+    /// They are mapped, but have no descriptor. The lanes come first, and then the list of inboxes.
+    pub(super) fn scribble_over_guest_areas(&mut self) -> Result<()> {
+        let memory = File::options().read(true).write(true).open("/proc/self/mem")?;
+        let (areas, mut used) = (usage::mappings("memfd:anyverbs-lanes")?, [0; 2 * PAGE]);
+        ensure!(!areas.is_empty(), "no guest area is among the mappings");
+        for Range { start, .. } in areas {
+            // The peer may have left meanwhile.
+            if memory.read_exact_at(&mut used, start).is_err() {
+                continue;
+            }
+            let words: Vec<_> =
+                used.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect();
+            let alive: Vec<_> = (0..words.len()).filter(|&index| words[index] != 0).collect();
+            for _ in 0..64 {
+                let near = self.rng.choice(&alive).copied().filter(|_| self.rng.bool());
+                let index = near.unwrap_or_else(|| self.rng.usize(..words.len()));
+                let (word, at) = (self.mutate(words[index]), start + 8 * index as u64);
+                self.strokes += u64::from(memory.write_at(&word.to_ne_bytes(), at).is_ok());
             }
         }
         Ok(())
