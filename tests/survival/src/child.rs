@@ -18,6 +18,9 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 /// A name, and what a child of that name does.
 pub(crate) struct Role(pub(crate) &'static str, pub(crate) fn(&Line) -> Result<()>);
 
+/// Does nothing until it is killed.
+pub(crate) const IDLER: Role = Role("idler", |line| line.hear().map(drop));
+
 /// The socket between a parent and its child.
 pub(crate) struct Line(pub(crate) UnixStream);
 
@@ -80,6 +83,10 @@ impl Child {
         let child = Self { name: role.0, process: command.spawn()?, line: Line(ours) };
         arguments.iter().try_for_each(|&argument| child.line.say(argument))?;
         Ok(child)
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.process.id()
     }
 
     pub(crate) fn signal(&self, signal: Signal) -> Result<()> {

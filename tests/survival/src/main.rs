@@ -6,6 +6,8 @@
 mod child;
 mod crowd;
 mod growth;
+mod halt;
+mod handshakes;
 mod namespace;
 mod scribble;
 mod shortage;
@@ -13,6 +15,7 @@ mod side;
 mod signals;
 mod stranger;
 mod usage;
+mod writers;
 
 use std::process::{self, ExitCode};
 use std::time::{Duration, Instant};
@@ -35,8 +38,10 @@ struct Plan {
 /// Returns its figures.
 type Row = fn(Plan) -> Result<String>;
 
-const ROWS: [(&str, Row); 7] = [
+const ROWS: [(&str, Row); 9] = [
     ("signals", signals::run),
+    ("writers", writers::run),
+    ("handshakes", handshakes::run),
     ("scribble", scribble::run),
     ("growth", growth::run),
     ("crowd", crowd::run),
@@ -45,10 +50,13 @@ const ROWS: [(&str, Row); 7] = [
     ("stranger", stranger::run),
 ];
 
-const ROLES: [Role; 10] = [
+const ROLES: [Role; 13] = [
     ROW,
+    child::IDLER,
     signals::ECHO,
     signals::STREAMER,
+    writers::WRITER,
+    handshakes::CALLER,
     scribble::TARGET,
     scribble::SCRIBBLER,
     growth::GROWER,
