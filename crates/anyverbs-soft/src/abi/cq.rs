@@ -75,6 +75,12 @@ pub(super) unsafe extern "C" fn destroy_comp_channel(channel: *mut ibv_comp_chan
     })
 }
 
+impl Drop for ChannelState {
+    fn drop(&mut self) {
+        self.channel.close();
+    }
+}
+
 const CREATE: &str = "create completion queue";
 
 pub(super) unsafe extern "C" fn create_cq(

@@ -26,6 +26,12 @@ impl Channel {
         Ok(Self { events, node, sleepers: 0.into(), hand: 0.into() })
     }
 
+    /// Frees the descriptor now. The service thread holds a destroyed queue pair, and through its
+    /// completion queues this channel, until its next tick.
+    pub(crate) fn close(&self) {
+        self.events.close();
+    }
+
     pub(super) fn push(&self, source: &Arc<Source>) {
         if !self.events.push_uncounted(source, ())
             || self.hand.compare_exchange(OPEN, FILLED, SeqCst, SeqCst).is_ok()

@@ -92,7 +92,8 @@ impl Pending {
         let (lane, access) = (self.lane(), &self.guest.access);
         let is_staged = lane.revoke(self.turn);
         let Some(thread) = lane.thread(self.turn) else { return false };
-        let (target, now) = (lane.target(), access.threads.status(thread));
+        let target = lane.target();
+        let now = node.reserve.attempt(|| access.threads.status(thread)).ok();
         if let Some(allocation) = node.memory.extent_of(target.key).filter(|_| !target.writes) {
             access.abandon_read(self.lane, allocation);
         }

@@ -1,7 +1,7 @@
 //! Descriptors that are set aside for a process that has reached `ulimit -n`.
 //!
-//! Serving the peers that it has, and telling a new one that there is no room, both take a few
-//! descriptors for a moment.
+//! Serving the peers that it has, telling a new one that there is no room, and reading in `/proc`
+//! whether a peer is stopped all take a few descriptors for a moment.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};

@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, Stat};
+use rustix::io::Errno;
 use rustix::process::Pid;
 
 use super::fork;
@@ -70,34 +71,33 @@ impl Threads {
         pid.filter(is_same).map_or(Self::Open(directory), Self::At)
     }
 
-    /// Gives nothing if it cannot be told now.
-    pub(crate) fn status(&self, id: u32) -> Option<ThreadStatus> {
+    /// It takes a descriptor for a moment, and fails with `MFILE` if there is none.
+    pub(crate) fn status(&self, id: u32) -> Result<ThreadStatus, Errno> {
         let (base, tasks) = match self {
             Self::At(pid) => (CWD, format!("/proc/{}/task", pid.as_raw_pid())),
             Self::Open(directory) => (directory.as_fd(), ".".to_owned()),
-            Self::Hidden => return None,
+            Self::Hidden => return Err(Errno::ACCESS),
         };
-        let read = |name: &str| -> io::Result<String> {
+        let read = |name: &str| -> Result<String, Errno> {
             let (path, mut bytes) = (format!("{tasks}/{id}/{name}"), Vec::with_capacity(4096));
             let file = fs::openat(base, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-            File::from(file).read_to_end(&mut bytes)?;
+            File::from(file).read_to_end(&mut bytes).map_err(|_| Errno::IO)?;
             // The thread's name may hold any bytes.
             Ok(String::from_utf8_lossy(&bytes).into_owned())
         };
         let status = match read("status") {
-            Ok(status) => status,
             // With `hidepid`, a live thread is not found either, but then nor is the directory.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                fs::statat(base, format!("{tasks}/."), AtFlags::empty()).ok()?;
-                return Some(ThreadStatus { is_runnable: false, is_stopped: true, switches: 0 });
+            Err(Errno::NOENT) => {
+                fs::statat(base, format!("{tasks}/."), AtFlags::empty())?;
+                return Ok(ThreadStatus { is_runnable: false, is_stopped: true, switches: 0 });
             }
-            Err(_) => return None,
+            status => status?,
         };
         let field = |name| status.lines().find_map(|line| Some(line.strip_prefix(name)?.trim()));
-        let count = |name| field(name)?.parse::<u64>().ok();
-        let state = field("State:")?.chars().next()?;
+        let count = |name| field(name).and_then(|it| it.parse::<u64>().ok()).ok_or(Errno::IO);
+        let state = field("State:").and_then(|it| it.chars().next()).ok_or(Errno::IO)?;
         let is_frozen = || read("wchan").is_ok_and(|it| FREEZERS.iter().any(|f| it.starts_with(f)));
-        Some(ThreadStatus {
+        Ok(ThreadStatus {
             is_runnable: state == 'R',
             is_stopped: "TtZX".contains(state) || ("SD".contains(state) && is_frozen()),
             switches: count("voluntary_ctxt_switches:")? + count("nonvoluntary_ctxt_switches:")?,
@@ -120,7 +120,7 @@ mod tests {
             let running = threads.status(own_id()).unwrap();
             assert!(running.is_runnable && !running.is_stopped);
             // A join returns just before the thread is gone.
-            while !threads.status(ended).is_some_and(|it| it.is_stopped) {
+            while !threads.status(ended).is_ok_and(|it| it.is_stopped) {
                 thread::yield_now();
             }
         }

@@ -1,7 +1,9 @@
 //! What a server's clients cost it in descriptors, and what happens when it has no more.
 
+use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::fd::{AsFd, AsRawFd};
 
 use anyverbs::*;
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
@@ -22,6 +24,13 @@ pub(crate) fn learn(line: &Line) -> u16 {
     let mut bytes = [0; 2];
     (&line.0).read_exact(&mut bytes).unwrap();
     u16::from_be_bytes(bytes)
+}
+
+/// Leaves this process without a free descriptor, until the files are dropped.
+pub(crate) fn take_all_descriptors() -> Vec<File> {
+    let limit = Rlimit { current: Some(128), ..getrlimit(Resource::Nofile) };
+    setrlimit(Resource::Nofile, limit).unwrap();
+    std::iter::from_fn(|| File::open("/dev/null").ok()).collect()
 }
 
 fn options() -> ConnectOptions {
@@ -152,4 +161,23 @@ fn abandoned_handshake_leaves_no_descriptor() {
         wait_until(descriptors, |count| *count == before);
     });
     Child::spawn("server", Memory::Private).join();
+}
+
+#[test]
+fn completion_channel_closes_its_descriptor_at_once_after_traffic() {
+    role("alone", |memory, _| {
+        let side = Side::open(memory);
+        let channel = side.pd.device().create_channel().unwrap();
+        let cq = side.pd.device().cq_builder(4).channel(&channel).build().unwrap();
+        let [sender, receiver] = [&cq, &side.cq].map(|cq| side.pd.create_qp(cq).unwrap());
+        let (to_sender, to_receiver) = (sender.endpoint(), receiver.endpoint());
+        let mut sender = sender.connect(&to_receiver).unwrap();
+        let _receiver = receiver.connect(&to_sender).unwrap();
+        // It finds no receive, so the service thread keeps time for it.
+        sender.post_send(SendRequest::send(b"waits")).unwrap();
+        let path = format!("/proc/self/fd/{}", channel.as_fd().as_raw_fd());
+        drop((sender, cq, channel));
+        assert!(std::fs::read_link(path).is_err());
+    });
+    Child::spawn("alone", Memory::Private).join();
 }

@@ -1,5 +1,6 @@
 //! Once a revocation, Error, Reset or destruction has returned, no byte lands, whatever the writer was doing.
 
+use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use anyverbs::*;
 use rustix::process::Signal;
 
 use crate::child::*;
+use crate::clients::take_all_descriptors;
 use crate::confined::{drop_glibcs_rseq, refuse_rseq};
 use crate::side::*;
 
@@ -75,6 +77,26 @@ fn no_byte_lands_from_a_writer_that_is_being_killed() {
 #[test]
 fn no_byte_lands_from_a_stopped_writer_that_resumes() {
     assert_nothing_lands(Child::stop, resume);
+}
+
+#[test]
+fn an_owner_without_free_descriptors_does_not_wait_for_a_stopped_writer() {
+    role("writer", writer);
+    role("owner", |memory, line| {
+        let taken = RefCell::new(Vec::new());
+        let stop = |writer: &Child| {
+            writer.stop();
+            taken.replace(take_all_descriptors());
+        };
+        assert_nothing_lands_in(&[memory], stop, |writer| {
+            taken.take();
+            resume(writer);
+        });
+        line.say(0);
+    });
+    let owner = Child::spawn("owner", Memory::Library);
+    owner.line.hear();
+    owner.join();
 }
 
 #[test]
