@@ -8,6 +8,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
 
 use crate::internal::copy_shared;
 use crate::{DeviceInfo, Error, ErrorKind, HandleType, Result};
@@ -38,6 +39,13 @@ unsafe impl Send for Pages {}
 // SAFETY: as above.
 unsafe impl Sync for Pages {}
 
+/// What `EAGAIN` from `mmap` means.
+fn over_lock_limit() -> Error {
+    let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
+    let reason = format!("after mlockall the process may lock only {limit} bytes of memory");
+    Error::new(ErrorKind::OutOfResources, format_args!("{reason}; raise `ulimit -l`"))
+}
+
 impl Pages {
     pub(crate) fn create(len: usize, huge: bool) -> Result<Self> {
         let create = || {
@@ -58,6 +66,7 @@ impl Pages {
             Errno::INVAL | Errno::NODEV | Errno::NOENT if huge => {
                 Error::unsupported("the kernel has no huge pages")
             }
+            Errno::AGAIN => over_lock_limit(),
             _ => Error::os(errno),
         })
     }
@@ -75,6 +84,7 @@ impl Pages {
         }
         Self::map(file, len).map_err(|errno| match errno {
             Errno::PERM | Errno::ACCESS => Error::invalid("the descriptor is not writable"),
+            Errno::AGAIN => over_lock_limit(),
             _ => Error::os(errno),
         })
     }

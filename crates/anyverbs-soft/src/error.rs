@@ -24,6 +24,16 @@ pub(crate) fn announce(sentence: impl Display) {
     }
 }
 
+/// Why memory or a thread was refused, if `ulimit -l` bounds all that the process maps.
+#[cold]
+pub fn locked_memory_reason() -> Option<String> {
+    crate::os::lock_limit().map(|limit| {
+        format!(
+            "after mlockall the process may lock only {limit} bytes of memory; raise `ulimit -l`"
+        )
+    })
+}
+
 /// Boxed, so that a successful result fits a register.
 #[derive(Debug)]
 pub(crate) struct Error(pub(crate) Box<Details>);
@@ -62,6 +72,12 @@ impl Error {
     pub(crate) fn exhausted(things: &str, limit: usize) -> Self {
         let device = crate::DEVICE_NAME;
         Self::new(Errno::NOMEM, format_args!("{device} allows a process at most {limit} {things}"))
+    }
+
+    /// Memory was refused. The sentence is `reason`, unless `mlockall` explains it.
+    #[cold]
+    pub(crate) fn out_of_memory(reason: impl Display) -> Self {
+        Self::new(Errno::NOMEM, locked_memory_reason().unwrap_or_else(|| reason.to_string()))
     }
 
     /// The process at the other end has refused us for lack of descriptors.
@@ -116,6 +132,7 @@ impl From<Errno> for Error {
             Errno::MFILE => {
                 Self::new(errno, "the process is out of file descriptors; raise `ulimit -n`")
             }
+            Errno::NOMEM => Self::out_of_memory(errno),
             _ => Self::new(errno, errno),
         }
     }

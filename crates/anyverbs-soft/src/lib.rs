@@ -35,6 +35,7 @@ mod shm;
 
 #[doc(hidden)]
 pub use abi::{EXTENSIONS, VERBS};
+pub use error::locked_memory_reason;
 
 /// The name under which the device is listed.
 #[doc(hidden)]

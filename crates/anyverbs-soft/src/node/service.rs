@@ -11,7 +11,6 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::Errno;
 use rustix::time::ClockId;
 
 use super::Node;
@@ -126,7 +125,7 @@ pub(super) fn spawn(node: Arc<Node>) -> Result<JoinHandle<()>> {
         drop(alarms);
     });
     let thread = thread.map_err(|_| {
-        Error::new(Errno::NOMEM, "there is no memory for its thread, or `ulimit -u` is reached")
+        Error::out_of_memory("there is no memory for its thread, or `ulimit -u` is reached")
     })?;
     start.wait();
     Ok(thread)

@@ -10,6 +10,7 @@ use std::ptr::{self, NonNull};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
 use zerocopy::FromBytes;
 
 use super::Span;
@@ -20,6 +21,17 @@ const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 pub(crate) fn max_map_count() -> usize {
     let text = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
     text.trim().parse().unwrap_or(65_530)
+}
+
+/// `ulimit -l` in bytes, if every new mapping counts towards it. That is so after
+/// `mlockall(MCL_FUTURE)` without `CAP_IPC_LOCK`, which only a refused mapping shows.
+pub(crate) fn lock_limit() -> Option<u64> {
+    let limit = getrlimit(Resource::Memlock).current?;
+    let len = usize::try_from(limit).ok()?.checked_add(page_size())?;
+    // SAFETY: the kernel picks an unused address.
+    let probe =
+        unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), MapFlags::PRIVATE) };
+    (probe.map(|base| Mapping::adopt(base.cast(), len)).err()? == Errno::AGAIN).then_some(limit)
 }
 
 /// `mmap` says `EAGAIN` when `ulimit -l` is reached, which callers would take for "try again".

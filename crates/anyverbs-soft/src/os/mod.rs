@@ -26,7 +26,7 @@ pub(crate) use flag::Flag;
 pub(crate) use fragile::Fragile;
 pub(crate) use heirless::Heirless;
 pub(crate) use lock::{Guard, Lock, lock_within, unpoisoned};
-pub(crate) use mapping::{Mapping, Shared, max_map_count};
+pub(crate) use mapping::{Mapping, Shared, lock_limit, max_map_count};
 pub(crate) use registered::Registered;
 pub(crate) use snapshot::CopiedOnFork;
 pub(crate) use span::Span;

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::line::{End, Line, Shared};
 use crate::raw::{CmEvent, CmId, EventChannel, Token};
-use crate::{Device, Error, Result, lock};
+use crate::{Device, Error, ErrorKind, Result, lock};
 
 const START: &str = "start the connection manager's thread";
 
@@ -38,7 +38,11 @@ impl Switchboard {
         });
         let (theirs, builder) = (Arc::clone(&board), thread::Builder::new());
         let thread = builder.name("anyverbs-cm".into()).spawn(move || theirs.run());
-        Ok(Self { board, thread: Some(thread.map_err(|error| Error::io(START, error))?) })
+        let thread = thread.map_err(|error| match anyverbs_soft::locked_memory_reason() {
+            Some(reason) => Error::new(ErrorKind::OutOfResources, START, reason),
+            None => Error::io(START, error),
+        })?;
+        Ok(Self { board, thread: Some(thread) })
     }
 
     /// A new line on the device, which the caller keeps open for as long as it needs events.

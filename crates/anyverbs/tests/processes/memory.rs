@@ -5,8 +5,10 @@ use std::fs;
 use std::hint::black_box;
 
 use anyverbs::marker::Ud;
+use anyverbs::pools::{HandleType, Location, Pool};
 use anyverbs::*;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::child::*;
 use crate::side::*;
@@ -106,6 +108,47 @@ fn a_process_that_locks_its_memory_does_not_fill_the_devices_tables() {
         let _connections = [(); 16].map(|()| connect_and_send(&mut side));
         let grown = status_bytes("VmRSS:") - before;
         assert!(grown < 32 * MIB, "it took {} MiB", grown / MIB);
+    });
+}
+
+/// Raises `ulimit -l` in steps until `make` succeeds, and checks each refusal.
+#[track_caller]
+fn with_least_locked_memory<T>(make: impl Fn() -> Result<T>) -> T {
+    let start = status_bytes("VmLck:") + MIB / 4;
+    let attempt = |bytes: usize| {
+        limit(Resource::Memlock, bytes);
+        let error = match make() {
+            Ok(made) => return Some((made, bytes)),
+            Err(error) => error,
+        };
+        assert_eq!(error.kind(), ErrorKind::OutOfResources, "{error}");
+        let sentence = error.to_string();
+        assert!(sentence.contains("ulimit -l") && sentence.contains(&bytes.to_string()), "{error}");
+        None
+    };
+    let (made, bytes) = (start..8 * MIB).step_by(MIB).find_map(attempt).unwrap();
+    assert!(bytes > start, "nothing was refused");
+    made
+}
+
+#[test]
+fn a_refusal_under_mlockall_names_the_limit() {
+    alone(|| {
+        if getrlimit(Resource::Memlock).maximum.is_some_and(|it| it < 8 << 20) {
+            return eprintln!("skipped: needs `ulimit -l` of 8 MiB");
+        }
+        let mut sets = capabilities(None).unwrap();
+        sets.effective.remove(CapabilitySet::IPC_LOCK);
+        set_capabilities(None, sets).unwrap();
+        limit(Resource::Memlock, MIB);
+        // SAFETY: locking changes no contents.
+        assert_eq!(unsafe { libc::mlockall(libc::MCL_FUTURE) }, 0);
+        let device = with_least_locked_memory(|| Device::open("soft0"));
+        let _listener = with_least_locked_memory(|| device.listen("127.0.0.1:0"));
+        let _pool =
+            with_least_locked_memory(|| Ok(Pool::new(Location::Host, MIB, HandleType::None)?));
+        let error = device.create_cq(device.limits().max_cqe).unwrap_err();
+        assert!(error.to_string().contains("ulimit -l"), "{error}");
     });
 }
 
