@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd};
 
 use anyverbs::*;
@@ -13,8 +13,10 @@ use crate::side::*;
 
 /// The clients that must fit: two descriptors each, besides a constant few.
 const ROOM: usize = 24;
-const CONSTANT: usize = 8;
-const CLIENTS: usize = ROOM + 4;
+/// Up to eight peers' eventfds, and a few for calls that cross.
+const CONSTANT: usize = 12;
+/// Too many, even if none of those is taken.
+const CLIENTS: usize = ROOM + CONSTANT / 2 + 2;
 
 pub(crate) fn tell(line: &Line, port: u16) {
     (&line.0).write_all(&port.to_be_bytes()).unwrap();
@@ -50,21 +52,22 @@ fn client(line: &Line, connect: impl FnOnce(&Side, u16) -> Result<QueuePair>) {
     line.hear();
 }
 
-/// Leaves room for [`ROOM`] clients and `extra` descriptors, and has `accept` take them all.
+/// Leaves room for [`ROOM`] clients, calls `invite`, and has `accept` take each client by its index.
 fn serve(
     mut side: Side,
     line: &Line,
-    (port, extra): (u16, usize),
-    accept: impl Fn(&Side) -> Result<QueuePair>,
+    invite: impl FnOnce(),
+    accept: impl Fn(&Side, usize) -> Result<QueuePair>,
 ) {
     // Counting takes a descriptor.
     let (before, usual) = (descriptors(), getrlimit(Resource::Nofile));
-    let limit = before - 1 + 2 * ROOM + CONSTANT + extra;
+    let limit = before - 1 + 2 * ROOM + CONSTANT;
     setrlimit(Resource::Nofile, Rlimit { current: Some(limit as u64), ..usual }).unwrap();
-    tell(line, port);
+    invite();
     let names_limit = |error: &Error| assert!(error.to_string().contains("ulimit -n"), "{error}");
-    let mut qps: Vec<_> =
-        (0..CLIENTS).filter_map(|_| accept(&side).inspect_err(names_limit).ok()).collect();
+    let mut qps: Vec<_> = (0..CLIENTS)
+        .filter_map(|index| accept(&side, index).inspect_err(names_limit).ok())
+        .collect();
     line.say(qps.len() as u8);
     line.hear();
     for qp in &mut qps {
@@ -110,7 +113,8 @@ fn listener_takes_two_descriptors_a_client_and_refuses_the_rest_at_once() {
     role("server", |memory, line| {
         let side = Side::open(memory);
         let listener = side.pd.device().listen("127.0.0.1:0").unwrap();
-        serve(side, line, (listener.local_addr().port(), 0), |side| {
+        let invite = || tell(line, listener.local_addr().port());
+        serve(side, line, invite, |side, _| {
             let request = listener.next_request(PATIENCE)?.unwrap();
             Ok(request.accept_with(side.pd.create_qp(&side.cq)?, &options())?)
         });
@@ -128,10 +132,15 @@ fn connecting_by_hand_takes_two_descriptors_a_client_and_refuses_the_rest_at_onc
     });
     role("server", |memory, line| {
         let (side, listener) = (Side::open(memory), TcpListener::bind("127.0.0.1:0").unwrap());
-        serve(side, line, (listener.local_addr().unwrap().port(), 1), |side| {
-            let (stream, _) = listener.accept().unwrap();
-            Ok(side.pd.create_qp(&side.cq)?.connect_via_with(stream, &options())?)
-        });
+        tell(line, listener.local_addr().unwrap().port());
+        // They are taken first, since at the limit `accept` would fail too.
+        let streams = [(); CLIENTS].map(|()| listener.accept().unwrap().0);
+        let accept = |side: &Side, index: usize| {
+            let qp = side.pd.create_qp(&side.cq)?.connect_via_with(&streams[index], &options());
+            let _ = streams[index].shutdown(Shutdown::Write);
+            Ok(qp?)
+        };
+        serve(side, line, || (), accept);
     });
     assert_served_or_refused();
 }
