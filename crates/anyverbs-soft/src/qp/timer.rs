@@ -203,7 +203,9 @@ impl Engine<'_> {
         let is_reliable = self.qp.kind.is_reliable();
         let receipt = if is_reliable { self.qp.hints.receipt.load(Relaxed) } else { 0 };
         let silence = &mut self.state.timer.silence;
-        silence.take_if(|(_, then)| *then != receipt);
+        // The receipt changes over a broken path too, where no sign of life could arrive.
+        let has_path = matches!(self.state.requester.obstacle, None | Some(Cause::PeerSilent));
+        silence.take_if(|(_, then)| has_path && *then != receipt);
         let (stopwatch, _) = silence.get_or_insert((Stopwatch::start(now), receipt));
         if is_reliable && is_paused {
             stopwatch.skip(now);

@@ -132,6 +132,19 @@ fn port_that_stays_down_exhausts_the_retries() {
 }
 
 #[test]
+fn port_that_stays_down_exhausts_the_retries_of_two_sides_that_both_send() {
+    each_soft(|setup| {
+        let (mut a, mut b) = setup.pair_with(hasty().retry_count(7), |it| it);
+        a.assert_reaches(&mut b);
+        b.assert_reaches(&mut a);
+        setup.device.inject(Fault::port_down(1, NOW)).unwrap();
+        b.qp.post_send(SendRequest::send(b"")).unwrap();
+        let statuses = [a.run(SendRequest::send(b"")).status(), b.next().status()];
+        assert_eq!(statuses, [Status::RetryExceeded; 2]);
+    });
+}
+
+#[test]
 fn nth_request_fails_after_those_before_it_and_flushes_the_rest() {
     each_soft(|setup| {
         let (mut a, mut b) = setup.pair();
