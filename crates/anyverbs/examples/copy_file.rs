@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use anyverbs::{Buffer, CompletionQueue, ConnectOptions, Device, QueuePair, SendRequest};
+use anyverbs::{Buffer, CompletionQueue, Device, QueuePair, SendRequest};
 
 const CHUNK: usize = 256 << 10;
 const DEPTH: usize = 8;
@@ -123,9 +123,7 @@ impl Link {
     fn connect(device: &Device, socket: UnixStream) -> Result<Self> {
         let (pd, cq) = (device.alloc_pd()?, device.create_cq(DEPTH as u32)?);
         let idle = pd.alloc(DEPTH * CHUNK)?.into_chunks(CHUNK);
-        // A busy machine can keep the peer waiting for longer than the default allows.
-        let options = ConnectOptions::new().timeout(Some(Duration::from_secs(1)));
-        let qp = pd.create_qp(&cq)?.connect_via_with(&socket, &options)?;
+        let qp = pd.create_qp(&cq)?.connect_via(&socket)?;
         socket.set_nonblocking(true)?;
         Ok(Self { qp, cq, socket, idle })
     }

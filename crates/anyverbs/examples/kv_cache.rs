@@ -10,7 +10,7 @@ use std::process::Command;
 use std::{env, error::Error, time::Duration, time::Instant};
 
 use anyverbs::pools::{HandleType, Location, Pool};
-use anyverbs::{Access, ConnectOptions, Device, PagedRequest, RecvRequest, RemoteMemory};
+use anyverbs::{Access, Device, PagedRequest, RecvRequest, RemoteMemory};
 
 const PAGE: usize = 32 << 10;
 const SLOTS: usize = 2048;
@@ -31,8 +31,7 @@ fn run(location: Location, socket: UnixStream, decodes: bool) -> Result<(), Box<
     let memory = Pool::new(location, SLOTS * PAGE, HandleType::None)?.alloc(SLOTS * PAGE)?;
     let cache = pd.register_allocation(&memory, Access::WRITE)?;
     let qp = pd.qp_builder(&cq).max_send_wr(128).build()?;
-    let mut qp =
-        qp.connect_via_with(&socket, &ConnectOptions::new().timeout(Some(PATIENCE / 30)))?;
+    let mut qp = qp.connect_via(&socket)?;
     if decodes {
         qp.post_recv(RecvRequest::empty())?;
         (&socket).write_all(&cache.remote().to_bytes())?;

@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use anyverbs_proto::limits::Checker;
 use tokio::net::{ToSocketAddrs, lookup_host};
-use tokio::time::timeout;
 
 use super::Connection;
 use super::driver::{Driver, Parts};
 use super::reactor::Reactor;
-use crate::ErrorKind::{ConnectionRefused, Rejected};
-use crate::cm::{Dial, Link, resolved};
+use crate::cm::{Dial, Link, await_peer, is_peers_failure, resolved};
 use crate::marker::{Pending, Rc};
+use crate::qp::Timeouts;
 use crate::{ConnectOptions, ConnectRequest, Error, ProtectionDomain, QueuePair, Result};
 
 /// The bytes of an atomic's target.
@@ -37,6 +36,7 @@ pub struct Connector {
     max_recv_wr: u32,
     recv_size: usize,
     keepalive: Option<Duration>,
+    timeouts: Timeouts,
 }
 
 impl Connector {
@@ -54,6 +54,7 @@ impl Connector {
             max_recv_wr: 16,
             recv_size: 4096,
             keepalive: Some(Duration::from_secs(10)),
+            timeouts: Timeouts::default(),
         })
     }
 
@@ -91,6 +92,18 @@ impl Connector {
         Self { keepalive: interval, ..self }
     }
 
+    /// Sets the [timeout](ConnectOptions::timeout) of its connections, unless their options or their
+    /// listener do. With the default, a connection survives 17 s without an answer.
+    pub fn timeout(self, timeout: Option<Duration>) -> Self {
+        Self { timeouts: Timeouts { ack: Some(timeout), ..self.timeouts }, ..self }
+    }
+
+    /// Sets how long [`connect`](Self::connect) [waits](ConnectOptions::handshake_timeout) for the
+    /// peer, unless its options do.
+    pub fn handshake_timeout(self, handshake_timeout: Duration) -> Self {
+        Self { timeouts: Timeouts { handshake: Some(handshake_timeout), ..self.timeouts }, ..self }
+    }
+
     /// Connects to a listener. The errors are those of [`QueuePair::connect_to`].
     #[doc(alias("rdma_connect", "dial"))]
     pub async fn connect(&self, address: impl ToSocketAddrs) -> Result<Connection> {
@@ -105,9 +118,10 @@ impl Connector {
     ) -> Result<Connection> {
         let addresses = resolved(lookup_host(address).await)?;
         let (mut qp, parts) = self.prepare()?;
-        let mut dial = Dial::new(&mut qp, options);
-        let outcome = timeout(options.handshake_timeout, dial.run(&addresses)).await;
-        let link = outcome.unwrap_or_else(|_| Err(dial.timed_out()))?;
+        let options = options.or(self.timeouts);
+        let mut dial = Dial::new(&mut qp, &options);
+        let outcome = await_peer(options.timeouts.handshake(), dial.run(&addresses)).await;
+        let link = outcome.unwrap_or_else(|| Err(dial.timed_out()))?;
         self.finish(link, qp, parts)
     }
 
@@ -135,7 +149,7 @@ impl Connector {
         options: &ConnectOptions,
     ) -> Result<Connection> {
         let (mut qp, parts) = self.prepare()?;
-        let link = request.answer(&mut qp, options)?;
+        let link = request.answer(&mut qp, options, self.timeouts)?;
         self.finish(link, qp, parts)
     }
 
@@ -144,6 +158,7 @@ impl Connector {
         if self.keepalive == Some(Duration::ZERO) {
             return Err(Error::invalid(MAKE, "keepalive is 0 s, but must be longer, or `None`"));
         }
+        self.timeouts.ack_code().map_err(|reason| Error::invalid(MAKE, reason))?;
         let check = device.checker();
         check
             .within("max_send_wr", self.max_send_wr, 1..=most)
@@ -202,14 +217,19 @@ impl Listener {
         self.inner.local_addr()
     }
 
-    /// Waits for the next request, and [accepts](Connector::accept) it. After an error the listener
-    /// can go on.
+    /// Sets the [timeout](ConnectOptions::timeout) of its connections, unless their options do.
+    #[must_use]
+    pub fn timeout(self, timeout: Option<Duration>) -> Self {
+        Self { inner: self.inner.timeout(timeout), ..self }
+    }
+
+    /// Waits for the next request, and [accepts](Connector::accept) it. A client that has given up
+    /// is passed over. After an error the listener can go on.
     pub async fn accept(&self) -> Result<Connection> {
         loop {
             let request = self.next_request().await?;
             match self.connector.accept(request) {
-                // A peer that gives up at this very moment is not the listener's failure.
-                Err(error) if matches!(error.kind(), ConnectionRefused | Rejected) => {}
+                Err(error) if is_peers_failure(&error) => {}
                 outcome => return outcome,
             }
         }

@@ -58,6 +58,12 @@ pub(crate) struct Link {
 }
 
 impl Link {
+    /// From now on, the connection's end moves `qp` to Error.
+    fn guarding(self, qp: &mut QueuePair<Rc, Pending>) -> Self {
+        self.line.guard(qp.raw_mut().breaker());
+        self
+    }
+
     pub(crate) fn disconnect(&self) {
         self.line.disconnect();
     }
@@ -125,11 +131,12 @@ impl<'a> Side<'a> {
     }
 
     /// Moves the queue pair to ReadyToSend, along the path that the connection manager found.
-    fn make_ready(&mut self, line: &Line, terms: &Terms) -> Result<()> {
+    /// Returns the PSN of the peer's first packet.
+    fn make_ready(&mut self, line: &Line, terms: &Terms) -> Result<u32> {
         let (action, ours) = (self.action, &mut self.ours);
         ours.max_dest_rd_atomic = ours.max_dest_rd_atomic.min(terms.incoming);
         ours.max_rd_atomic = ours.max_rd_atomic.min(terms.outgoing);
-        let step = |state| line.call(action, |id| id.qp_attr(action, state));
+        let step = |state| line.answer(action, |id| id.qp_attr(action, state));
         let steps = [step(IBV_QPS_INIT)?, step(IBV_QPS_RTR)?, step(IBV_QPS_RTS)?];
         let path_mtu = Mtu::from_raw(steps[1].0.path_mtu);
         if let Some((wanted, path)) = self.options.mtu.zip(path_mtu).filter(|(a, b)| a != b) {
@@ -137,7 +144,7 @@ impl<'a> Side<'a> {
             let reason = format!("mtu is {wanted}, but both sides must use the route's {path}");
             return Err(Error::invalid(action, reason));
         }
-        steps.into_iter().try_for_each(|(mut path, mask)| {
+        for (mut path, mask) in steps {
             let header = &mut path.ah_attr.grh;
             header.traffic_class = self.options.traffic_class.unwrap_or(header.traffic_class);
             let attr = ibv_qp_attr {
@@ -150,8 +157,9 @@ impl<'a> Side<'a> {
                 rnr_retry: ours.rnr_retry,
                 ..path
             };
-            self.qp.raw_mut().modify(attr, mask)
-        })
+            self.qp.raw_mut().modify(attr, mask)?;
+        }
+        Ok(steps[1].0.rq_psn)
     }
 }
 
@@ -179,7 +187,7 @@ impl<'a> Dial<'a> {
 
     /// The error for a [`run`](Self::run) that was cut short.
     pub(crate) fn timed_out(&self) -> Error {
-        timed_out(&self.action, self.options.handshake_timeout)
+        timed_out(&self.action, self.options.timeouts.handshake())
     }
 
     pub(crate) async fn run(&mut self, addresses: &[SocketAddr]) -> Result<Link> {
@@ -200,7 +208,7 @@ impl<'a> Dial<'a> {
 
     async fn try_address(&mut self, peer: SocketAddr) -> Result<Link> {
         self.action = format!("connect to {peer}");
-        let (action, limit) = (&*self.action, self.options.handshake_timeout);
+        let (action, limit) = (&*self.action, self.options.timeouts.handshake());
         let data = self.options.private_data.within(action, REQUEST)?;
         let mut side = Side::new(self.qp, action, self.options)?;
         let line = Switchboard::open_line(side.qp.device())?;
@@ -211,13 +219,17 @@ impl<'a> Dial<'a> {
             let reason = format!("the route goes through {other}, so open that and not {ours}");
             return Err(Error::new(ErrorKind::Unreachable, action, reason));
         }
+        // A listener in C takes its timeout from the request. Linux before 5.1 lacks the option.
+        let _ = line.call(action, |id| id.set_ack_timeout(side.ours.timeout));
         line.call(action, |id| id.resolve_route(action, limit))?;
         line.reach(action, Phase::HasRoute).await?;
         line.call(action, |id| id.connect(action, side.param(), data))?;
         let terms = line.reach(action, Phase::Answered).await?;
-        side.make_ready(&line, &terms)?;
-        line.commit(action, side.qp.raw_mut().breaker(), |id| id.establish(action))?;
-        Ok(Link { line, peer, private_data: terms.private_data })
+        let ready = side.make_ready(&line, &terms);
+        if let Err(error) = ready.and_then(|_| line.answer(action, |id| id.establish(action))) {
+            return side.qp.rewind().and(Err(error));
+        }
+        Ok(Link { line, peer, private_data: terms.private_data }.guarding(side.qp))
     }
 }
 
@@ -226,32 +238,55 @@ impl Call {
         format!("{verb} the connection from {}", self.peer)
     }
 
-    /// Sends the acceptance. The queue pair can receive from now on.
+    /// Sends the acceptance, and returns the PSN of the peer's first packet too.
+    fn reply(
+        self,
+        qp: &mut QueuePair<Rc, Pending>,
+        options: &ConnectOptions,
+    ) -> Result<(Link, u32)> {
+        let action = &self.action("accept");
+        let Self { line, peer, terms } = self;
+        let data = options.private_data.within(action, ACCEPTANCE)?;
+        let mut side = Side::new(qp, action, options)?;
+        let sent = side.make_ready(&line, &terms).and_then(|psn| {
+            line.answer(action, |id| id.accept(action, side.param(), data)).map(|()| psn)
+        });
+        match sent {
+            Ok(psn) => Ok((Link { line, peer, private_data: terms.private_data }, psn)),
+            Err(error) => qp.rewind().and(Err(error)),
+        }
+    }
+
+    /// Accepts without waiting for the peer to confirm. The queue pair can receive from now on.
+    #[cfg(feature = "tokio")]
     pub(super) fn accept(
         self,
         qp: &mut QueuePair<Rc, Pending>,
         options: &ConnectOptions,
     ) -> Result<Link> {
-        let action = &self.action("accept");
-        let Self { line, peer, terms } = self;
-        let data = options.private_data.within(action, ACCEPTANCE)?;
-        let mut side = Side::new(qp, action, options)?;
-        side.make_ready(&line, &terms)?;
-        let param = side.param();
-        line.commit(action, side.qp.raw_mut().breaker(), |id| id.accept(action, param, data))?;
-        Ok(Link { line, peer, private_data: terms.private_data })
+        Ok(self.reply(qp, options)?.0.guarding(qp))
     }
-}
 
-impl Link {
-    /// Blocks until the peer has confirmed our acceptance.
-    pub(super) fn confirmed(self, action: &str, limit: Duration) -> Result<Self> {
-        let wait = std::future::poll_fn(|context| self.poll_established(action, context.waker()));
-        match super::block_on(limit, wait) {
-            None => Err(timed_out(action, limit)),
-            // Only a peer that was connected disconnects, and its messages are there to be polled.
-            Some(Err(error)) if error.kind() != ErrorKind::Disconnected => Err(error),
-            Some(_) => Ok(self),
+    /// Accepts, and blocks until the peer has confirmed. If it never does, `qp` is as it was.
+    pub(super) fn accept_and_wait(
+        self,
+        qp: &mut QueuePair<Rc, Pending>,
+        options: &ConnectOptions,
+    ) -> Result<Link> {
+        let (action, limit) = (&self.action("accept"), options.timeouts.handshake());
+        let (link, psn) = self.reply(qp, options)?;
+        let wait = std::future::poll_fn(|context| link.poll_established(action, context.waker()));
+        let outcome = super::block_on_peer(limit, wait);
+        match outcome.unwrap_or_else(|| Err(timed_out(action, limit))) {
+            // Only a peer that was connected disconnects or sends, and its messages must be polled.
+            Err(error)
+                if error.kind() != ErrorKind::Disconnected
+                    && qp.raw_mut().query(IBV_QP_RQ_PSN)?.rq_psn == psn
+                    && qp.rewind()? =>
+            {
+                Err(error)
+            }
+            _ => Ok(link.guarding(qp)),
         }
     }
 }

@@ -16,6 +16,7 @@ use crate::{Error, ErrorKind, Result, lock};
 pub(super) const BACKLOG: u16 = 4096;
 
 // Reasons for a rejection, as the specification numbers them.
+const TIMEOUT: i32 = 4;
 const INVALID_SERVICE_ID: i32 = 8;
 const CONSUMER_DEFINED: i32 = 28;
 
@@ -50,6 +51,9 @@ impl End {
                 error(ErrorKind::Unreachable, &format!("the device has no route there ({cause})"))
             }
             Self::NoAnswer => error(ErrorKind::TimedOut, "the peer does not answer"),
+            Self::Rejected(TIMEOUT, _) => {
+                error(ErrorKind::ConnectionRefused, "the peer has given up")
+            }
             Self::Rejected(INVALID_SERVICE_ID, _) => {
                 error(ErrorKind::ConnectionRefused, "nothing listens there")
             }
@@ -83,7 +87,7 @@ struct State {
     /// Those of the answer to our request.
     terms: Terms,
     calls: VecDeque<Call>,
-    /// Present while the peer may take us to be connected.
+    /// Present from the end of the handshake to the end of the connection.
     breaker: Option<Breaker>,
     wakers: Vec<Waker>,
 }
@@ -164,18 +168,25 @@ impl Line {
         lock(&self.shared.0).id(action).and_then(call)
     }
 
-    /// Like [`call`](Self::call), for the call that makes the peer take us to be connected. From
-    /// then on the line's end trips `breaker`.
-    pub(super) fn commit(
+    /// Like [`call`](Self::call), to answer a message of the peer's with checked values. The call
+    /// then fails with `EINVAL` only if the peer has withdrawn, and the event is yet to be read.
+    pub(super) fn answer<T>(
         &self,
         action: &str,
-        breaker: Breaker,
-        call: impl FnOnce(&CmId) -> Result<()>,
-    ) -> Result<()> {
-        let mut state = lock(&self.shared.0);
-        state.id(action).and_then(call)?;
-        state.breaker = Some(breaker);
-        Ok(())
+        call: impl FnOnce(&CmId) -> Result<T>,
+    ) -> Result<T> {
+        self.call(action, call).map_err(|error| match error.raw_os_error() {
+            Some(libc::EINVAL) => End::Rejected(TIMEOUT, Vec::new()).error(action),
+            _ => error,
+        })
+    }
+
+    /// Has the line's end trip `breaker`, at once if it has ended.
+    pub(super) fn guard(&self, breaker: Breaker) {
+        lock(&self.shared.0).breaker = Some(breaker);
+        if self.has_ended() {
+            self.disconnect();
+        }
     }
 
     pub(super) fn disconnect(&self) {

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use super::handshake::{REJECTION, check_room};
 use super::line::{BACKLOG, Call, Line};
-use super::{Link, Switchboard, block_on, resolve};
+use super::{Switchboard, block_on, resolve};
 use crate::marker::{Pending, Rc};
+use crate::qp::Timeouts;
 use crate::{ConnectOptions, Device, Error, ErrorKind, QueuePair, Refused, Result};
 
 type Accepted = Result<QueuePair, Refused<QueuePair<Rc, Pending>>>;
@@ -46,6 +47,7 @@ pub struct Listener {
     line: Line,
     address: SocketAddr,
     device: Device,
+    timeouts: Timeouts,
 }
 
 impl Device {
@@ -73,7 +75,7 @@ impl Device {
             }
             id.listen(action, BACKLOG).map(|()| address)
         })?;
-        Ok(Listener { line, address, device: self.clone() })
+        Ok(Listener { line, address, device: self.clone(), timeouts: Timeouts::default() })
     }
 }
 
@@ -84,11 +86,32 @@ impl Listener {
         self.address
     }
 
+    /// Sets the [timeout](ConnectOptions::timeout) of its connections, unless their options do.
+    #[must_use]
+    pub fn timeout(self, timeout: Option<Duration>) -> Self {
+        Self { timeouts: Timeouts { ack: Some(timeout), ..self.timeouts }, ..self }
+    }
+
+    /// Sets how long an accept [waits](ConnectOptions::handshake_timeout) for the peer to confirm,
+    /// unless its options do.
+    #[must_use]
+    pub fn handshake_timeout(self, handshake_timeout: Duration) -> Self {
+        Self { timeouts: Timeouts { handshake: Some(handshake_timeout), ..self.timeouts }, ..self }
+    }
+
     /// Waits for the next request, and [accepts](ConnectRequest::accept) it with `qp`.
-    pub fn accept(&self, qp: QueuePair<Rc, Pending>) -> Accepted {
+    ///
+    /// A client that gives up, dies or does not confirm in [time](Self::handshake_timeout) is passed
+    /// over, and the next one gets `qp` with its receives.
+    pub fn accept(&self, mut qp: QueuePair<Rc, Pending>) -> Accepted {
         loop {
             match self.next_request(Duration::MAX) {
-                Ok(Some(request)) => return request.accept(qp),
+                Ok(Some(request)) => match request.accept(qp) {
+                    Err(refused) if is_peers_failure(refused.error()) => {
+                        qp = refused.into_parts().1;
+                    }
+                    outcome => return outcome,
+                },
                 Ok(None) => {}
                 Err(error) => return Err(Refused::new(error, qp)),
             }
@@ -103,8 +126,14 @@ impl Listener {
 
     pub(crate) async fn request(&self) -> Result<ConnectRequest> {
         let call = self.line.next_call("wait for a connection").await?;
-        Ok(ConnectRequest { call, device: self.device.clone() })
+        Ok(ConnectRequest { call, device: self.device.clone(), timeouts: self.timeouts })
     }
+}
+
+/// Whether an accept has failed because of this one peer, so that the next may succeed.
+pub(crate) fn is_peers_failure(error: &Error) -> bool {
+    use ErrorKind::{ConnectionRefused, Disconnected, Rejected, TimedOut, Unreachable};
+    matches!(error.kind(), ConnectionRefused | Disconnected | Rejected | TimedOut | Unreachable)
 }
 
 impl fmt::Debug for Listener {
@@ -119,6 +148,7 @@ impl fmt::Debug for Listener {
 pub struct ConnectRequest {
     call: Call,
     device: Device,
+    timeouts: Timeouts,
 }
 
 impl ConnectRequest {
@@ -136,8 +166,8 @@ impl ConnectRequest {
     /// Connects `qp`, which is of the listener's device, and returns once the peer has confirmed.
     /// Post receives first: the peer may send at once.
     ///
-    /// If this fails the request is rejected, and `qp` must be [drained](QueuePair::drain) before
-    /// it connects again.
+    /// If this fails the request is rejected, and `qp` can try again with its receives. Only if the
+    /// device refuses to reset it, or to take them again, must it be [drained](QueuePair::drain).
     #[doc(alias = "rdma_accept")]
     pub fn accept(self, qp: QueuePair<Rc, Pending>) -> Accepted {
         self.accept_with(qp, &ConnectOptions::new())
@@ -145,22 +175,30 @@ impl ConnectRequest {
 
     /// Like [`accept`](Self::accept), with options.
     pub fn accept_with(self, mut qp: QueuePair<Rc, Pending>, options: &ConnectOptions) -> Accepted {
-        let action = self.call.action("accept");
-        let link = self.answer(&mut qp, options);
-        qp.linked(link.and_then(|link| link.confirmed(&action, options.handshake_timeout)))
+        let options = options.or(self.timeouts);
+        let link =
+            self.check_device(&qp).and_then(|()| self.call.accept_and_wait(&mut qp, &options));
+        qp.linked(link)
     }
 
-    /// Accepts without waiting for the peer to confirm.
+    /// Accepts without waiting for the peer to confirm. `timeouts` rank below the listener's.
+    #[cfg(feature = "tokio")]
     pub(crate) fn answer(
         self,
         qp: &mut QueuePair<Rc, Pending>,
         options: &ConnectOptions,
-    ) -> Result<Link> {
+        timeouts: Timeouts,
+    ) -> Result<super::Link> {
+        self.check_device(qp)?;
+        self.call.accept(qp, &options.or(self.timeouts.or(timeouts)))
+    }
+
+    fn check_device(&self, qp: &QueuePair<Rc, Pending>) -> Result<()> {
         if !Arc::ptr_eq(&qp.device().0, &self.device.0) {
             let reason = "the queue pair and the listener are from different `Device`s";
             return Err(Error::invalid(self.call.action("accept"), reason));
         }
-        self.call.accept(qp, options)
+        Ok(())
     }
 
     /// Rejects it, with up to 148 bytes that the peer finds in its [error](Error::private_data).
@@ -169,9 +207,9 @@ impl ConnectRequest {
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         let action = &self.call.action("reject");
         check_room(action, private_data.len(), REJECTION)?;
-        match self.call.line.call(action, |id| id.reject(action, private_data)) {
+        match self.call.line.answer(action, |id| id.reject(action, private_data)) {
             // The peer gave up first.
-            Err(_) if self.call.line.has_ended() => Ok(()),
+            Err(error) if is_peers_failure(&error) || self.call.line.has_ended() => Ok(()),
             result => result,
         }
     }

@@ -17,6 +17,8 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 pub(crate) use handshake::{Dial, Link, PrivateData};
+#[cfg(feature = "tokio")]
+pub(crate) use listener::is_peers_failure;
 pub use listener::{ConnectRequest, Listener};
 pub(crate) use switchboard::Switchboard;
 
@@ -40,6 +42,31 @@ fn block_on<T>(timeout: Duration, future: impl Future<Output = T>) -> Option<T> 
         }
         thread::park_timeout(timeout.checked_sub(start.elapsed())?);
     }
+}
+
+/// Divides a wait for a peer into parts, each with its own timer. A suspension of this process then
+/// uses up one part, and not the peer's whole time.
+fn parts_of(limit: Duration) -> impl Iterator<Item = Duration> {
+    const PARTS: u32 = 16;
+    std::iter::repeat_n(limit / PARTS, PARTS as usize)
+}
+
+/// Like [`block_on`], for a future that waits for a peer.
+fn block_on_peer<T>(limit: Duration, future: impl Future<Output = T>) -> Option<T> {
+    let mut future = pin!(future);
+    parts_of(limit).find_map(|part| block_on(part, future.as_mut()))
+}
+
+/// The same in a task.
+#[cfg(feature = "tokio")]
+pub(crate) async fn await_peer<T>(limit: Duration, future: impl Future<Output = T>) -> Option<T> {
+    let mut future = pin!(future);
+    for part in parts_of(limit) {
+        if let Ok(output) = tokio::time::timeout(part, future.as_mut()).await {
+            return Some(output);
+        }
+    }
+    None
 }
 
 fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {

@@ -12,10 +12,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::{Arrival, Completion, Notes};
 use crate::raw::{Extras, Readers, Report, Wc};
 use crate::recv_pool::Pool;
-use crate::slots::{self, Consumer, Producer};
+use crate::slots::{self, Consumer, Producer, Slot};
 use crate::sys::IBV_WC_SUCCESS;
 use crate::wr_id::{Indices, WrId};
-use crate::{Device, lock};
+use crate::{Device, Result, lock};
 
 /// What a ring's requests are.
 #[derive(Clone, Copy, PartialEq)]
@@ -74,6 +74,21 @@ impl Registry {
         let (producer, slots) = slots::ring(index, contents != Contents::Sends, depth, start);
         book.waiting.insert(index, Queue { slots, qp_num, contents, notes: Notes::default() });
         producer
+    }
+
+    /// Calls `reset`, which resets the ring's queue pair, and empties the ring. Does neither, and
+    /// gives `None`, if one of its completions has been polled since it was new or drained.
+    pub(crate) fn take_back(
+        &self,
+        ring: usize,
+        reset: impl FnOnce() -> Result<()>,
+    ) -> Result<Option<Vec<(WrId, Slot)>>> {
+        // The lock keeps a poll on another thread from taking the ring meanwhile.
+        let mut book = self.book();
+        let Some(Queue { slots, .. }) = book.waiting.get_mut(&ring) else { return Ok(None) };
+        reset()?;
+        let requests = slots.in_flight().into_iter();
+        Ok(requests.map(|(wr_id, _)| Some((wr_id, slots.take_through(wr_id)?.0))).collect())
     }
 
     /// Lets the pool's receives complete here, until it is closed.

@@ -160,6 +160,9 @@ impl<'a, T: Sends> QpBuilder<'a, T> {
         } else {
             ring_depth = cap.max_recv_wr;
         }
+        if T::TYPE == QpType::Rc {
+            inner.receive_parts = vec![(0, 0); ring_depth.next_power_of_two() as usize].into();
+        }
         inner.sends =
             WorkQueue::on(self.send_cq, qp_num, Contents::Sends, cap.max_send_wr + reserve);
         if let Some(cq) = recv_cq {

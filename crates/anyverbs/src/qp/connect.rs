@@ -143,7 +143,7 @@ impl<T: Connects> QueuePair<T, Pending> {
             max_rd_atomic: options.max_rd_atomic.unwrap_or(max_rd_atomic),
             max_dest_rd_atomic: ours.max_dest_rd_atomic,
             min_rnr_timer: timers::rnr_delay_code(options.rnr_delay)?,
-            timeout: timers::timeout_code("timeout", options.timeout)?,
+            timeout: options.timeouts.ack_code()?,
             retry_cnt: options.retry_count,
             rnr_retry: timers::rnr_retry_code(check, options.rnr_retry)?,
             ..Default::default()

@@ -45,7 +45,7 @@ pub struct AltPath {
 }
 
 impl AltPath {
-    /// A path along `route`, in the first partition, with a timeout of 67 ms.
+    /// A path along `route`, in the first partition, with a timeout of 2.1 s.
     pub fn new(route: Route) -> Self {
         Self { route, pkey_index: 0, timeout: Some(timers::DEFAULT_TIMEOUT) }
     }

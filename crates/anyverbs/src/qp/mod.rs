@@ -20,6 +20,7 @@ mod post;
 mod qp_type;
 mod receive;
 mod request;
+mod rewind;
 pub(crate) mod rules;
 mod state;
 mod timers;
@@ -44,6 +45,7 @@ pub use receive::RecvRequest;
 pub use request::SendRequest;
 use rules::Rules;
 pub use state::QpState;
+pub(crate) use timers::Timeouts;
 
 use crate::cm::Link;
 use crate::cq::{Contents, Registry};
@@ -79,6 +81,8 @@ struct Inner {
     rate_limit: Option<Rate>,
     sends: WorkQueue,
     receives: WorkQueue,
+    /// For each slot of an RC receive queue that holds an exposed buffer, the part that it offers.
+    receive_parts: Box<[payload::Part]>,
     intake: Intake,
     budget: SendBudget,
     destinations: Destinations,
@@ -147,6 +151,7 @@ impl<T: Transport, S> QueuePair<T, S> {
             rate_limit: None,
             sends: WorkQueue::absent(),
             receives: WorkQueue::absent(),
+            receive_parts: Box::default(),
             intake: Intake::Ring,
             budget: SendBudget::default(),
             destinations: Destinations::default(),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::timers;
+use super::Timeouts;
 use crate::cm::PrivateData;
 use crate::{Access, Mtu, Route};
 
@@ -11,7 +11,7 @@ use crate::{Access, Mtu, Route};
 #[must_use]
 pub struct ConnectOptions {
     pub(crate) mtu: Option<Mtu>,
-    pub(super) timeout: Option<Duration>,
+    pub(crate) timeouts: Timeouts,
     pub(super) retry_count: u8,
     pub(super) rnr_retry: Option<u8>,
     pub(super) rnr_delay: Duration,
@@ -20,14 +20,13 @@ pub struct ConnectOptions {
     pub(crate) route: Option<Route>,
     pub(crate) traffic_class: Option<u8>,
     pub(crate) private_data: PrivateData,
-    pub(crate) handshake_timeout: Duration,
 }
 
 impl Default for ConnectOptions {
     fn default() -> Self {
         Self {
             mtu: None,
-            timeout: Some(timers::DEFAULT_TIMEOUT),
+            timeouts: Timeouts::default(),
             retry_count: 7,
             rnr_retry: None,
             rnr_delay: Duration::from_micros(640),
@@ -36,7 +35,6 @@ impl Default for ConnectOptions {
             route: None,
             traffic_class: None,
             private_data: PrivateData::new(&[]),
-            handshake_timeout: Duration::from_secs(10),
         }
     }
 }
@@ -55,9 +53,11 @@ impl ConnectOptions {
     }
 
     /// How long each try waits for an acknowledgement, rounded up to 4.096 µs times a power of
-    /// two. `None` waits for ever. The default is 67 ms.
+    /// two. `None` waits for ever. The default is 2.1 s, so that eight tries last 17 s.
+    ///
+    /// A card also waits this long before it sends a lost last packet again.
     pub fn timeout(self, timeout: Option<Duration>) -> Self {
-        Self { timeout, ..self }
+        Self { timeouts: Timeouts { ack: Some(timeout), ..self.timeouts }, ..self }
     }
 
     /// How often a request is tried again after a timeout, at most 7 times, which is the default.
@@ -112,8 +112,13 @@ impl ConnectOptions {
     }
 
     /// How long connecting by address, or a blocking accept, waits for the peer. The default is
-    /// 10 s. The connection manager may give up sooner, when its own retries are spent.
+    /// 20 s. The connection manager may give up sooner, when its own retries are spent.
     pub fn handshake_timeout(self, handshake_timeout: Duration) -> Self {
-        Self { handshake_timeout, ..self }
+        Self { timeouts: Timeouts { handshake: Some(handshake_timeout), ..self.timeouts }, ..self }
+    }
+
+    /// The same options, with `timeouts` for those that they do not set.
+    pub(crate) fn or(&self, timeouts: Timeouts) -> Self {
+        Self { timeouts: self.timeouts.or(timeouts), ..*self }
     }
 }

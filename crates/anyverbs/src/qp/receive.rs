@@ -71,7 +71,8 @@ impl<T: Receives, S> QueuePair<T, S> {
     where
         I: IntoIterator<Item: Into<RecvRequest>, IntoIter: ExactSizeIterator>,
     {
-        let Inner { raw, poster, receives, intake, rules, capacity, .. } = &mut *self.inner;
+        let Inner { raw, poster, receives, receive_parts, intake, rules, capacity, .. } =
+            &mut *self.inner;
         if let (QpType::Ud, Intake::Datagrams(feeder)) = (T::TYPE, &mut *intake) {
             // SAFETY: the pool was made for this queue pair.
             return unsafe { feeder.post(raw, requests) };
@@ -95,10 +96,13 @@ impl<T: Receives, S> QueuePair<T, S> {
                         Ok(checked) => checked,
                         Err(flaw) => break 'refused flawed(RECEIVE, flaw, staging.abandon(), held),
                     };
+                let wr_id = staging.wr_id();
+                if let (QpType::Rc, Held::Loan(_)) = (T::TYPE, &held) {
+                    receive_parts[wr_id.place(receive_parts.len())] = part;
+                }
                 // SAFETY: the request fits the queue pair and the batch, and its slot has its
                 // memory before the device can.
                 unsafe {
-                    let wr_id = staging.wr_id();
                     staging.push(Slot::new(Operation::Receive, user_data, held));
                     batch.add(wr_id, data);
                 }

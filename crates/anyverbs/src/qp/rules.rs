@@ -39,7 +39,7 @@ pub(crate) fn full(action: &str, field: &str, count: usize, depth: u32) -> Error
 }
 
 pub(super) const SEALED: &str =
-    "the driver did not say which requests of a failed batch it took; drain the queue pair";
+    "the device may lack some requests that count as posted; drain the queue pair";
 
 /// Ends posting to a ring whose newest requests may or may not be in flight. Returns `error` with
 /// what to do about it.

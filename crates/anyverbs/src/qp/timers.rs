@@ -7,7 +7,33 @@ use anyverbs_proto::timer;
 
 use crate::error::Flaw;
 
-pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_millis(67);
+/// Rounds up to 2.1 s, the shortest timeout whose eight tries last more than 10 s.
+pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(2);
+/// Longer than the connection manager waits for a silent peer, so that a client which is queued
+/// behind one is still there afterwards.
+const DEFAULT_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// The timeouts that have been chosen at one level: for a connection, a listener or a connector.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Timeouts {
+    pub(crate) ack: Option<Option<Duration>>,
+    pub(crate) handshake: Option<Duration>,
+}
+
+impl Timeouts {
+    /// Takes those that have not been chosen from `wider`.
+    pub(crate) fn or(self, wider: Self) -> Self {
+        Self { ack: self.ack.or(wider.ack), handshake: self.handshake.or(wider.handshake) }
+    }
+
+    pub(crate) fn ack_code(self) -> Result<u8, Flaw> {
+        timeout_code("timeout", self.ack.unwrap_or(Some(DEFAULT_TIMEOUT)))
+    }
+
+    pub(crate) fn handshake(self) -> Duration {
+        self.handshake.unwrap_or(DEFAULT_HANDSHAKE_TIMEOUT)
+    }
+}
 
 fn too_long(field: &str, wait: Duration, limit: Duration) -> Flaw {
     format!("{field} is {wait:?}, but can be at most {limit:?}").into()

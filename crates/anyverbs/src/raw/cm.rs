@@ -208,6 +208,12 @@ impl CmId {
         call!(self, action, rdma_resolve_addr(ptr::null_mut(), raw.as_mut_ptr().cast(), time))
     }
 
+    /// Sets the timeout that a request proposes to the peer. It must precede the route's resolution.
+    pub(crate) fn set_ack_timeout(&self, mut code: u8) -> Result<()> {
+        let (level, name) = (RDMA_OPTION_ID as c_int, RDMA_OPTION_ID_ACK_TIMEOUT as c_int);
+        call!(self, "set the timeout", rdma_set_option(level, name, (&raw mut code).cast(), 1))
+    }
+
     pub(crate) fn resolve_route(&self, action: &str, time: Duration) -> Result<()> {
         call!(self, action, rdma_resolve_route(milliseconds(time)))
     }

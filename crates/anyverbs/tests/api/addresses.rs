@@ -143,6 +143,43 @@ fn unanswered_request_times_out() {
     });
 }
 
+// Timeouts that need no rounding.
+const USUAL: Option<Duration> = Some(Duration::from_nanos(4096 << 19));
+const SHORT: Option<Duration> = Some(Duration::from_nanos(4096 << 14));
+const MEDIUM: Option<Duration> = Some(Duration::from_nanos(4096 << 17));
+
+#[test]
+fn default_timers_outlast_ten_seconds_however_the_connection_is_made() {
+    each_at(|setup, any| {
+        let listener = setup.device.listen(any).unwrap();
+        let [client, server, manual] = [(); 3].map(|()| pending(setup).0);
+        let (client, server) =
+            dial(&listener, client, ConnectOptions::new(), |it| it.accept(server));
+        let itself = manual.endpoint();
+        for qp in [client, server, manual.connect(&itself)] {
+            let QpAttributes { timeout, retry_count, .. } = qp.unwrap().query().unwrap();
+            assert_eq!((timeout, retry_count), (USUAL, 7));
+            assert!(timeout.unwrap() * u32::from(retry_count) > Duration::from_secs(10));
+        }
+    });
+}
+
+#[test]
+fn listeners_timeout_applies_unless_the_options_have_one() {
+    each_at(|setup, any| {
+        let listener = setup.device.listen(any).unwrap().timeout(SHORT);
+        let usual = ConnectOptions::new;
+        for (ours, expected) in
+            [(usual(), SHORT), (usual().timeout(MEDIUM), MEDIUM), (usual().timeout(None), None)]
+        {
+            let server = pending(setup).0;
+            let (_client, server) =
+                dial(&listener, pending(setup).0, options(), |it| it.accept_with(server, &ours));
+            assert_eq!(server.unwrap().query().unwrap().timeout, expected);
+        }
+    });
+}
+
 #[test]
 fn address_with_no_route_is_unreachable_and_cannot_be_listened_on() {
     const ELSEWHERE: &str = "10.1.2.3:7471";

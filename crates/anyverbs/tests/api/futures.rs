@@ -314,6 +314,30 @@ fn probes_of_a_live_peer_go_unseen() {
 }
 
 #[test]
+fn timeouts_of_the_connector_and_the_listener_apply() {
+    if is_card("its port cannot be taken down") {
+        return;
+    }
+    each_transport(|setup| {
+        runtime(false).block_on(async {
+            let short = Some(Duration::from_millis(1));
+            let connector = Connector::new(&setup.pd).unwrap().timeout(None);
+            let listener = connector.listen("127.0.0.1:0").await.unwrap().timeout(short);
+            let (address, hasty) = (listener.local_addr(), connector.timeout(short));
+            let (a, b) = tokio::try_join!(hasty.connect(address), listener.accept()).unwrap();
+            let connected = hasty.handshake_timeout(GLANCE).connect(address).await;
+            assert_refused(connected, ErrorKind::TimedOut, &["20ms"]);
+
+            // The default would take 17 s, and `None` for ever.
+            setup.device.inject(Fault::port_down(1, Duration::ZERO)).unwrap();
+            let sends = async { tokio::join!(a.send(b""), b.send(b"")) };
+            let (a, b) = timeout(Duration::from_secs(15), sends).await.unwrap();
+            assert!(a.is_err() && b.is_err());
+        });
+    });
+}
+
+#[test]
 fn request_can_be_rejected_and_a_cancelled_accept_loses_none() {
     each_rig(async |Rig { connector, any, .. }| {
         let listener = connector.listen(any).await.unwrap();

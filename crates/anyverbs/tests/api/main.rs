@@ -1,6 +1,8 @@
 //! The safe API's behaviour, on the device that the environment picks: `soft0` or a card.
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "tokio")]
+mod accepting;
 mod addresses;
 mod attributes;
 mod batches;

@@ -66,7 +66,8 @@ fn killed_peer_wakes_tasks_that_only_receive() {
     {
         let peer = Child::spawn("server", memory);
         let errors = run(async {
-            let server = dial(connector(memory).keepalive(keepalive), &peer).await;
+            let connector = connector(memory).timeout(Some(Duration::from_millis(100)));
+            let server = dial(connector.keepalive(keepalive), &peer).await;
             let (first, second, ()) =
                 tokio::join!(server.recv(), server.recv(), async { drop(peer) });
             [first.unwrap_err(), second.unwrap_err()]
