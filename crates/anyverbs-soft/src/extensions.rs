@@ -25,6 +25,10 @@ type Listener = unsafe extern "C" fn(sentence: *const c_char);
 
 type OpenDeviceWith = unsafe fn(*mut ibv_device, &[(&str, &str)]) -> *mut ibv_context;
 
+/// The remote address of a keepalive probe, which is an empty RDMA WRITE. `soft0` acknowledges one
+/// whatever the queue pair's access flags, since it touches no memory and no receive.
+pub const PROBE_ADDRESS: u64 = u64::from_be_bytes(*b"\0\0\0probe");
+
 /// A provider's optional additions to [`Verbs`](anyverbs_sys::Verbs), like a vendor's direct verbs.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]

@@ -7,10 +7,16 @@ use super::direct::{Miss, apply_atomic, remote_access};
 use super::responder::{BUDGET, Halt, MALFORMED, bad_receive, violation};
 use super::together::TOGETHER_FROM;
 use super::{Engine, State};
+use crate::extensions::PROBE_ADDRESS;
 use crate::limits::CHUNK;
 use crate::memory::{Invalidator, Sge};
 use crate::os::Span;
 use crate::shm::{Carrier, FRAGMENT, Header, Receipt, Record, Slot};
+
+fn is_probe(opcode: ibv_wr_opcode, record: &Record) -> bool {
+    (opcode, record.total, record.len, record.remote_addr)
+        == (IBV_WR_RDMA_WRITE, 0, 0, PROBE_ADDRESS)
+}
 
 impl Engine<'_> {
     /// Carries out one slot, and returns how many bytes that moved.
@@ -107,7 +113,7 @@ impl Engine<'_> {
         // The rest of a message whose beginning was dropped is out of place.
         if ![0, self.state.responder.placed].contains(&record.offset) {
             Err(MALFORMED)
-        } else if access & !attr.qp_access_flags != 0 {
+        } else if access & !attr.qp_access_flags != 0 && !is_probe(opcode, record) {
             Err(Halt::Violation(Cause::RemoteQpAccess))
         } else if access & !IBV_ACCESS_REMOTE_WRITE != 0 && attr.max_dest_rd_atomic == 0 {
             Err(Halt::Violation(Cause::NoResponderResources))

@@ -85,9 +85,10 @@ impl Connector {
         Self { recv_size, ..self }
     }
 
-    /// How often a silent peer is probed with an empty WRITE, which its program does not see. A
-    /// host that vanishes, or a process that is killed on `soft0` over UDP, is noticed in no other
-    /// way by a connection that only receives. The default is 10 s, and `None` never probes.
+    /// How often a silent peer is probed. Its program does not see that, and need not allow any
+    /// [access](ConnectOptions::access). A host that vanishes, or a process that is killed on `soft0`
+    /// over UDP, is noticed in no other way by a connection that only receives. The default is 10 s,
+    /// and `None` never probes. A probe waits as long as any [request](Self::timeout).
     pub fn keepalive(self, interval: Option<Duration>) -> Self {
         Self { keepalive: interval, ..self }
     }

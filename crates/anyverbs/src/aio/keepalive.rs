@@ -1,21 +1,45 @@
 //! Finding out that a silent peer is gone. A reliable connection learns that only from a request.
+//!
+//! The probe is an empty WRITE, which needs no key. `soft0` acknowledges it without any right. A card
+//! does not, so a side that denies WRITEs there says so in the handshake, and its host is probed.
 
 use std::sync::Weak;
 use std::time::Duration;
 
+use anyverbs_soft::extensions::PROBE_ADDRESS;
+
 use super::driver::Driver;
+use crate::cm::probe_host;
 use crate::{RemoteMemory, SendRequest};
 
 /// Probes after each `interval` in which no message came, until the connection ends.
-pub(super) async fn run(driver: Weak<Driver>, interval: Duration) {
+pub(super) async fn run(weak: Weak<Driver>, interval: Duration) {
     loop {
         tokio::time::sleep(interval).await;
-        let Some(driver) = driver.upgrade().filter(|it| !it.room.is_closed()) else { return };
-        if !std::mem::take(&mut driver.state().has_heard) {
-            // It touches no memory, so it needs no key. If it fails, the connection ends.
-            let probe = SendRequest::write(b"", RemoteMemory::new(0, 0, 0));
-            // With no room, the requests in flight do the probing.
+        let Some(driver) = weak.upgrade().filter(|it| !it.room.is_closed()) else { return };
+        if std::mem::take(&mut driver.state().has_heard) {
+            continue;
+        }
+        if !driver.link.refuses_probes {
+            // If it fails, the connection ends. With no room, the requests in flight do the probing.
+            let probe = SendRequest::write(b"", RemoteMemory::new(PROBE_ADDRESS, 0, 0));
             drop(driver.post("probe the peer", &mut driver.room.try_acquire().ok(), probe));
+        } else if let Some(patience) = patience(&driver) {
+            let (device, peer) = (driver.state().qp.device().clone(), driver.link.peer);
+            // The wait must not keep a connection open that the program has dropped.
+            drop(driver);
+            if let Err(error) = probe_host(&device, peer, patience).await
+                && let Some(driver) = weak.upgrade()
+                && !driver.state().has_heard
+            {
+                driver.fail(error);
+            }
         }
     }
+}
+
+/// How long a request would wait for a silent peer, unless that is for ever.
+fn patience(driver: &Driver) -> Option<Duration> {
+    let attributes = driver.state().qp.query().ok()?;
+    Some(attributes.timeout? * (u32::from(attributes.retry_count) + 1))
 }

@@ -38,6 +38,8 @@
 //! so an idle connection uses no CPU between its [probes](Connector::keepalive). A connection takes
 //! no file descriptor, and an operation on one buffer allocates nothing.
 
+#[cfg(test)]
+mod card_tests;
 mod connection;
 mod connector;
 mod driver;

@@ -1,60 +1,25 @@
 //! The two sides of making a connection, and the link that a queue pair keeps of it.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use anyverbs_proto::limits::Checker;
-
 use super::Switchboard;
 use super::line::{Call, Line, Phase};
+use super::private_data::{ACCEPTANCE, REQUEST, Room, take_notice};
 use crate::marker::{Pending, Rc};
 use crate::raw::Terms;
 use crate::sys::*;
 use crate::{ConnectOptions, Endpoint, Error, ErrorKind, Mtu, QueuePair, Result};
-
-/// A message of the handshake, and how many bytes of the program's it can carry.
-pub(super) type Room = (&'static str, u8);
-
-const REQUEST: Room = ("a request", 56);
-const ACCEPTANCE: Room = ("an acceptance", 196);
-pub(super) const REJECTION: Room = ("a rejection", 148);
-
-pub(super) fn check_room(action: &str, len: usize, (message, most): Room) -> Result<()> {
-    let checked = Checker(message).at_most("the private data's length", len, most);
-    checked.map_err(|reason| Error::invalid(action, reason))
-}
-
-/// A copy of private data. One that is too long keeps its length, and is refused when it is used.
-#[derive(Clone, Copy)]
-pub(crate) struct PrivateData {
-    bytes: [u8; ACCEPTANCE.1 as usize],
-    len: usize,
-}
-
-impl PrivateData {
-    pub(crate) fn new(data: &[u8]) -> Self {
-        let bytes = std::array::from_fn(|at| data.get(at).copied().unwrap_or(0));
-        Self { bytes, len: data.len() }
-    }
-
-    fn within(&self, action: &str, room: Room) -> Result<&[u8]> {
-        check_room(action, self.len, room).map(|()| &self.bytes[..self.len])
-    }
-}
-
-impl fmt::Debug for PrivateData {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} bytes", self.len)
-    }
-}
 
 /// A queue pair's connection. Dropping it disconnects.
 pub(crate) struct Link {
     line: Line,
     pub(crate) peer: SocketAddr,
     pub(crate) private_data: Vec<u8>,
+    /// Whether the peer has said that a keepalive's WRITE would end the connection.
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    pub(crate) refuses_probes: bool,
 }
 
 impl Link {
@@ -115,6 +80,12 @@ impl<'a> Side<'a> {
         let ours =
             qp.attributes(&peer, options).map_err(|reason| Error::invalid(action, reason))?;
         Ok(Self { qp, action, options, ours })
+    }
+
+    fn private_data(&self, room: Room) -> Result<Vec<u8>> {
+        let refuses_probes = self.ours.qp_access_flags & IBV_ACCESS_REMOTE_WRITE == 0
+            && !self.qp.device().0.context.provider.is_soft();
+        self.options.private_data.encode(self.action, room, refuses_probes)
     }
 
     fn param(&self) -> rdma_conn_param {
@@ -209,8 +180,8 @@ impl<'a> Dial<'a> {
     async fn try_address(&mut self, peer: SocketAddr) -> Result<Link> {
         self.action = format!("connect to {peer}");
         let (action, limit) = (&*self.action, self.options.timeouts.handshake());
-        let data = self.options.private_data.within(action, REQUEST)?;
         let mut side = Side::new(self.qp, action, self.options)?;
+        let data = &side.private_data(REQUEST)?;
         let line = Switchboard::open_line(side.qp.device())?;
         line.call(action, |id| id.resolve_addr(action, peer, limit))?;
         line.reach(action, Phase::HasAddress).await?;
@@ -224,12 +195,13 @@ impl<'a> Dial<'a> {
         line.call(action, |id| id.resolve_route(action, limit))?;
         line.reach(action, Phase::HasRoute).await?;
         line.call(action, |id| id.connect(action, side.param(), data))?;
-        let terms = line.reach(action, Phase::Answered).await?;
+        let mut terms = line.reach(action, Phase::Answered).await?;
+        let refuses_probes = take_notice(&mut terms.private_data, ACCEPTANCE);
         let ready = side.make_ready(&line, &terms);
         if let Err(error) = ready.and_then(|_| line.answer(action, |id| id.establish(action))) {
             return side.qp.rewind().and(Err(error));
         }
-        Ok(Link { line, peer, private_data: terms.private_data }.guarding(side.qp))
+        Ok(Link { line, peer, private_data: terms.private_data, refuses_probes }.guarding(side.qp))
     }
 }
 
@@ -245,14 +217,16 @@ impl Call {
         options: &ConnectOptions,
     ) -> Result<(Link, u32)> {
         let action = &self.action("accept");
-        let Self { line, peer, terms } = self;
-        let data = options.private_data.within(action, ACCEPTANCE)?;
+        let Self { line, peer, terms, refuses_probes } = self;
         let mut side = Side::new(qp, action, options)?;
+        let data = &side.private_data(ACCEPTANCE)?;
         let sent = side.make_ready(&line, &terms).and_then(|psn| {
             line.answer(action, |id| id.accept(action, side.param(), data)).map(|()| psn)
         });
         match sent {
-            Ok(psn) => Ok((Link { line, peer, private_data: terms.private_data }, psn)),
+            Ok(psn) => {
+                Ok((Link { line, peer, private_data: terms.private_data, refuses_probes }, psn))
+            }
             Err(error) => qp.rewind().and(Err(error)),
         }
     }

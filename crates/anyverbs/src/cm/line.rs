@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 use std::{fmt, io, mem};
 
+use super::private_data::{REQUEST, take_notice};
 use super::switchboard::Board;
 use crate::raw::{Breaker, CmEvent, CmId, Terms, Token};
 use crate::sys::*;
@@ -76,6 +77,7 @@ pub(super) struct Call {
     pub(super) line: Line,
     pub(super) peer: SocketAddr,
     pub(super) terms: Terms,
+    pub(super) refuses_probes: bool,
 }
 
 #[derive(Default)]
@@ -135,8 +137,9 @@ impl Shared {
         });
     }
 
-    pub(super) fn queue(&self, line: Line, peer: SocketAddr, terms: Terms) {
-        let mut call = Some(Call { line, peer, terms });
+    pub(super) fn queue(&self, line: Line, peer: SocketAddr, mut terms: Terms) {
+        let refuses_probes = take_notice(&mut terms.private_data, REQUEST);
+        let mut call = Some(Call { line, peer, terms, refuses_probes });
         self.change(|state| {
             if state.calls.len() >= BACKLOG.into() {
                 state.calls.retain(|call| !call.line.has_ended());

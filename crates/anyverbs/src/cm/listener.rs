@@ -5,8 +5,8 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::handshake::{REJECTION, check_room};
 use super::line::{BACKLOG, Call, Line};
+use super::private_data::{REJECTION, check_room};
 use super::{Switchboard, block_on, resolve};
 use crate::marker::{Pending, Rc};
 use crate::qp::Timeouts;

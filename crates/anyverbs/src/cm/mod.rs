@@ -5,6 +5,9 @@
 mod handshake;
 mod line;
 mod listener;
+mod private_data;
+#[cfg(feature = "tokio")]
+mod probe;
 mod queue_pair;
 mod switchboard;
 
@@ -16,10 +19,13 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-pub(crate) use handshake::{Dial, Link, PrivateData};
+pub(crate) use handshake::{Dial, Link};
 #[cfg(feature = "tokio")]
 pub(crate) use listener::is_peers_failure;
 pub use listener::{ConnectRequest, Listener};
+pub(crate) use private_data::PrivateData;
+#[cfg(feature = "tokio")]
+pub(crate) use probe::probe_host;
 pub(crate) use switchboard::Switchboard;
 
 use crate::{Error, ErrorKind, Result};

@@ -86,6 +86,9 @@ impl ConnectOptions {
 
     /// The one-sided operations that the peer may use at all. The default leaves that to each
     /// exposed buffer.
+    ///
+    /// On a card, a connection by address without `WRITE` adds 8 bytes to the end of its
+    /// [private data](Self::private_data), so that a keepalive sends it none. Leave room for them.
     #[doc(alias = "qp_access_flags")]
     pub fn access(self, access: Access) -> Self {
         Self { access: Some(access), ..self }

@@ -314,6 +314,24 @@ fn probes_of_a_live_peer_go_unseen() {
 }
 
 #[test]
+fn probes_need_no_right() {
+    each_rig(async |Rig { connector, any, .. }| {
+        let connector = connector.clone().keepalive(Some(GLANCE / 10));
+        let listener = connector.listen(any).await.unwrap();
+        let closed = options().access(Access::empty());
+        let accept = async { connector.accept_with(listener.next_request().await?, &closed) };
+        let (a, b) =
+            tokio::try_join!(connector.connect_with(listener.local_addr(), &closed), accept)
+                .unwrap();
+        assert!(timeout(GLANCE, b.recv()).await.is_err());
+        a.send(b"first").await.unwrap();
+        b.send(b"second").await.unwrap();
+        // Any other WRITE is still denied.
+        a.write(b"", RemoteMemory::new(0, 0, 0)).await.unwrap_err();
+    });
+}
+
+#[test]
 fn timeouts_of_the_connector_and_the_listener_apply() {
     if is_card("its port cannot be taken down") {
         return;

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use anyverbs::aio::{Connection, Connector};
-use anyverbs::{ErrorKind, Status};
+use anyverbs::{Access, ConnectOptions, ErrorKind, Status};
 use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
@@ -21,12 +21,15 @@ fn connector(memory: Memory) -> Connector {
     Connector::new(&Side::open(memory).pd).unwrap().keepalive(None)
 }
 
-/// Answers one message with the same bytes.
+/// Answers one message with the same bytes, and allows no one-sided operation.
 fn server(memory: Memory, line: &Line) {
     run(async {
-        let listener = connector(memory).listen("127.0.0.1:0").await.unwrap();
+        let connector = connector(memory);
+        let listener = connector.listen("127.0.0.1:0").await.unwrap();
         (&line.0).write_all(&listener.local_addr().port().to_be_bytes()).unwrap();
-        let client = listener.accept().await.unwrap();
+        let request = listener.next_request().await.unwrap();
+        let options = ConnectOptions::new().access(Access::empty());
+        let client = connector.accept_with(request, &options).unwrap();
         line.meet();
         let message = client.recv().await.unwrap();
         client.send(&message[..]).await.unwrap();

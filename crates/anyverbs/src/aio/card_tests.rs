@@ -1,0 +1,98 @@
+//! The keepalive on a card, which is `soft0` without its own table of extensions.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use anyverbs_soft::extensions::Extensions;
+use anyverbs_soft::{EXTENSIONS, VERBS};
+use tokio::time::{sleep, timeout};
+
+use super::{Connection, Connector};
+use crate::raw::Provider;
+use crate::sys::{CmVerbs, rdma_cm_id, rdma_conn_param};
+use crate::{Access, ConnectOptions, DeviceOptions, ErrorKind};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+thread_local! {
+    static REQUESTS: Cell<u32> = const { Cell::new(0) };
+    static HOST_IS_DOWN: Cell<bool> = const { Cell::new(false) };
+}
+
+unsafe extern "C" fn connect(id: *mut rdma_cm_id, param: *mut rdma_conn_param) -> c_int {
+    REQUESTS.set(REQUESTS.get() + 1);
+    // SAFETY: the caller keeps the function's rules.
+    if HOST_IS_DOWN.get() { 0 } else { unsafe { (EXTENSIONS.cm.unwrap().rdma_connect)(id, param) } }
+}
+
+/// A side that probes, and its peer, which has `options`.
+async fn pair(options: ConnectOptions, peer_dials: bool, each_try: Duration) -> [Connection; 2] {
+    static CM: LazyLock<CmVerbs> = LazyLock::new(|| {
+        let mut verbs = *EXTENSIONS.cm.unwrap();
+        verbs.rdma_connect = connect;
+        verbs
+    });
+    static CARD: LazyLock<Extensions> = LazyLock::new(|| {
+        let mut extensions = EXTENSIONS;
+        extensions.cm = Some(&CM);
+        extensions
+    });
+    let provider = Provider { verbs: &VERBS, extensions: &CARD };
+    let device = DeviceOptions::new().open_on(Some(provider), "soft0", None).unwrap();
+    let theirs = Connector::new(&device.alloc_pd().unwrap()).unwrap().keepalive(None);
+    let ours = theirs.clone().keepalive(Some(Duration::from_millis(1))).timeout(Some(each_try));
+    let listener = ours.listen("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr();
+    if peer_dials {
+        tokio::try_join!(listener.accept(), theirs.connect_with(address, &options)).unwrap().into()
+    } else {
+        let accept = async { theirs.accept_with(listener.next_request().await?, &options) };
+        tokio::try_join!(ours.connect(address), accept).unwrap().into()
+    }
+}
+
+fn without_writes() -> ConnectOptions {
+    ConnectOptions::new().access(Access::READ).private_data(b"data")
+}
+
+#[tokio::test]
+async fn peer_that_denies_writes_is_probed_through_its_connection_manager() {
+    for peer_dials in [false, true] {
+        let [ours, theirs] = pair(without_writes(), peer_dials, PATIENCE).await;
+        let (data, padding) = ours.private_data().split_at(4);
+        assert!(data == b"data" && padding.iter().all(|&byte| byte == 0), "{padding:?}");
+        REQUESTS.set(0);
+        let probed = async {
+            while REQUESTS.get() < 2 {
+                sleep(Duration::from_millis(1)).await;
+            }
+        };
+        timeout(PATIENCE, probed).await.unwrap();
+        assert_eq!(ours.0.state().qp.counters().unwrap().sent_messages, 0);
+        theirs.send(b"alive").await.unwrap();
+        assert_eq!(ours.recv().await.unwrap()[..], *b"alive");
+    }
+}
+
+#[tokio::test]
+async fn silent_host_of_such_a_peer_ends_the_connection() {
+    let [ours, _theirs] = pair(without_writes(), false, Duration::from_millis(1)).await;
+    HOST_IS_DOWN.set(true);
+    let error = timeout(PATIENCE, ours.recv()).await.unwrap().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
+    assert!(error.to_string().contains("127.0.0.1 has not answered"), "{error}");
+}
+
+#[tokio::test]
+async fn notice_is_sent_only_when_due_and_never_displaces_private_data() {
+    let [ours, _] = pair(ConnectOptions::new(), true, PATIENCE).await;
+    assert!(!ours.0.link.refuses_probes);
+    for (len, has_room) in [(48, true), (49, false), (56, false)] {
+        let [ours, _] = pair(without_writes().private_data(&[7; 56][..len]), true, PATIENCE).await;
+        assert_eq!(ours.private_data(), [vec![7; len], vec![0; 56 - len]].concat());
+        assert_eq!(ours.0.link.refuses_probes, has_room);
+    }
+}
