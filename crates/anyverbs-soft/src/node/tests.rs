@@ -65,7 +65,8 @@ fn late_answer_of_a_dead_node_does_not_hide_its_successor() {
     let (_, listener) = names::bind_first(kind, open, range..=range, name).unwrap();
     handshake::listen(&listener).unwrap();
     let successor = Started::at(range, listener);
-    assert!(!caller.find(range, PATIENCE).unwrap().is_gone());
+    let peer = caller.find(range, PATIENCE).unwrap();
+    assert!(!peer.is_gone());
     assert!(successor.hosts(&caller));
 }
 
@@ -110,11 +111,12 @@ fn guest_that_reads_nothing_cannot_fill_its_hosts_socket() {
     let peer = guest.find(host.node().range, PATIENCE).unwrap();
     peer.memory.area.maps_memory.store(1, Ordering::SeqCst);
     // Holding this lock keeps the guest's service thread from reading.
-    let _ = guest.node().peers.with_listener(|_| {
+    let flooded = guest.node().peers.with_listener(|_| {
         (0..2000).for_each(|_| host.node().guests.announce_freed_memory());
         assert_eq!(host.find(guest.node().range, Duration::ZERO).err(), Some(Errno::AGAIN));
         assert!(!host.node().peers.contact(host.node(), guest.node().range)?.has_failed());
         Ok(())
     });
+    flooded.unwrap();
     host.find(guest.node().range, PATIENCE).unwrap();
 }
