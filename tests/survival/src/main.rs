@@ -9,6 +9,7 @@ mod growth;
 mod halt;
 mod handshakes;
 mod namespace;
+mod pauses;
 mod scribble;
 mod shortage;
 mod side;
@@ -38,8 +39,9 @@ struct Plan {
 /// Returns its figures.
 type Row = fn(Plan) -> Result<String>;
 
-const ROWS: [(&str, Row); 9] = [
+const ROWS: [(&str, Row); 10] = [
     ("signals", signals::run),
+    ("pauses", pauses::run),
     ("writers", writers::run),
     ("handshakes", handshakes::run),
     ("scribble", scribble::run),
@@ -50,11 +52,12 @@ const ROWS: [(&str, Row); 9] = [
     ("stranger", stranger::run),
 ];
 
-const ROLES: [Role; 13] = [
+const ROLES: [Role; 14] = [
     ROW,
     child::IDLER,
     signals::ECHO,
     signals::STREAMER,
+    pauses::SLEEPER,
     writers::WRITER,
     handshakes::CALLER,
     scribble::TARGET,
