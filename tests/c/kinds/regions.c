@@ -22,6 +22,22 @@ CASE(memory_must_exist_and_allow_the_access)
 	MADE(ibv_reg_mr(pd, mem, PAGE, IBV_ACCESS_REMOTE_READ));
 }
 
+CASE(a_revoked_key_does_not_come_back)
+{
+	enum { ROUNDS = 60000 };
+	static uint8_t is_used[1 << 24];
+	setup_soft0();
+	uint8_t *mem = pages(64, 0);
+	MADE(ibv_reg_mr(pd, mem, 64, 0));
+	for (int round = 0; round < ROUNDS; round++) {
+		/* A window can take any key that differs in its last 8 bits. */
+		struct ibv_mw *mw = round % 3 ? NULL : MADE(ibv_alloc_mw(pd, IBV_MW_TYPE_2));
+		struct ibv_mr *mr = mw ? NULL : MADE(ibv_reg_mr(pd, mem, 64, FULL));
+		CHECK(!is_used[(mw ? mw->rkey : mr->rkey) >> 8]++, "a key came back in round %d", round);
+		OK(mw ? ibv_dealloc_mw(mw) : ibv_dereg_mr(mr));
+	}
+}
+
 CASE(a_read_needs_the_right_on_both_sides, RC, XRC)
 {
 	setup();

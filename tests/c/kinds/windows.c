@@ -254,10 +254,17 @@ CASE(type_2_does_not_pass_to_a_queue_pair_that_gets_the_old_number, RC)
 {
 	struct ibv_mw *mw = new_window(2);
 	struct link l = bound_link(mw, REMOTE);
+	uint32_t number = l.b->qp_num;
 	if (ibv_destroy_qp(l.b))
 		return; /* type 2A holds its queue pair */
-	l = new_link();
+	/* A card may take longer than this to use the number again. */
+	l.a = new_sender(l.acq);
+	for (int tries = 0; l.b = new_qp(IBV_QPT_RC, l.bcq), l.b->qp_num != number && tries < 5000; tries++)
+		OK(ibv_destroy_qp(l.b));
+	CHECK(l.b->qp_num == number || strcmp(ibv_get_device_name(ctx->device), "soft0"), "the number never came back");
+	connected(l);
 	GIVES(l, through(mw->rkey, 0, 1), IBV_WC_REM_ACCESS_ERR);
+	CHECK(all_are(region->addr, PAGE, 0), "the region changed");
 	OK(ibv_dealloc_mw(mw));
 	OK(ibv_dereg_mr(region));
 }

@@ -21,7 +21,6 @@ pub(crate) type Deputy = u32;
 pub(crate) mod limits {
     pub(crate) const MAX_QP: usize = 1 << 14;
     pub(crate) const MAX_CQ: usize = 2;
-    pub(crate) const MAX_MR: usize = 1;
     pub(crate) const MAX_ATTACHMENTS: usize = 1;
     pub(crate) const MAX_FLOWS: usize = 1;
     pub(crate) const QP: QpLimits = QpLimits { ports: 1 };
@@ -47,6 +46,8 @@ pub(crate) mod memory {
         pub(crate) len: u32,
         pub(crate) key: u32,
     }
+
+    pub(crate) const KEY_INDICES: usize = 1;
 
     pub(crate) fn key_index(_: u32) -> usize {
         0

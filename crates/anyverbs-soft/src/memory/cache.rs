@@ -220,7 +220,9 @@ impl RegionCache {
         self.entries[key_index(key) % ENTRIES].take_if(|region| region.key == key);
     }
 
+    /// Ends all that the queue pair has to do with regions and windows, at its destruction.
     pub(crate) fn clear(&mut self) {
+        self.node.orphan_windows(self.qp_num);
         for region in self.entries.iter_mut().filter_map(Option::take) {
             region.remove_user(self.qp_num);
         }

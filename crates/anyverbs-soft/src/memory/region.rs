@@ -1,6 +1,6 @@
 //! The process's registered regions, and how access to them is taken back.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
@@ -9,27 +9,14 @@ use rustix::io::Errno;
 
 use super::file::Files;
 use super::grant::REMOTE_WRITES;
+use super::keys::KeyTable;
 use super::window::Window;
 use super::{Allocation, Denial, Grant, Sge};
 use crate::error::{Error, Result, known_bits};
-use crate::limits::{CHECK, MAX_MR, MAX_MR_SIZE};
-use crate::node::{Node, Table};
-use crate::os::{self, Registered, Span, unpoisoned};
-use crate::shm::Listing;
-
-/// The low bits of a key are random, and the rest index the table. Binding a window sets its last
-/// 8.
-const TAG_BITS: u32 = u32::BITS - MAX_MR.ilog2();
-
-#[inline]
-pub(crate) fn key_index(key: u32) -> usize {
-    (key >> TAG_BITS) as usize
-}
-
-/// A key that stays non-zero whatever its last 8 bits become.
-pub(super) fn random_key(index: usize) -> u32 {
-    (index as u32) << TAG_BITS | (0x100 + os::random() as u32 % ((1 << TAG_BITS) - 0x100))
-}
+use crate::limits::{CHECK, MAX_MR_SIZE};
+use crate::node::Node;
+use crate::os::{Registered, Span, unpoisoned};
+use crate::shm::{Home, Listing};
 
 /// What one key gives access to. A window is a region too, made anew at each binding.
 pub(crate) struct Region {
@@ -145,9 +132,10 @@ impl Region {
 
 /// A process's regions and library memory.
 pub(crate) struct Memory {
-    pub(super) regions: Table<Region>,
-    /// Held while a window is bound or unbound, and while a region is found to have none.
-    pub(super) binding: Mutex<()>,
+    pub(super) regions: KeyTable,
+    /// Held while a window is bound or unbound, and while a region is found to have none. It
+    /// has the queue pair's number and the key of each type 2 window that serves one.
+    pub(super) binding: Mutex<BTreeSet<(u32, u32)>>,
     /// By address.
     allocations: RwLock<BTreeMap<u64, Arc<Allocation>>>,
     pub(super) files: Files,
@@ -156,7 +144,7 @@ pub(crate) struct Memory {
 impl Memory {
     pub(crate) fn new() -> Self {
         Self {
-            regions: Table::new("memory regions", MAX_MR),
+            regions: KeyTable::default(),
             binding: Mutex::default(),
             allocations: RwLock::default(),
             files: Files::default(),
@@ -164,7 +152,14 @@ impl Memory {
     }
 
     pub(super) fn region(&self, key: u32) -> Option<Arc<Region>> {
-        self.regions.get(key_index(key)).filter(|region| region.key == key)
+        self.regions.get(key).filter(|region| region.key == key)
+    }
+
+    /// The library memory that holds all of a range, and the range's place in it.
+    fn home_of(&self, address: u64, len: u64) -> Option<(Arc<Allocation>, Home)> {
+        let allocations = unpoisoned(self.allocations.read());
+        let (_, allocation) = allocations.range(..=address).next_back()?;
+        allocation.home_of(address, len).map(|home| (Arc::clone(allocation), home))
     }
 
     /// The name and length of the part of the arena that holds a region.
@@ -223,26 +218,17 @@ impl Node {
         memory: Registered,
         grant: Grant,
     ) -> Result<Arc<Region>> {
-        // The key gives nothing until the region has been listed.
-        let vacant = |index| {
-            Ok(Region::new(random_key(index), context, Registered::EMPTY, Grant::default()))
-        };
-        let key = self.memory.regions.insert(vacant)?.key;
+        let key = self.memory.regions.new_key()?;
         Ok(self.list(Region::new(key, context, memory, grant)))
     }
 
     /// Puts a region in the place of whatever has its index, and lets peers find it.
     pub(super) fn list(&self, mut region: Region) -> Arc<Region> {
         let (grant, address) = (region.grant, region.memory.address());
-        let allocations = unpoisoned(self.memory.allocations.read());
-        let found = allocations.range(..=address).next_back().and_then(|(_, allocation)| {
-            Some((Arc::clone(allocation), allocation.home_of(address, grant.len)?))
-        });
-        drop(allocations);
         let home;
-        (region.home, home) = found.unzip();
+        (region.home, home) = self.memory.home_of(address, grant.len).unzip();
         let region = Arc::new(region);
-        self.memory.regions.replace(key_index(region.key), Arc::clone(&region));
+        self.memory.regions.put(Arc::clone(&region));
         if region.is_listed() {
             self.directory.publish(region.key, Listing { grant, home }, address);
         }
@@ -262,7 +248,7 @@ impl Node {
 
     pub(crate) fn deregister(&self, region: &Region) -> Result<()> {
         self.withdraw(region)?;
-        self.memory.regions.remove(key_index(region.key));
+        self.memory.regions.remove(region.key);
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 //!
 //! A window keeps its index in the table of regions, and the bits of its key above the last 8.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::fence;
@@ -11,14 +12,17 @@ use anyverbs_proto::Cause;
 use anyverbs_sys::*;
 
 use super::grant::REMOTE_WRITES;
-use super::region::random_key;
-use super::{Grant, Memory, Region, key_index};
+use super::keys::CHOSEN;
+use super::{Grant, Memory, Region};
 use crate::error::Result;
 use crate::node::Node;
 use crate::os::{Registered, unpoisoned};
 
-/// The bits of a window's key that each binding chooses.
-const CHOSEN: u32 = 0xff;
+/// What a type 2 window serves once its queue pair is destroyed. Real numbers have 24 bits.
+const NO_QP: u32 = u32::MAX;
+
+/// What [`Memory::binding`] guards.
+type Served = BTreeSet<(u32, u32)>;
 
 pub(super) struct Window {
     mw_type: ibv_mw_type,
@@ -70,7 +74,7 @@ impl Memory {
 
     /// The window that has ever had `key`, and its type.
     fn window_once(&self, key: u32) -> Option<(Arc<Region>, ibv_mw_type)> {
-        let window = self.regions.get(key_index(key)).filter(|it| (it.key ^ key) <= CHOSEN)?;
+        let window = self.regions.get(key)?;
         let mw_type = window.window.as_ref()?.mw_type;
         Some((window, mw_type))
     }
@@ -80,21 +84,22 @@ impl Memory {
 impl Node {
     /// Returns the new window's key.
     pub(crate) fn alloc_window(&self, context: u64, pd: u32, mw_type: ibv_mw_type) -> Result<u32> {
-        let unbound = |index| Ok(Region::unbound(random_key(index), context, pd, mw_type));
-        Ok(self.memory.regions.insert(unbound)?.key)
+        let key = self.memory.regions.new_key()?;
+        self.memory.regions.put(Arc::new(Region::unbound(key, context, pd, mw_type)));
+        Ok(key)
     }
 
     pub(crate) fn dealloc_window(&self, key: u32) {
-        let _binding = unpoisoned(self.memory.binding.lock());
+        let served = &mut *unpoisoned(self.memory.binding.lock());
         if let Some((window, mw_type)) = self.memory.window_once(key) {
-            self.unbind(window, mw_type, key);
-            self.memory.regions.remove(key_index(key));
+            self.unbind(served, window, mw_type, key);
+            self.memory.regions.remove(key);
         }
     }
 
     /// Binds a window through the queue pair `qp_num` of `pd`. On failure it stays as it was.
     pub(crate) fn bind(&self, (pd, qp_num): (u32, u32), binding: Binding) -> Result<(), Cause> {
-        let _binding = unpoisoned(self.memory.binding.lock());
+        let served = &mut *unpoisoned(self.memory.binding.lock());
         let (window, mw_type) = self.memory.window_once(binding.window).ok_or(Cause::WindowGone)?;
         let (key, context) = (window.key & !CHOSEN | binding.rkey & CHOSEN, window.context);
         let is_zero_based = binding.access & IBV_ACCESS_ZERO_BASED != 0;
@@ -102,7 +107,7 @@ impl Node {
             _ if window.grant.pd != pd => return Err(Cause::WindowDomain),
             IBV_MW_TYPE_1 if is_zero_based => return Err(Cause::WindowZeroBased),
             IBV_MW_TYPE_1 if binding.len == 0 => {
-                self.unbind(window, mw_type, key);
+                self.unbind(served, window, mw_type, key);
                 return Ok(());
             }
             IBV_MW_TYPE_2 if window.bound_to().is_some() => return Err(Cause::WindowBound),
@@ -110,7 +115,7 @@ impl Node {
             _ => {}
         }
         let (region, memory) = self.bindable(pd, &binding)?;
-        self.unbind(window, mw_type, key);
+        self.unbind(served, window, mw_type, key);
 
         let grant = Grant {
             pd,
@@ -119,11 +124,32 @@ impl Node {
             iova: if is_zero_based { 0 } else { binding.addr },
             len: binding.len,
         };
+        if grant.qp_num != 0 {
+            served.insert((qp_num, key));
+        }
         region.windows.fetch_add(1, Relaxed);
         let mut bound = Region::new(key, context, memory, grant);
         bound.window = Some(Window { mw_type, region: Some(region) });
         self.list(bound);
         Ok(())
+    }
+
+    /// Keeps the type 2 windows of a destroyed queue pair from the next that has its number. They
+    /// stay bound until they are invalidated or freed.
+    pub(super) fn orphan_windows(&self, qp_num: u32) {
+        let served = &mut *unpoisoned(self.memory.binding.lock());
+        let of_qp = served.extract_if((qp_num, 0)..=(qp_num, u32::MAX), |_| true);
+        for (_, key) in of_qp.collect::<Vec<_>>() {
+            let Some(window) = self.memory.window(key) else { continue };
+            let Some(memory) = window.memory.part(0, window.grant.len as usize) else { continue };
+            let grant = Grant { qp_num: NO_QP, ..window.grant };
+            let mut orphan = Region::new(key, window.context, memory, grant);
+            let region = window.bound_to().cloned();
+            region.iter().for_each(|region| _ = region.windows.fetch_add(1, Relaxed));
+            orphan.window = Some(Window { mw_type: IBV_MW_TYPE_2, region });
+            self.unbind(served, window, IBV_MW_TYPE_2, key);
+            self.list(orphan);
+        }
     }
 
     /// The region that `binding` names, and the window's part of it.
@@ -149,7 +175,7 @@ impl Node {
 
     /// Unbinds the type 2 window whose key is `key` now.
     pub(crate) fn invalidate(&self, key: u32, invalidator: Invalidator) -> Result<(), Cause> {
-        let _binding = unpoisoned(self.memory.binding.lock());
+        let served = &mut *unpoisoned(self.memory.binding.lock());
         let (window, mw_type) = self.memory.window_once(key).ok_or(Cause::WindowKey)?;
         let may = match invalidator {
             Invalidator::Owner { pd } => window.grant.pd == pd,
@@ -158,7 +184,7 @@ impl Node {
             }
         };
         if may && window.key == key && mw_type == IBV_MW_TYPE_2 {
-            self.unbind(window, mw_type, key);
+            self.unbind(served, window, mw_type, key);
             Ok(())
         } else {
             Err(Cause::WindowKey)
@@ -166,13 +192,14 @@ impl Node {
     }
 
     /// Leaves the window unbound, under `key`. Once this returns, nothing passes through it.
-    fn unbind(&self, window: Arc<Region>, mw_type: ibv_mw_type, key: u32) {
+    fn unbind(&self, served: &mut Served, window: Arc<Region>, mw_type: ibv_mw_type, key: u32) {
         if window.bound_to().is_some() {
             self.directory.key(key).withdraw();
             self.shut_out(|target| target.key == window.key);
+            served.remove(&(window.grant.qp_num, window.key));
         }
         let unbound = Region::unbound(key, window.context, window.grant.pd, mw_type);
-        self.memory.regions.replace(key_index(key), Arc::new(unbound));
+        self.memory.regions.put(Arc::new(unbound));
         if let Some(region) = window.bound_to() {
             // Our own responders hold it for one copy at a time.
             while Arc::strong_count(&window) > 1 {

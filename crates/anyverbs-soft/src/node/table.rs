@@ -44,12 +44,6 @@ impl<T> Table<T> {
         unpoisoned(self.slots.read()).entries.get(index)?.clone()
     }
 
-    /// Gives an index that is in use another entry.
-    pub(crate) fn replace(&self, index: usize, entry: Arc<T>) -> Option<Arc<T>> {
-        let mut slots = unpoisoned(self.slots.write());
-        Some(std::mem::replace(slots.entries.get_mut(index)?.as_mut()?, entry))
-    }
-
     pub(crate) fn remove(&self, index: usize) -> Option<Arc<T>> {
         let slots = &mut *unpoisoned(self.slots.write());
         let entry = slots.entries.get_mut(index)?.take()?;

@@ -8,8 +8,8 @@ use zerocopy::FromBytes;
 
 use super::board::Board;
 use super::{Apart, ArenaHeader, Deputy, Doorbell};
-use crate::limits::{MAX_ATTACHMENTS, MAX_CQ, MAX_FLOWS, MAX_MR, MAX_QP, QP};
-use crate::memory::{Grant, key_index};
+use crate::limits::{MAX_ATTACHMENTS, MAX_CQ, MAX_FLOWS, MAX_QP, QP};
+use crate::memory::{Grant, KEY_INDICES, key_index};
 use crate::os::process::Lifeline;
 
 #[derive(FromBytes)]
@@ -24,9 +24,9 @@ pub(crate) struct Directory {
     inboxes: [AtomicU64; MAX_QP],
     /// One for each completion queue.
     bells: [Doorbell; MAX_CQ],
-    keys: [KeyEntry; MAX_MR],
+    keys: [KeyEntry; KEY_INDICES],
     /// A checksum of where each key's region lies in its owner's address space.
-    seals: [AtomicU64; MAX_MR],
+    seals: [AtomicU64; KEY_INDICES],
     targets: [XrcTarget; MAX_QP],
     /// A queue pair's number, and the halves of a group that it is attached to.
     pub(crate) members: Board<3, MAX_ATTACHMENTS>,
