@@ -1,5 +1,6 @@
 /* Registration: access rules, other base addresses, re-registration and null regions. */
 #include "peer.h"
+#include "process.h"
 
 CASE(remote_write_or_atomic_needs_local_write)
 {
@@ -20,6 +21,78 @@ CASE(memory_must_exist_and_allow_the_access)
 	NOT_MADE(ibv_reg_mr(pd, mem, PAGE, IBV_ACCESS_LOCAL_WRITE), EFAULT);
 	NOT_MADE(ibv_reg_mr(pd, mem, SIZE_MAX, 0), 0);
 	MADE(ibv_reg_mr(pd, mem, PAGE, IBV_ACCESS_REMOTE_READ));
+}
+
+static long kib_taken(void)
+{
+	return status_of("VmRSS:") + status_of("VmPTE:");
+}
+
+static void check_takes_no_memory(void)
+{
+	setup_soft0();
+	struct link l = new_link();
+	/* The smaller size comes first, so that a failure does not exhaust the machine. */
+	for (size_t len = 64 << 20; len <= 64UL << 30; len <<= 10) {
+		for (int flags = MAP_SHARED; flags <= MAP_PRIVATE; flags++) {
+			uint8_t *mem = sparse(NULL, len, flags);
+			long before = kib_taken();
+			struct ibv_mr *mr = MADE(ibv_reg_mr(pd, mem, len, FULL));
+			MADE(ibv_reg_mr(pd, mem, len, IBV_ACCESS_REMOTE_READ));
+			long taken = kib_taken() - before;
+			CHECK(taken < 8 << 10, "registering %zu bytes took %ld KiB", len, taken);
+			DONE(l, request(IBV_WR_RDMA_WRITE, bytes(64, 1), mr, len / 2));
+			CHECK(all_are(mem + len / 2, 64, 1), "the write did not land");
+		}
+	}
+}
+
+CASE(registering_takes_no_memory)
+{
+	check_takes_no_memory();
+}
+
+CASE(registering_takes_no_memory_on_an_old_kernel)
+{
+	use_old_kernel();
+	check_takes_no_memory();
+}
+
+static void check_finds_bad_pages(void)
+{
+	setup_soft0();
+	/* The last two rounds have so many mappings that an old kernel's list is slow to read. */
+	const size_t counts[] = { 8, 1 << 18, 8, 1 << 18 };
+	for (size_t i = 0; i < COUNT(counts); i++) {
+		size_t len = counts[i] * PAGE;
+		uint8_t *first = sparse(NULL, len + 2000 * PAGE, MAP_PRIVATE), *mem = first + 2000 * PAGE, *bad = mem + len / 8 * 3;
+		for (int page = 0; i >= 2 && page < 2000; page += 2)
+			OK(mprotect(first + page * PAGE, PAGE, PROT_NONE));
+		OK(mprotect(bad, PAGE, PROT_READ));
+		NOT_MADE(ibv_reg_mr(pd, mem, len, IBV_ACCESS_LOCAL_WRITE), EFAULT);
+		OK(ibv_dereg_mr(MADE(ibv_reg_mr(pd, mem, len, IBV_ACCESS_REMOTE_READ))));
+		OK(mprotect(bad, PAGE, PROT_NONE));
+		NOT_MADE(ibv_reg_mr(pd, mem, len, 0), EFAULT);
+		OK(ibv_dereg_mr(MADE(ibv_reg_mr(pd, mem, bad - mem, FULL))));
+		OK(munmap(bad, PAGE));
+		NOT_MADE(ibv_reg_mr(pd, mem, len, 0), EFAULT);
+	}
+	int file = memfd_create("short", 0);
+	OK(ftruncate(file, 2 * PAGE));
+	void *mem = mmap(NULL, 4 * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+	NOT_MADE(ibv_reg_mr(pd, mem, 2 * PAGE + 1, FULL), EFAULT);
+	MADE(ibv_reg_mr(pd, mem, 2 * PAGE, FULL));
+}
+
+CASE(one_bad_page_anywhere_is_refused)
+{
+	check_finds_bad_pages();
+}
+
+CASE(one_bad_page_anywhere_is_refused_on_an_old_kernel)
+{
+	use_old_kernel();
+	check_finds_bad_pages();
 }
 
 CASE(a_revoked_key_does_not_come_back)
@@ -209,7 +282,7 @@ CASE(a_long_message_never_touches_the_addresses_named_with_a_null_region)
 }
 
 /* A card pins the pages, and would carry on. */
-CASE(unmapped_memory_gives_a_protection_error)
+CASE(protected_memory_gives_a_protection_error)
 {
 	NEED(!getenv("ANYVERBS_SERVED") && !is_over_udp(), "a route on which the kernel copies");
 	split();
@@ -220,7 +293,6 @@ CASE(unmapped_memory_gives_a_protection_error)
 		struct ibv_mr *mr = new_mr(64 * PAGE, 0, FULL);
 		struct ibv_sge sge = whole(mr);
 		uint64_t addr = swap(sge.addr), rkey = swap(mr->rkey);
-		/* Unlike munmap, this keeps a later mapping from filling the hole. */
 		if (child ? !remote : remote)
 			OK(mprotect(mr->addr + 63 * PAGE, PAGE, PROT_NONE));
 		meet();

@@ -50,15 +50,11 @@ pub(super) unsafe fn register_file(
     // SAFETY: the descriptor goes only to the kernel, which checks it, and only during this call.
     let fd = unsafe { BorrowedFd::borrow_raw(fd) };
     let file = domain.context.node.map_file(fd, (offset, length), writable)?;
-    let pinned = |start: *mut u8| {
-        // SAFETY: the file cannot shrink, and the region's backing keeps it mapped.
-        unsafe { Registered::pinned(start, length, writable) }.map_err(|_| {
-            Error::new(Errno::NOMEM, format_args!("the file's {length} bytes do not fit in memory"))
-        })
-    };
+    // SAFETY: the file cannot shrink, and the region's backing keeps it mapped.
+    let pinned = |start: *mut u8| unsafe { Registered::pinned(start, length) };
     let memory = match &file {
-        MappedFile::Shared(file, start) => pinned(file.as_ptr().wrapping_add(*start))?,
-        MappedFile::ReadOnly(mapping, start) => pinned(mapping.as_ptr().wrapping_add(*start))?,
+        MappedFile::Shared(file, start) => pinned(file.as_ptr().wrapping_add(*start)),
+        MappedFile::ReadOnly(mapping, start) => pinned(mapping.as_ptr().wrapping_add(*start)),
         // SAFETY: as above.
         MappedFile::DmaBuf(mapping, start) => unsafe {
             Registered::exported(mapping.as_ptr().add(*start), length)

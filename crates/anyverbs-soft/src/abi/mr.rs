@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use anyverbs_sys::*;
+use rustix::io::Errno;
 
 use super::boundary::{array, attempt, input, pointer, status};
 use super::domain::{Pd, PdObject, check_context};
@@ -147,7 +148,7 @@ pub(super) unsafe fn register(
 ) -> Result<*mut ibv_mr> {
     // SAFETY: the caller's promise.
     unsafe {
-        let lent = borrow(&PdObject::get("pd", pd)?.state, addr, length, iova, access)?;
+        let lent = borrow(&PdObject::get("pd", pd)?.state, (addr, length), iova, access, &backing)?;
         // Device memory has no address that the program could use.
         let addr = if matches!(backing, Backing::Program) { addr } else { ptr::null_mut() };
         create(pd, addr, lent, backing)
@@ -157,24 +158,27 @@ pub(super) unsafe fn register(
 /// Checks the arguments of a registration.
 unsafe fn borrow(
     domain: &Pd,
-    addr: *mut c_void,
-    length: usize,
+    (addr, length): (*mut c_void, usize),
     iova: u64,
     access: ibv_access_flags,
+    backing: &Backing,
 ) -> Result<(Registered, Grant)> {
     let grant = grant(domain, length, iova, access)?;
     let writable = access & IBV_ACCESS_LOCAL_WRITE != 0;
-    let unusable = |errno| {
+    let unusable = || {
         let how = if writable { "writable" } else { "readable" };
         Error::new(
-            errno,
+            Errno::FAULT,
             format_args!("the {length} bytes at {addr:p} are not all mapped and {how}"),
         )
     };
+    let is_ours = !matches!(backing, Backing::Program)
+        || domain.context.node.memory.is_library(addr.addr() as u64, length as u64);
     // SAFETY: the promise made to `register`.
     let memory = unsafe {
         match access & IBV_ACCESS_ON_DEMAND {
-            0 => Registered::pinned(addr.cast(), length, writable).map_err(unusable)?,
+            0 if is_ours => Registered::pinned(addr.cast(), length),
+            0 => Registered::private(addr.cast(), length, writable).ok_or_else(unusable)?,
             _ => Registered::on_demand(addr.cast(), length),
         }
     };
@@ -239,7 +243,7 @@ pub(super) unsafe extern "C" fn rereg_mr(
         };
         let domain = &PdObject::get("pd", pd)?.state;
         check_context("pd", &domain.context, &state.context)?;
-        let (memory, grant) = borrow(domain, addr, length, iova, access)?;
+        let (memory, grant) = borrow(domain, (addr, length), iova, access, &state.backing)?;
         *current =
             (state.context.node.reregister(&current.0, memory, grant)?, domain.usage.clone());
         ((*mr).pd, (*mr).addr, (*mr).length) = (pd, addr, length);

@@ -162,6 +162,10 @@ impl Memory {
         allocation.home_of(address, len).map(|home| (Arc::clone(allocation), home))
     }
 
+    pub(crate) fn is_library(&self, address: u64, len: u64) -> bool {
+        self.home_of(address, len).is_some()
+    }
+
     /// The name and length of the part of the arena that holds a region.
     pub(crate) fn extent_of(&self, key: u32) -> Option<(u64, u64)> {
         self.region(key)?.home.as_ref()?.extent()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::{Mapping, Span};
+use super::{Mapping, Placement, Span};
 use crate::extensions::Copier;
 use crate::limits::CHUNK;
 
@@ -44,13 +44,22 @@ impl Registered {
     pub(crate) const EMPTY: Self =
         Self { start: ptr::null_mut(), resident: 0, paging: Paging::Pinned };
 
-    /// Checks the range and faults it in.
+    /// Memory that the library has mapped.
     ///
     /// # Safety
     /// The range stays mapped, and may be accessed as its region allows, until deregistration.
-    pub(crate) unsafe fn pinned(start: *mut u8, len: usize, writable: bool) -> Result<Self, Errno> {
-        let memory = Self { start, resident: len, paging: Paging::Pinned };
-        if memory.resident().populate(writable) { Ok(memory) } else { Err(Errno::FAULT) }
+    pub(crate) unsafe fn pinned(start: *mut u8, len: usize) -> Self {
+        Self { start, resident: len, paging: Paging::Pinned }
+    }
+
+    /// Memory that the program has mapped, if all of it can be read, or written. No page is faulted
+    /// in until it is used.
+    ///
+    /// # Safety
+    /// As for [`Self::pinned`].
+    pub(crate) unsafe fn private(start: *mut u8, len: usize, writable: bool) -> Option<Self> {
+        let is_usable = len == 0 || Placement::check(start.addr(), len, writable).is_some();
+        is_usable.then_some(Self { start, resident: len, paging: Paging::Pinned })
     }
 
     /// # Safety

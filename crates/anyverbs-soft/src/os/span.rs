@@ -89,14 +89,14 @@ impl<'a> Span<'a> {
         (self.len == 8 && word.is_aligned()).then(|| unsafe { AtomicU64::from_ptr(word) })
     }
 
-    fn is_mapped(self) -> bool {
+    pub(super) fn is_mapped(self) -> bool {
         // SAFETY: this changes no contents.
         self.pages()
             .is_some_and(|(start, len)| unsafe { mm::msync(start, len, MsyncFlags::ASYNC) }.is_ok())
     }
 
-    /// Brings the pages in, as a card does when it pins them or meets a page fault. Returns whether
-    /// they are all there to be read, or to be written.
+    /// Brings the pages in, as a card does when it meets a page fault. Returns whether they are all
+    /// there to be read, or to be written.
     pub(crate) fn populate(self, writable: bool) -> bool {
         let Some((start, len)) = self.pages() else { return false };
         let advice = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
