@@ -36,6 +36,8 @@ mod shm;
 #[doc(hidden)]
 pub use abi::{EXTENSIONS, VERBS};
 pub use error::locked_memory_reason;
+#[doc(hidden)]
+pub use memory::{check_unmap_events, yield_to_userfaultfd};
 
 /// The name under which the device is listed.
 #[doc(hidden)]

@@ -78,9 +78,11 @@ pub(super) fn check(stage: &Stage, quick: bool, tally: &mut Tally) {
                 }
             }
         }
-        for endpoint in ["msg", "rdm"] {
-            let name = format!("fi_pingpong -e {endpoint} {}", span.name());
-            tally.check(&name, || libfabric(stage, span, endpoint));
+        for (endpoint, monitor) in
+            [("msg", "memhooks"), ("rdm", "memhooks"), ("rdm", "userfaultfd")]
+        {
+            let name = format!("fi_pingpong -e {endpoint} with {monitor} {}", span.name());
+            tally.check(&name, || libfabric(stage, span, (endpoint, monitor)));
         }
         tally.check(&format!("Open MPI {}", span.name()), || mpi(stage, span));
     }
@@ -121,13 +123,16 @@ fn ucx(
     check_sides(&span.route(&veth).serve_and_call(sides, LIMIT)?, span, size * count)
 }
 
-fn libfabric(stage: &Stage, span: Span, endpoint: &str) -> Result<()> {
+fn libfabric(stage: &Stage, span: Span, (endpoint, monitor): (&str, &str)) -> Result<()> {
     const COUNT: u64 = 20;
+    // libfabric asks for the kind of userfaultfd that needs privilege.
+    let way = if monitor == "userfaultfd" { Way::DIRECT } else { Way::UNPRIVILEGED };
     let veth = Veth::new(Family::V4)?;
     for size in [8, 4000, 1 << 20] {
         let (route, port) = (span.route(&veth), next_port());
         let mut sides = [(); 2].map(|()| {
-            let mut command = command(stage, Way::UNPRIVILEGED, Path::new("fi_pingpong"));
+            let mut command = command(stage, way, Path::new("fi_pingpong"));
+            command.env("FI_MR_CACHE_MONITOR", monitor);
             command.args(format!("-p verbs -e {endpoint} -c -S {size} -I {COUNT}").split(' '));
             command
         });

@@ -12,6 +12,7 @@
 //! | `next_or(value)` | rdma-core, if it is loaded |
 //! | `own(function)` | A function of this crate |
 //! | `file(path, failure)` | The C library, with another path if this one is `soft0`'s |
+//! | `ioctl(request, argument)` | The C library, once `soft0` has made way for a userfaultfd |
 //!
 //! Each function is named `anyverbs_NAME`, and only the linker gives it its C name. So the command,
 //! which links this crate too, keeps its own `open`.
@@ -19,14 +20,16 @@
 //! The functions are `C-unwind` and own nothing, because `pthread_cancel` unwinds through those
 //! that block.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_ulong, c_void};
 use std::ptr::null_mut;
 
 use anyverbs_sys::*;
 
 use super::next::Next;
 use super::owner::Owned;
-use super::{buffers, devices, kernel, manager, names, rates, report, soft, sysfs, waits};
+use super::{
+    buffers, devices, kernel, manager, names, rates, report, soft, sysfs, userfault, waits,
+};
 
 const NO: c_int = libc::EOPNOTSUPP;
 const SHARING: &str = "sharing of objects between processes";
@@ -89,6 +92,14 @@ macro_rules! route {
         } else {
             set_errno(libc::ENOSYS);
             $failure
+        }
+    };
+    (ioctl($request:ident, $argument:ident), $name:ident $arguments:tt, $next:expr) => {
+        if let Some(next) = $next {
+            userfault::ioctl($request, $argument, move || next $arguments)
+        } else {
+            set_errno(libc::ENOSYS);
+            -1
         }
     };
 }

@@ -19,6 +19,7 @@ mod private;
 mod rates;
 mod report;
 mod sysfs;
+mod userfault;
 mod waits;
 
 use std::ffi::c_int;

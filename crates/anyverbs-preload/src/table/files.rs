@@ -1,5 +1,6 @@
-// The C library's functions through which programs look for a device's files. They have no
-// version, so that they match any. `open` is variadic, and Linux passes its mode the same way.
+// The C library's functions through which programs look for a device's files, and `ioctl`. They
+// have no version, so that they match any. `open` and `ioctl` are variadic, and Linux passes their
+// last argument the same way.
 exports! {
     "" {
         fn stat(path: *const c_char, status: *mut c_void) -> c_int = file(path, -1);
@@ -35,5 +36,7 @@ exports! {
         fn fopen64(path: *const c_char, mode: *const c_char) -> *mut c_void
             = file(path, null_mut());
         fn opendir(path: *const c_char) -> *mut c_void = file(path, null_mut());
+        fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int
+            = ioctl(request, argument);
     }
 }

@@ -14,7 +14,7 @@ use super::library::check_buf;
 use super::object::{Leftover, Object, Usage};
 use crate::device::Context;
 use crate::error::{Error, Result, known_bits};
-use crate::memory::{Grant, MappedFile, Region, Sge};
+use crate::memory::{Denial, Grant, MappedFile, Region, Sge};
 use crate::os::{Registered, unpoisoned};
 
 type MrObject = Object<ibv_mr, Mr>;
@@ -239,6 +239,10 @@ pub(super) unsafe extern "C" fn rereg_mr(
                 return Err(Error::invalid("addr is null, or length is 0"));
             }
             true => (addr, length, addr.addr() as u64),
+            // The key would come to name whatever is mapped there now.
+            false if current.0.is_dead() => {
+                return Err(Error::new(Errno::FAULT, Denial::Unmapped.local()));
+            }
             false => ((*mr).addr, (*mr).length, old.iova),
         };
         let domain = &PdObject::get("pd", pd)?.state;

@@ -140,7 +140,9 @@ impl RegionCache {
     pub(crate) fn check(&mut self, list: &[Sge], access: ibv_access_flags) -> Result<(), Denial> {
         let through = (self.pd, 0);
         list.iter().filter(|sge| sge.len > 0).try_for_each(|sge| {
-            self.region(sge.key)?.grant.check(through, access, sge.addr, sge.len.into()).map(drop)
+            let region = self.region(sge.key)?;
+            region.grant.check(through, access, sge.addr, sge.len.into())?;
+            if region.is_dead() { Err(region.absence()) } else { Ok(()) }
         })
     }
 

@@ -11,8 +11,8 @@ use super::file::Files;
 use super::grant::REMOTE_WRITES;
 use super::keys::KeyTable;
 use super::window::Window;
-use super::{Allocation, Denial, Grant, Sge};
-use crate::error::{Error, Result, known_bits};
+use super::{Allocation, Denial, Grant, Sge, monitor};
+use crate::error::{Error, Result, announce, known_bits};
 use crate::limits::{CHECK, MAX_MR_SIZE};
 use crate::node::Node;
 use crate::os::{Registered, Span, unpoisoned};
@@ -31,6 +31,7 @@ pub(crate) struct Region {
     pub(super) windows: AtomicU32,
     home: Option<Arc<Allocation>>,
     withdrawn: AtomicBool,
+    is_death_reported: AtomicBool,
     /// The numbers of the queue pairs whose caches hold this region.
     users: Mutex<HashSet<u32>>,
 }
@@ -46,6 +47,7 @@ impl Region {
             windows: 0.into(),
             home: None,
             withdrawn: false.into(),
+            is_death_reported: false.into(),
             users: Mutex::default(),
         }
     }
@@ -93,8 +95,21 @@ impl Region {
     }
 
     #[cold]
-    fn absence(&self) -> Denial {
+    pub(super) fn absence(&self) -> Denial {
+        if self.memory.is_marked_dead() && !self.is_death_reported.swap(true, Ordering::Relaxed) {
+            let (key, len, address) = (self.key, self.grant.len, self.memory.address());
+            announce(format_args!(
+                "cannot use the key {key:#x} for the {len} bytes at {address:#x}: the region's \
+                 memory was freed or unmapped while it was registered; deregister before freeing"
+            ));
+        }
         if self.memory.copier().is_some() { Denial::Indirect } else { Denial::Unmapped }
+    }
+
+    /// Whether any of its memory has been unmapped. That of an on-demand region may be.
+    #[inline(always)]
+    pub(crate) fn is_dead(&self) -> bool {
+        self.memory.is_dead()
     }
 
     pub(super) fn is_withdrawn(&self) -> bool {
@@ -217,35 +232,43 @@ impl Node {
     }
 
     pub(crate) fn register(
-        &self,
+        self: &Arc<Self>,
         context: u64,
         memory: Registered,
         grant: Grant,
     ) -> Result<Arc<Region>> {
+        monitor::start(self, &memory)?;
         let key = self.memory.regions.new_key()?;
         Ok(self.list(Region::new(key, context, memory, grant)))
     }
 
     /// Puts a region in the place of whatever has its index, and lets peers find it.
-    pub(super) fn list(&self, mut region: Region) -> Arc<Region> {
+    pub(super) fn list(self: &Arc<Self>, mut region: Region) -> Arc<Region> {
         let (grant, address) = (region.grant, region.memory.address());
         let home;
         (region.home, home) = self.memory.home_of(address, grant.len).unzip();
         let region = Arc::new(region);
         self.memory.regions.put(Arc::clone(&region));
-        if region.is_listed() {
-            self.directory.publish(region.key, Listing { grant, home }, address);
+        let publish = || self.directory.publish(region.key, Listing { grant, home }, address);
+        match (region.memory.placement(), region.bound_to()) {
+            (Some(placement), None) => monitor::add(self, &region, placement, publish),
+            (Some(placement), Some(whole)) => {
+                monitor::add_window(&region, whole, placement, publish)
+            }
+            (None, _) if region.is_listed() => publish(),
+            (None, _) => {}
         }
         region
     }
 
     /// Gives a region's key other memory or another grant.
     pub(crate) fn reregister(
-        &self,
+        self: &Arc<Self>,
         old: &Region,
         memory: Registered,
         grant: Grant,
     ) -> Result<Arc<Region>> {
+        monitor::start(self, &memory)?;
         self.withdraw(old)?;
         Ok(self.list(Region::new(old.key, old.context, memory, grant)))
     }
@@ -267,6 +290,7 @@ impl Node {
         for region in self.memory.regions.matching(|region| region.context == context) {
             let _ = self.deregister(&region);
         }
+        monitor::stop_if_unused();
     }
 
     /// Once this succeeds, nothing touches the region's memory.
@@ -287,6 +311,7 @@ impl Node {
             qp.forget_region(region.key);
         }
         self.shut_out(|target| target.key == region.key);
+        monitor::remove(region);
         Ok(())
     }
 }

@@ -13,7 +13,7 @@ use anyverbs_sys::*;
 
 use super::grant::REMOTE_WRITES;
 use super::keys::CHOSEN;
-use super::{Grant, Memory, Region};
+use super::{Grant, Memory, Region, monitor};
 use crate::error::Result;
 use crate::node::Node;
 use crate::os::{Registered, unpoisoned};
@@ -56,12 +56,12 @@ pub(crate) enum Invalidator {
 impl Region {
     fn unbound(key: u32, context: u64, pd: u32, mw_type: ibv_mw_type) -> Self {
         let mut unbound =
-            Self::new(key, context, Registered::EMPTY, Grant { pd, ..Grant::default() });
+            Self::new(key, context, Registered::empty(), Grant { pd, ..Grant::default() });
         unbound.window = Some(Window { mw_type, region: None });
         unbound
     }
 
-    fn bound_to(&self) -> Option<&Arc<Region>> {
+    pub(super) fn bound_to(&self) -> Option<&Arc<Region>> {
         self.window.as_ref()?.region.as_ref()
     }
 }
@@ -98,7 +98,11 @@ impl Node {
     }
 
     /// Binds a window through the queue pair `qp_num` of `pd`. On failure it stays as it was.
-    pub(crate) fn bind(&self, (pd, qp_num): (u32, u32), binding: Binding) -> Result<(), Cause> {
+    pub(crate) fn bind(
+        self: &Arc<Self>,
+        (pd, qp_num): (u32, u32),
+        binding: Binding,
+    ) -> Result<(), Cause> {
         let served = &mut *unpoisoned(self.memory.binding.lock());
         let (window, mw_type) = self.memory.window_once(binding.window).ok_or(Cause::WindowGone)?;
         let (key, context) = (window.key & !CHOSEN | binding.rkey & CHOSEN, window.context);
@@ -136,11 +140,12 @@ impl Node {
 
     /// Keeps the type 2 windows of a destroyed queue pair from the next that has its number. They
     /// stay bound until they are invalidated or freed.
-    pub(super) fn orphan_windows(&self, qp_num: u32) {
+    pub(super) fn orphan_windows(self: &Arc<Self>, qp_num: u32) {
         let served = &mut *unpoisoned(self.memory.binding.lock());
         let of_qp = served.extract_if((qp_num, 0)..=(qp_num, u32::MAX), |_| true);
         for (_, key) in of_qp.collect::<Vec<_>>() {
             let Some(window) = self.memory.window(key) else { continue };
+            // One that is dead has no memory, and serves nobody already.
             let Some(memory) = window.memory.part(0, window.grant.len as usize) else { continue };
             let grant = Grant { qp_num: NO_QP, ..window.grant };
             let mut orphan = Region::new(key, window.context, memory, grant);
@@ -156,7 +161,7 @@ impl Node {
     fn bindable(&self, pd: u32, binding: &Binding) -> Result<(Arc<Region>, Registered), Cause> {
         let allows_windows = |region: &Arc<Region>| {
             let access = region.grant.access & (IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED);
-            access == IBV_ACCESS_MW_BIND && !region.is_withdrawn()
+            access == IBV_ACCESS_MW_BIND && !region.is_withdrawn() && !region.is_dead()
         };
         let region =
             self.memory.region(binding.region).filter(allows_windows).ok_or(Cause::WindowRegion)?;
@@ -196,6 +201,7 @@ impl Node {
         if window.bound_to().is_some() {
             self.directory.key(key).withdraw();
             self.shut_out(|target| target.key == window.key);
+            monitor::remove(&window);
             served.remove(&(window.grant.qp_num, window.key));
         }
         let unbound = Region::unbound(key, window.context, window.grant.pd, mw_type);

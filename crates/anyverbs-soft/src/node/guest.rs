@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -51,7 +51,11 @@ fn has_exited(pid: Pid) -> bool {
 
 /// The guests, by the tokens of their connections.
 #[derive(Default)]
-pub(crate) struct Guests(RwLock<HashMap<u64, Arc<Guest>>>);
+pub(crate) struct Guests(
+    RwLock<HashMap<u64, Arc<Guest>>>,
+    /// The same guests, under a lock whose holders neither allocate nor free.
+    Mutex<Vec<Arc<Guest>>>,
+);
 
 impl Guests {
     /// Takes the request that is next in `socket`, and grants it.
@@ -82,6 +86,7 @@ impl Guests {
                 is_removed: false.into(),
             });
             unpoisoned(self.0.write()).insert(token, Arc::clone(&guest));
+            self.update_copy();
             let fds = [node.arena.file.as_fd(), lanes.as_fd(), node.service.waker.as_fd()];
             let sent = Message::Grant(Greeting::from(node)).send(socket, &fds);
             sent.inspect_err(|_| self.remove(token))?;
@@ -91,12 +96,24 @@ impl Guests {
 
     pub(super) fn remove(&self, token: u64) {
         let guest = unpoisoned(self.0.write()).remove(&token);
+        self.update_copy();
         guest.inspect(|guest| guest.is_removed.store(true, Ordering::Release));
     }
 
     /// Whether the node with this nonce is still connected to us.
     pub(crate) fn include(&self, nonce: u64) -> bool {
         unpoisoned(self.0.read()).values().any(|guest| guest.nonce == nonce)
+    }
+
+    fn update_copy(&self) {
+        let guests = unpoisoned(self.0.read());
+        let mut copy = guests.values().cloned().collect();
+        std::mem::swap(&mut copy, &mut *unpoisoned(self.1.lock()));
+        drop(guests);
+    }
+
+    pub(super) fn for_each_without_allocating(&self, mut each: impl FnMut(&Guest)) {
+        unpoisoned(self.1.lock()).iter().for_each(|guest| each(guest));
     }
 
     pub(super) fn matching(&self, wanted: impl Fn(&Guest) -> bool) -> Vec<Arc<Guest>> {

@@ -117,7 +117,37 @@ fn is_fenced(before: ThreadStatus, now: ThreadStatus, is_staged: bool) -> bool {
     will_restart && (now.is_stopped || !is_staged)
 }
 
+/// Waits for the copy that the kernel is making for a turn, or cancels it if its thread is stopped.
+fn end_kernel_copy(node: &Node, guest: &Guest, lane: &Lane, turn: u32) {
+    let start = Instant::now();
+    while lane.is_staged(turn) {
+        if lane.is_revoked(turn) || start.elapsed() >= SLOW {
+            lane.revoke(turn);
+            let status = |id| node.reserve.try_attempt(|| guest.access.threads.status(id)).ok();
+            let is_stopped = || lane.thread(turn).and_then(status).is_some_and(|it| it.is_stopped);
+            // A revoked reader throws away what it has read.
+            if !lane.target().writes || guest.has_left() || is_stopped() {
+                return;
+            }
+        }
+        thread::sleep((start.elapsed() / 4).clamp(SPIN, SLOW));
+    }
+}
+
 impl Node {
+    /// Runs `work` while the kernel copies nothing for any guest. This does not allocate, and waits
+    /// for nobody who does.
+    pub(crate) fn without_kernel_copies(&self, work: impl FnOnce()) {
+        self.directory.suspend_kernel_copies(|| {
+            self.guests.for_each_without_allocating(|guest| {
+                for (lane, turn) in guest.access.turns() {
+                    end_kernel_copy(self, guest, &guest.access.area.lanes.0[lane], turn);
+                }
+            });
+            work();
+        });
+    }
+
     /// Ends the accesses by peers that `matters` selects. The caller has withdrawn the key or
     /// closed the inbox that allowed them, and holds no lane itself.
     pub(crate) fn shut_out(&self, matters: impl Fn(Target) -> bool) {

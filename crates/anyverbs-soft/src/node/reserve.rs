@@ -46,7 +46,10 @@ impl Reserve {
     /// Runs `work` with the spares closed. Whoever keeps a descriptor from it for a while calls
     /// [`Self::refill`] after closing that.
     pub(super) fn lend<T>(&self, work: impl FnOnce() -> T) -> T {
-        let spares = &mut *unpoisoned(self.spares.lock());
+        self.lend_from(unpoisoned(self.spares.lock()).as_mut(), work)
+    }
+
+    fn lend_from<T>(&self, spares: &mut Vec<OwnedFd>, work: impl FnOnce() -> T) -> T {
         spares.clear();
         let outcome = work();
         let _ = self.fill(spares);
@@ -57,6 +60,16 @@ impl Reserve {
     pub(crate) fn attempt<T>(&self, work: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
         match work() {
             Err(Errno::MFILE) => self.lend(work),
+            outcome => outcome,
+        }
+    }
+
+    /// Like [`Self::attempt`], but it does not wait for another borrower, who may be allocating.
+    pub(super) fn try_attempt<T>(&self, work: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
+        match work() {
+            Err(Errno::MFILE) if let Ok(mut spares) = self.spares.try_lock() => {
+                self.lend_from(&mut spares, work)
+            }
             outcome => outcome,
         }
     }

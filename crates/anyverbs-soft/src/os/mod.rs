@@ -23,6 +23,7 @@ mod span;
 pub(crate) mod threads;
 mod tray;
 pub(crate) mod udp;
+mod userfault;
 
 pub(crate) use block::{Allocator, Block};
 pub(crate) use flag::Flag;
@@ -31,10 +32,11 @@ pub(crate) use heirless::Heirless;
 pub(crate) use lock::{Guard, Lock, lock_within, unpoisoned};
 pub(crate) use mapping::{Mapping, Shared, lock_limit, max_map_count};
 pub(crate) use placement::Placement;
-pub(crate) use registered::Registered;
+pub(crate) use registered::{Registered, suspend_accesses};
 pub(crate) use snapshot::CopiedOnFork;
 pub(crate) use span::Span;
 pub(crate) use tray::Tray;
+pub(crate) use userfault::{Unmapped, Userfault};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::time::{ClockId, clock_gettime};

@@ -1,18 +1,43 @@
 //! Memory that a program has lent to the device.
 
 use std::ptr;
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 
-use super::{Mapping, Placement, Span};
+use super::fork::PerProcess;
+use super::{Mapping, Placement, Span, unpoisoned};
 use crate::extensions::Copier;
 use crate::limits::CHUNK;
 
+/// Every resident length is masked with this, which is zero while accesses are suspended.
+static RESIDENT_MASK: AtomicUsize = AtomicUsize::new(usize::MAX);
+/// Held for that time. Its holders do not allocate.
+static SUSPENSION: PerProcess<Mutex<()>> = PerProcess::new();
+
+/// Has new accesses to private memory wait until `work` is done.
+pub(crate) fn suspend_accesses(work: impl FnOnce()) {
+    let _suspension = unpoisoned(SUSPENSION.get().lock());
+    RESIDENT_MASK.store(0, SeqCst);
+    work();
+    RESIDENT_MASK.store(usize::MAX, Release);
+}
+
+#[cold]
+fn wait_while_suspended() {
+    if RESIDENT_MASK.load(Acquire) == 0 {
+        let _suspension = unpoisoned(SUSPENSION.get().lock());
+        // A child that was forked during a suspension has nobody else to end it.
+        RESIDENT_MASK.store(usize::MAX, Release);
+    }
+}
+
 pub(crate) struct Registered {
     start: *mut u8,
-    /// How many bytes are known to be there: all or none.
-    resident: usize,
+    /// How many bytes are known to be mapped: all or none.
+    resident: AtomicUsize,
     paging: Paging,
 }
 
@@ -20,6 +45,8 @@ enum Paging {
     Pinned,
     /// The same, but out of peers' reach.
     Exported,
+    /// The program's own, which is dead once none is resident. A part has the whole's placement.
+    Private(Box<Placement>),
     /// Pages may come and go, so each access asks for its own. This is the length.
     OnDemand(usize),
     /// Wherever it is read it gives this mapping's first half, and writes go to the second.
@@ -41,37 +68,42 @@ unsafe impl Send for Registered {}
 unsafe impl Sync for Registered {}
 
 impl Registered {
-    pub(crate) const EMPTY: Self =
-        Self { start: ptr::null_mut(), resident: 0, paging: Paging::Pinned };
+    pub(crate) fn empty() -> Self {
+        Self { start: ptr::null_mut(), resident: 0.into(), paging: Paging::Pinned }
+    }
 
     /// Memory that the library has mapped.
     ///
     /// # Safety
     /// The range stays mapped, and may be accessed as its region allows, until deregistration.
     pub(crate) unsafe fn pinned(start: *mut u8, len: usize) -> Self {
-        Self { start, resident: len, paging: Paging::Pinned }
+        Self { start, resident: len.into(), paging: Paging::Pinned }
     }
 
     /// Memory that the program has mapped, if all of it can be read, or written. No page is faulted
     /// in until it is used.
     ///
     /// # Safety
-    /// As for [`Self::pinned`].
+    /// The range may be accessed as its region allows until deregistration, and is not unmapped
+    /// during an access.
     pub(crate) unsafe fn private(start: *mut u8, len: usize, writable: bool) -> Option<Self> {
-        let is_usable = len == 0 || Placement::check(start.addr(), len, writable).is_some();
-        is_usable.then_some(Self { start, resident: len, paging: Paging::Pinned })
+        let paging = match len {
+            0 => Paging::Pinned,
+            _ => Paging::Private(Box::new(Placement::check(start.addr(), len, writable)?)),
+        };
+        Some(Self { start, resident: len.into(), paging })
     }
 
     /// # Safety
     /// Whatever is mapped in the range may be accessed as its region allows, and is not unmapped
     /// during an access, until deregistration.
     pub(crate) unsafe fn on_demand(start: *mut u8, len: usize) -> Self {
-        Self { start, resident: 0, paging: Paging::OnDemand(len) }
+        Self { start, resident: 0.into(), paging: Paging::OnDemand(len) }
     }
 
     /// Memory that reads as zeroes and forgets what is written.
     pub(crate) fn void() -> Result<Self, Errno> {
-        Ok(Self { paging: Paging::Void(Mapping::blank(2 * CHUNK as usize)?), ..Self::EMPTY })
+        Ok(Self { paging: Paging::Void(Mapping::blank(2 * CHUNK as usize)?), ..Self::empty() })
     }
 
     /// Memory that `copier` reaches, and the kernel too if it has an `address`.
@@ -79,7 +111,7 @@ impl Registered {
         let start = ptr::without_provenance_mut(address.unwrap_or(0) as usize);
         Self {
             start,
-            resident: 0,
+            resident: 0.into(),
             paging: Paging::Copied(Box::new(Copied { copier, base: 0, len })),
         }
     }
@@ -89,13 +121,13 @@ impl Registered {
     /// # Safety
     /// As for [`Self::pinned`].
     pub(crate) unsafe fn exported(start: *mut u8, len: usize) -> Self {
-        Self { start, resident: len, paging: Paging::Exported }
+        Self { start, resident: len.into(), paging: Paging::Exported }
     }
 
     /// Whether a peer that knows the address could copy to and from it.
     pub(crate) fn has_address(&self) -> bool {
         match self.paging {
-            Paging::Pinned | Paging::OnDemand(_) => true,
+            Paging::Pinned | Paging::Private(_) | Paging::OnDemand(_) => true,
             Paging::Void(_) | Paging::Exported => false,
             Paging::Copied(_) => !self.start.is_null(),
         }
@@ -111,9 +143,11 @@ impl Registered {
 
     /// A part, which the caller stops using before the whole is deregistered.
     pub(crate) fn part(&self, offset: usize, len: usize) -> Option<Self> {
+        let all = self.resident.load(Relaxed);
         let (whole, resident, paging) = match &self.paging {
-            Paging::Pinned => (self.resident, len, Paging::Pinned),
-            Paging::Exported => (self.resident, len, Paging::Exported),
+            Paging::Pinned => (all, len, Paging::Pinned),
+            Paging::Exported => (all, len, Paging::Exported),
+            Paging::Private(placement) => (all, len, Paging::Private(placement.clone())),
             Paging::OnDemand(whole) => (*whole, 0, Paging::OnDemand(len)),
             Paging::Void(_) => return None,
             Paging::Copied(whole) => {
@@ -123,18 +157,47 @@ impl Registered {
         };
         let is_placed = self.has_address() || resident > 0;
         let start = self.start.wrapping_add(if is_placed { offset } else { 0 });
-        (len <= whole.checked_sub(offset)?).then_some(Self { start, resident, paging })
+        let part = Self { start, resident: resident.into(), paging };
+        (len <= whole.checked_sub(offset)?).then_some(part)
     }
 
     pub(crate) fn address(&self) -> u64 {
         self.start.expose_provenance() as u64
     }
 
+    /// Where it lies, if it is private memory.
+    pub(crate) fn placement(&self) -> Option<&Placement> {
+        match &self.paging {
+            Paging::Private(placement) => Some(placement),
+            _ => None,
+        }
+    }
+
+    /// Ends all access to private memory, because some of it has been unmapped.
+    pub(crate) fn mark_dead(&self) {
+        self.resident.store(0, Relaxed);
+    }
+
+    /// Unlike [`Self::is_dead`], this does not wait.
+    pub(crate) fn is_marked_dead(&self) -> bool {
+        self.placement().is_some() && self.resident.load(Relaxed) == 0
+    }
+
+    /// Whether it is private memory of which some has been unmapped.
+    #[inline(always)]
+    pub(crate) fn is_dead(&self) -> bool {
+        self.resident().len() == 0 && self.placement().is_some() && {
+            wait_while_suspended();
+            self.is_marked_dead()
+        }
+    }
+
     /// The bytes that can be accessed without asking.
     #[inline(always)]
     pub(crate) fn resident(&self) -> Span<'_> {
-        // SAFETY: the promise made to `pinned`.
-        unsafe { Span::new(self.start, self.resident) }
+        let mask = RESIDENT_MASK.load(Acquire);
+        // SAFETY: the constructor's caller keeps the resident bytes mapped during an access.
+        unsafe { Span::new(self.start, self.resident.load(Relaxed) & mask) }
     }
 
     /// The `len` bytes at `offset`, unless they are not there.
@@ -143,7 +206,7 @@ impl Registered {
         if let Some(span) = self.resident().get(offset, len) {
             return Some(span);
         }
-        // SAFETY: the bytes are there now, and the promise made to `on_demand` keeps them so.
+        // SAFETY: the bytes are mapped now, and the constructor's caller keeps them so meanwhile.
         self.page_in(offset, len, writes).map(|start| unsafe { Span::new(start, len) })
     }
 
@@ -151,7 +214,13 @@ impl Registered {
     #[cold]
     fn page_in(&self, offset: usize, len: usize, writes: bool) -> Option<*mut u8> {
         match &self.paging {
-            Paging::Pinned | Paging::Exported | Paging::Copied(_) => None,
+            Paging::Copied(_) => None,
+            Paging::Private(_) if self.is_dead() => None,
+            // Accesses were suspended, which these need not wait for, or have waited for.
+            Paging::Pinned | Paging::Exported | Paging::Private(_) => {
+                let rest = self.resident.load(Relaxed).checked_sub(offset)?;
+                (len <= rest).then(|| self.start.wrapping_add(offset))
+            }
             Paging::OnDemand(_) => {
                 let start = ptr::with_exposed_provenance_mut(self.part(offset, len)?.start.addr());
                 // SAFETY: this span is only given to the kernel, which checks it.

@@ -1,15 +1,16 @@
 //! What `/proc` shows of another process's threads.
 
 use std::cell::Cell;
-use std::fs::File;
-use std::io::Read;
+use std::fmt;
+use std::io::{Cursor, Write};
+use std::ops::ControlFlow;
 use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, Stat};
-use rustix::io::Errno;
+use rustix::fs::{self, CWD, Mode, OFlags, Stat};
+use rustix::io::{self, Errno};
 use rustix::process::Pid;
 
-use super::fork;
+use super::{fork, lines};
 
 /// The kernel functions in which a frozen thread sleeps. The first is inlined into the second in
 /// some kernels, and the third is cgroup v1's.
@@ -55,7 +56,7 @@ pub(crate) struct ThreadStatus {
 
 impl Threads {
     /// This process's own directory, to give to a process that may be in another pid namespace.
-    pub(crate) fn open_own() -> rustix::io::Result<OwnedFd> {
+    pub(crate) fn open_own() -> io::Result<OwnedFd> {
         fs::open("/proc/self/task", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
     }
 
@@ -71,37 +72,52 @@ impl Threads {
         pid.filter(is_same).map_or(Self::Open(directory), Self::At)
     }
 
-    /// It takes a descriptor for a moment, and fails with `MFILE` if there is none.
-    pub(crate) fn status(&self, id: u32) -> Result<ThreadStatus, Errno> {
-        let (base, tasks) = match self {
-            Self::At(pid) => (CWD, format!("/proc/{}/task", pid.as_raw_pid())),
-            Self::Open(directory) => (directory.as_fd(), ".".to_owned()),
-            Self::Hidden => return Err(Errno::ACCESS),
-        };
-        let read = |name: &str| -> Result<String, Errno> {
-            let (path, mut bytes) = (format!("{tasks}/{id}/{name}"), Vec::with_capacity(4096));
-            let file = fs::openat(base, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-            File::from(file).read_to_end(&mut bytes).map_err(|_| Errno::IO)?;
-            // The thread's name may hold any bytes.
-            Ok(String::from_utf8_lossy(&bytes).into_owned())
-        };
-        let status = match read("status") {
+    /// It takes a descriptor for a moment, and fails with `MFILE` if there is none. It does not
+    /// allocate.
+    pub(crate) fn status(&self, id: u32) -> io::Result<ThreadStatus> {
+        let status = match self.open(format_args!("{id}/status"), OFlags::RDONLY) {
             // With `hidepid`, a live thread is not found either, but then nor is the directory.
             Err(Errno::NOENT) => {
-                fs::statat(base, format!("{tasks}/."), AtFlags::empty())?;
+                self.open(format_args!("."), OFlags::PATH)?;
                 return Ok(ThreadStatus { is_runnable: false, is_stopped: true, switches: 0 });
             }
             status => status?,
         };
-        let field = |name| status.lines().find_map(|line| Some(line.strip_prefix(name)?.trim()));
-        let count = |name| field(name).and_then(|it| it.parse::<u64>().ok()).ok_or(Errno::IO);
-        let state = field("State:").and_then(|it| it.chars().next()).ok_or(Errno::IO)?;
-        let is_frozen = || read("wchan").is_ok_and(|it| FREEZERS.iter().any(|f| it.starts_with(f)));
+        let (mut state, mut switches) = (None, [None::<u64>; 2]);
+        lines::for_each(&status, |line| {
+            match str::from_utf8(line).ok().and_then(|line| line.trim_end().split_once(":\t")) {
+                Some(("State", value)) => state = value.chars().next(),
+                Some(("voluntary_ctxt_switches", value)) => switches[0] = value.parse().ok(),
+                Some(("nonvoluntary_ctxt_switches", value)) => switches[1] = value.parse().ok(),
+                _ => {}
+            }
+            ControlFlow::<()>::Continue(())
+        })?;
+        drop(status);
+        let state = state.ok_or(Errno::IO)?;
         Ok(ThreadStatus {
             is_runnable: state == 'R',
-            is_stopped: "TtZX".contains(state) || ("SD".contains(state) && is_frozen()),
-            switches: count("voluntary_ctxt_switches:")? + count("nonvoluntary_ctxt_switches:")?,
+            is_stopped: "TtZX".contains(state) || ("SD".contains(state) && self.is_frozen(id)),
+            switches: switches.into_iter().sum::<Option<u64>>().ok_or(Errno::IO)?,
         })
+    }
+
+    fn is_frozen(&self, id: u32) -> bool {
+        let (file, mut name) = (self.open(format_args!("{id}/wchan"), OFlags::RDONLY), [0; 32]);
+        file.and_then(|file| io::read(file, &mut name[..])).is_ok()
+            && FREEZERS.iter().any(|freezer| name.starts_with(freezer.as_bytes()))
+    }
+
+    fn open(&self, name: fmt::Arguments, flags: OFlags) -> io::Result<OwnedFd> {
+        let mut path = Cursor::new([0; 64]);
+        let (base, written) = match self {
+            Self::At(pid) => (CWD, write!(path, "/proc/{}/task/{name}", pid.as_raw_pid())),
+            Self::Open(directory) => (directory.as_fd(), path.write_fmt(name)),
+            Self::Hidden => return Err(Errno::ACCESS),
+        };
+        written.map_err(|_| Errno::NAMETOOLONG)?;
+        let path = &path.get_ref()[..path.position() as usize];
+        fs::openat(base, path, flags | OFlags::CLOEXEC, Mode::empty())
     }
 }
 

@@ -266,8 +266,9 @@ impl Link {
         let pid = self.peer.reachable_pid().ok_or(Miss::Served)?;
         let address = self.peer.directory.address(key, offset, local.len()).ok_or(Miss::Served)?;
         let range = [address, local.len() as u64];
-        let Some(remote) = self.peer.lanes().stage(turn, &[range]) else { return Ok(false) };
-        match process::copy(pid, direction, [local], remote) {
+        let copy = |remote: &_| process::copy(pid, direction, [local], remote);
+        let Some(moved) = self.with_staged(turn, key, &[range], copy) else { return Ok(false) };
+        match moved {
             Ok(moved) if moved == local.len() => Ok(true),
             _ if self.peer.lanes().is_cancelled(turn) => Ok(false),
             Ok(_) | Err(Errno::FAULT) if local.populate(direction == Direction::Read) => {
@@ -279,6 +280,20 @@ impl Link {
                 Err(Miss::Served)
             }
         }
+    }
+
+    /// Lends `copy` ranges of the region of `key` that the owner can cancel, unless it objects.
+    fn with_staged<T>(
+        &self,
+        turn: Turn,
+        key: u32,
+        ranges: &[[u64; 2]],
+        copy: impl FnOnce(&[[AtomicU64; 2]]) -> T,
+    ) -> Option<T> {
+        let staged = self.peer.lanes().stage(turn, ranges);
+        let outcome = staged.filter(|_| self.peer.directory.allows_kernel_copy(key)).map(copy);
+        self.peer.lanes().unstage(turn);
+        outcome
     }
 
     /// Has the kernel copy between `ranges`, which have one key, and as many of `local`. Returns
@@ -303,11 +318,8 @@ impl Link {
         let mut located = [[0; 2]; BATCH];
         let allowed = ranges.iter().map_while(locate).zip(&mut located);
         let count = allowed.map(|(range, place)| *place = range).count();
-        let moved = self
-            .peer
-            .lanes()
-            .stage(turn, &located[..count])
-            .and_then(|remote| process::copy(pid, direction_of(access), local, remote).ok());
+        let copy = |remote: &_| process::copy(pid, direction_of(access), local, remote).ok();
+        let moved = self.with_staged(turn, ranges[0].key, &located[..count], copy).flatten();
         if self.peer.is_gone() || self.is_void(turn, direction_of(access)) {
             return 0;
         }

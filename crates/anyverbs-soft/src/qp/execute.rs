@@ -159,7 +159,8 @@ impl Engine<'_> {
                         None => link.copy(source, 0, target),
                     };
                     fetched.map_err(|miss| match miss {
-                        // Every lane was taken, or the kernel has begun to refuse.
+                        // Every lane was taken, the kernel has begun to refuse, or the sender is
+                        // unmapping memory. If that is this memory, the next try finds no key.
                         Miss::Served => Halt::Wait,
                         // Each side names the other's memory as remote.
                         Miss::Failed(Cause::RemoteUnmapped) => Halt::Refuse(Cause::LocalUnmapped),

@@ -6,6 +6,7 @@ use anyverbs_proto::Cause;
 use anyverbs_sys::*;
 
 use super::{Engine, SendWqe, State};
+use crate::memory::Denial;
 use crate::shm::Receipt;
 
 impl Engine<'_> {
@@ -42,8 +43,16 @@ impl Engine<'_> {
         self.retire();
         if receipt.refusal() != 0 && self.state.requester.is_busy() {
             let cause = Cause::from_code(receipt.refusal().into()).unwrap_or(Cause::BadResponse);
+            let cause = if cause == Cause::LocalKey { self.why_key_is_gone() } else { cause };
             self.enter_error(Some(cause), None);
         }
+    }
+
+    /// A receiver that fetches the oldest request sees only that its key is no longer listed.
+    #[cold]
+    fn why_key_is_gone(&mut self) -> Cause {
+        let (wqe, data) = self.state.send_queue.get(0);
+        self.state.regions.check(wqe.list(data), 0).err().map_or(Cause::LocalKey, Denial::local)
     }
 
     /// Acts on an acknowledgement that came with a request.

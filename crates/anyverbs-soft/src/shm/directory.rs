@@ -1,6 +1,6 @@
 //! The start of an arena: where peers look up a process's queue pairs and keys.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use anyverbs_proto::flow::Rule;
@@ -27,6 +27,8 @@ pub(crate) struct Directory {
     keys: [KeyEntry; KEY_INDICES],
     /// A checksum of where each key's region lies in its owner's address space.
     seals: [AtomicU64; KEY_INDICES],
+    /// Not zero while the owner finds out which of its regions have been unmapped.
+    unmapping: Apart<AtomicU32>,
     targets: [XrcTarget; MAX_QP],
     /// A queue pair's number, and the halves of a group that it is attached to.
     pub(crate) members: Board<3, MAX_ATTACHMENTS>,
@@ -75,6 +77,20 @@ impl Directory {
     pub(crate) fn publish(&self, key: u32, listing: Listing, address: u64) {
         self.seals[key_index(key)].store(seal(key, address, listing.grant.len), Relaxed);
         self.key(key).publish(key, listing, address);
+    }
+
+    /// Lets no kernel copy begin until `work` is done. One that is staged may have begun already.
+    pub(crate) fn suspend_kernel_copies(&self, work: impl FnOnce()) {
+        self.unmapping.store(1, Relaxed);
+        fence(SeqCst);
+        work();
+        self.unmapping.store(0, Release);
+    }
+
+    /// Whether a copy that has been staged for the region of `key` may begin.
+    pub(crate) fn allows_kernel_copy(&self, key: u32) -> bool {
+        // A whole suspension may have passed since the caller looked the key up.
+        self.unmapping.load(Acquire) == 0 && self.key(key).key.load(Relaxed) == key
     }
 
     /// The owner's address for `len` bytes at `offset` in a region, unless the entry is damaged.
@@ -204,6 +220,18 @@ mod tests {
     use zerocopy::FromZeros;
 
     use super::*;
+
+    #[test]
+    fn no_kernel_copy_begins_during_a_suspension_or_after_it_withdrew_the_key() {
+        let (directory, keys) = (Directory::new_box_zeroed().unwrap(), [0x1234_5678, u32::MAX]);
+        let listing = Listing { grant: Grant { len: 100, ..Grant::default() }, home: None };
+        keys.iter().for_each(|&key| directory.publish(key, listing, 0x7000));
+        directory.suspend_kernel_copies(|| {
+            assert_eq!(keys.map(|key| directory.allows_kernel_copy(key)), [false; 2]);
+            directory.key(keys[0]).withdraw();
+        });
+        assert_eq!(keys.map(|key| directory.allows_kernel_copy(key)), [false, true]);
+    }
 
     #[test]
     fn damaged_entry_gives_no_address() {

@@ -33,7 +33,7 @@ pub(crate) struct Lanes(pub(crate) [Lane; LANES]);
 #[repr(C, align(128))]
 pub(crate) struct Lane {
     state: AtomicU32,
-    /// The last turn that gave the kernel a copy.
+    /// The turn that is giving the kernel a copy, or zero.
     staged: AtomicU32,
     /// The holder's thread id, below its turn.
     thread: AtomicU64,
@@ -112,6 +112,11 @@ impl Lanes {
         (!self.is_revoked(turn)).then_some(staged)
     }
 
+    /// Says that the staged copy has ended, or will not be made.
+    pub(crate) fn unstage(&self, turn: Turn) {
+        self.lane(turn).staged.store(0, Release);
+    }
+
     /// Whether the staged copy was cancelled. A slow owner can do that to a turn after the one
     /// that it revoked.
     pub(crate) fn is_cancelled(&self, turn: Turn) -> bool {
@@ -149,12 +154,21 @@ impl Lane {
         (word >> 32 == turn.into()).then_some(word as u32)
     }
 
+    /// Whether the kernel may be copying for `turn`.
+    pub(crate) fn is_staged(&self, turn: u32) -> bool {
+        self.staged.load(Acquire) == turn
+    }
+
+    pub(crate) fn is_revoked(&self, turn: u32) -> bool {
+        self.state.load(Relaxed) != turn
+    }
+
     /// Ends a turn's permit, and cancels a copy that has not yet entered the kernel. Returns
-    /// whether the turn has staged one.
+    /// whether one is staged.
     pub(crate) fn revoke(&self, turn: u32) -> bool {
         let _ = self.state.compare_exchange(turn, turn & !PHASE | REVOKED, Relaxed, Relaxed);
         fence(SeqCst);
-        let is_staged = self.staged.load(Acquire) == turn;
+        let is_staged = self.is_staged(turn);
         if is_staged {
             self.ranges[0][1].fetch_or(CANCELLED, SeqCst);
         }

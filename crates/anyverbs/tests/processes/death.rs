@@ -136,6 +136,8 @@ fn killed_peer_leaves_no_socket_and_costs_us_no_descriptor() {
     role("survivor", |memory, _| {
         let at_start = descriptors();
         let mut side = Side::open(memory);
+        // The first region of private memory starts the memory monitor.
+        drop(side.buffer(8, 0));
         let when_open = descriptors();
         let peer = Child::spawn("sink", memory);
         let (mut qp, remote) = (side.connect(&peer.line, bounded(memory)), peer.line.accept());
