@@ -21,6 +21,17 @@ fn doctor() -> Command {
     command
 }
 
+/// The same, with a C library preloaded that is built in `folder`.
+fn doctor_with(source: &str, folder: &Path) -> Command {
+    std::fs::write(folder.join("refuse.c"), source).unwrap();
+    let mut cc = Command::new("cc");
+    cc.current_dir(folder).args(["-shared", "-fPIC", "-o", "refuse.so", "refuse.c"]);
+    assert!(cc.status().unwrap().success());
+    let mut command = doctor();
+    command.current_dir(folder).env("LD_PRELOAD", "./refuse.so");
+    command
+}
+
 struct Report(Vec<Value>);
 
 impl Report {
@@ -98,12 +109,33 @@ fn bad_setting_is_a_problem_of_soft0s() {
 fn refused_process_vm_is_a_warning_with_the_way_round() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let source = "#include <errno.h>\nlong process_vm_readv(void) { errno = EPERM; return -1; }";
-    std::fs::write(folder.path().join("refuse.c"), source).unwrap();
-    let mut cc = Command::new("cc");
-    cc.current_dir(&folder).args(["-shared", "-fPIC", "-o", "refuse.so", "refuse.c"]);
-    assert!(cc.status().unwrap().success());
-    let report = Report::of(doctor().current_dir(&folder).env("LD_PRELOAD", "./refuse.so"));
+    let report = Report::of(&mut doctor_with(source, folder.path()));
     report.expect("process_vm", "warning", &["Operation not permitted", "or a pool"]);
+}
+
+#[test]
+fn refused_userfaultfd_is_a_warning_with_the_way_round() {
+    Report::of(&mut doctor()).expect("userfaultfd", "ok warning", &["freed while registered"]);
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let source = "
+        #include <errno.h>
+        #include <linux/filter.h>
+        #include <linux/seccomp.h>
+        #include <sys/prctl.h>
+        #include <sys/syscall.h>
+        __attribute__((constructor)) static void refuse(void) {
+            struct sock_filter steps[] = {
+                BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+                BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_userfaultfd, 0, 1),
+                BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+            };
+            prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+            prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ 4, steps });
+        }";
+    let report = Report::of(&mut doctor_with(source, folder.path()));
+    report.expect("userfaultfd", "warning", &["Operation not permitted", "the sandbox"]);
+    report.expect("soft0", "ok", &["shared memory"]);
 }
 
 fn with_gpus() -> Command {

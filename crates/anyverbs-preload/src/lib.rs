@@ -12,6 +12,9 @@
 #[cfg(target_env = "gnu")]
 mod library;
 
+#[doc(hidden)]
+pub use anyverbs_soft::check_unmap_events;
+
 /// What the command installs. None of this is stable.
 #[doc(hidden)]
 pub mod files {

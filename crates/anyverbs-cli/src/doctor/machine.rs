@@ -2,6 +2,7 @@
 
 use std::process::{self, Stdio};
 
+use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -47,6 +48,26 @@ pub(super) fn process_vm() -> Check {
     let finding = format!("{error:#}, so soft0 reaches private memory more slowly");
     let fix = format!("allocate from the library or a pool, or {cure}");
     Check::new(NAME, Status::Warning, finding, fix)
+}
+
+pub(super) fn userfaultfd() -> Check {
+    const NAME: &str = "userfaultfd";
+    let Err(error) = anyverbs_preload::check_unmap_events() else {
+        return Check::ok(NAME, "soft0 refuses requests to memory that is freed while registered");
+    };
+    let cure = match Errno::from_io_error(&error) {
+        Some(Errno::PERM | Errno::ACCESS) => {
+            "have the sandbox allow userfaultfd (before Linux 5.11, run \
+             `sysctl vm.unprivileged_userfaultfd=1`)"
+        }
+        Some(Errno::OPNOTSUPP) => "use Linux 5.7 or later on x86-64, or 6.10 or later on arm64",
+        _ => "run where userfaultfd is offered: a kernel with CONFIG_USERFAULTFD, and no Valgrind",
+    };
+    let finding = format!(
+        "the kernel refuses it: {error}, so a request to memory that was freed while registered \
+         can crash the program or reach other data"
+    );
+    Check::new(NAME, Status::Warning, finding, format!("deregister before freeing, or {cure}"))
 }
 
 #[cfg(test)]

@@ -73,7 +73,11 @@ pub(crate) fn run(args: &Args) -> Result<(String, ExitCode)> {
     let list = Device::list();
     let has_card = list.why_no_card.is_none();
     let mut checks = devices::check(&list, &args.network);
-    checks.extend([machine::locked_memory(has_card), machine::process_vm()]);
+    checks.extend([
+        machine::locked_memory(has_card),
+        machine::process_vm(),
+        machine::userfaultfd(),
+    ]);
     checks.extend(gpus::check(&list.names, has_card));
 
     let problems = checks.iter().filter(|check| check.status == Status::Problem).count();
