@@ -98,7 +98,9 @@ impl Node {
         let page = (stat.st_blksize as u64).next_power_of_two().max(page_size() as u64);
         let range = offset / page * page..end.next_multiple_of(page).min(size);
         let (start, span) = ((offset - range.start) as usize, (range.end - range.start) as usize);
-        let map = |writable| Mapping::of_file(fd, range.start, span, writable);
+        let map = |writable| {
+            Mapping::of_file(fd, range.start, span, writable).map(Mapping::unmapped_in_background)
+        };
 
         match map(writable || is_sealed) {
             Ok(mapping) if is_sealed => {

@@ -147,6 +147,7 @@ impl PeerMemory {
                 budget.used.fetch_sub(1, Relaxed);
                 return None;
             };
+            let mapping = mapping.unmapped_in_background();
             let mapping = Arc::new(PeerMapping { mapping, is_evicted: false.into() });
             table.mappings.insert(home.offset, Arc::clone(&mapping));
             Some(mapping)

@@ -13,9 +13,11 @@ use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 use zerocopy::FromBytes;
 
-use super::Span;
+use super::{Span, process};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+/// Unmapping this many bytes of touched pages takes about 2 ms.
+const UNMAP_STEP: usize = 16 << 20;
 
 /// How many mappings the kernel allows a process.
 pub(crate) fn max_map_count() -> usize {
@@ -43,11 +45,12 @@ fn shortage(errno: Errno) -> Errno {
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    unmaps_in_background: bool,
 }
 
 // SAFETY: the pages belong to no thread, and are reached only by atomics and by `Span`.
 unsafe impl Send for Mapping {}
-// SAFETY: as above.
+// SAFETY: atomics and `Span` allow access from several threads at once.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
@@ -106,7 +109,23 @@ impl Mapping {
     }
 
     fn adopt(base: *mut u8, len: usize) -> Self {
-        Self { base: NonNull::new(base).expect("the kernel never picks address 0"), len }
+        let base = NonNull::new(base).expect("the kernel never picks address 0");
+        Self { base, len, unmaps_in_background: false }
+    }
+
+    /// Keeps the drop short at any size, by leaving a large mapping to a thread of its own.
+    pub(crate) fn unmapped_in_background(mut self) -> Self {
+        self.unmaps_in_background = self.len > 4 * UNMAP_STEP;
+        self
+    }
+
+    /// One long call would hold up every other thread that maps or unmaps.
+    fn unmap_in_steps(self) {
+        for start in (0..self.len).step_by(UNMAP_STEP) {
+            let (at, len) = (self.as_ptr().wrapping_add(start), UNMAP_STEP.min(self.len - start));
+            // SAFETY: the pages are ours, and nothing borrows them any more.
+            let _ = unsafe { mm::madvise(at.cast(), len, Advice::LinuxDontNeed) };
+        }
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {
@@ -131,8 +150,14 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the pages are ours, and nothing borrows them any more.
-        let _ = unsafe { mm::munmap(self.as_ptr().cast(), self.len) };
+        if self.unmaps_in_background {
+            let pages = Self::adopt(self.as_ptr(), self.len);
+            // If no thread can start, the closure's drop unmaps them here.
+            let _ = process::spawn_without_signals("soft0-munmap", || pages.unmap_in_steps());
+        } else {
+            // SAFETY: the pages are ours, and nothing borrows them any more.
+            let _ = unsafe { mm::munmap(self.as_ptr().cast(), self.len) };
+        }
     }
 }
 
@@ -183,5 +208,35 @@ impl<T: FromBytes + Sync> Deref for Shared<T> {
     fn deref(&self) -> &T {
         // SAFETY: the mapping is page-aligned and as long as `T`, for which all bytes are valid.
         unsafe { self.0.base.cast().as_ref() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+    use std::time::{Duration, Instant};
+    use std::{fs, thread};
+
+    use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+
+    use super::*;
+
+    #[test]
+    fn a_mapping_that_is_unmapped_in_the_background_goes_and_leaves_its_file_unchanged() {
+        let (file, len) = (memfd_create("background", MemfdFlags::CLOEXEC).unwrap(), 100 << 20);
+        ftruncate(&file, len as u64).unwrap();
+        rustix::io::pwrite(&file, b"kept", 0).unwrap();
+        let is_mapped = || fs::read_to_string("/proc/self/maps").unwrap().contains(":background");
+        let mapping = Mapping::shared(file.as_fd(), 0, len).unwrap().unmapped_in_background();
+        assert!(is_mapped());
+        drop(mapping);
+        let start = Instant::now();
+        while is_mapped() {
+            assert!(start.elapsed() < Duration::from_secs(30));
+            thread::sleep(Duration::from_millis(1));
+        }
+        let mut bytes = [0; 4];
+        rustix::io::pread(&file, &mut bytes, 0).unwrap();
+        assert_eq!(&bytes, b"kept");
     }
 }

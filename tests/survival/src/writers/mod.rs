@@ -87,6 +87,11 @@ impl Owner {
         let (mut qp, paint) = (self.connect(call)?, vec![PAINT; SPAN]);
         let remote;
         (remote, target) = target.open(call, &mut self.side, &mut qp)?;
+        if let (Target::Registration(it), Call::Deregistration) = (&target, call) {
+            // The call must not take longer for the pages that the device itself has touched.
+            self.bystanders[0].post_send(SendRequest::read(it.range(..), remote))?;
+            self.side.next()?.result()?;
+        }
         let start = remote.len() as usize - SPAN;
         self.other.post_recv(self.side.buffer(8)?)?;
         self.writer.line.send(&remote.slice(start..)?.to_bytes())?;

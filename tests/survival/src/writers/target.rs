@@ -73,7 +73,8 @@ impl Target {
     ) -> Result<(RemoteMemory, Self)> {
         Ok(match self {
             Self::Allocation(allocation) => {
-                let registration = side.pd.register_allocation(&allocation, Access::WRITE)?;
+                let registration =
+                    side.pd.register_allocation(&allocation, Access::READ | Access::WRITE)?;
                 (registration.remote(), Self::Registration(registration))
             }
             Self::Buffer(buffer) if call == Call::Invalidation => {
