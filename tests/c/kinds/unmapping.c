@@ -483,16 +483,14 @@ static int count_userfaultfds(void)
 	return count;
 }
 
-CASE(the_watch_lasts_from_the_first_region_to_the_close_and_is_not_inherited)
+CASE(the_watch_lasts_from_the_open_to_the_close_and_is_not_inherited)
 {
 	long threads = status_of("Threads:");
 	for (int round = 0; round < 2; round++) {
 		gid_index = -1, gid = (union ibv_gid){ 0 };
 		setup_watching();
-		MADE(ibv_reg_mr(pd, pages(PAGE, 0), PAGE, FULL | IBV_ACCESS_ON_DEMAND));
-		SAME(count_userfaultfds(), 0);
-		uint8_t *mem = new_mr(PAGE, 0, FULL)->addr;
 		SAME(count_userfaultfds(), 1);
+		uint8_t *mem = new_mr(PAGE, 0, FULL)->addr;
 		if (split()) {
 			SAME(count_userfaultfds(), 0);
 			OK(munmap(mem, PAGE));
@@ -511,13 +509,9 @@ CASE(memory_is_not_left_unwatched_for_lack_of_descriptors)
 	setup_watching();
 	struct rlimit limit;
 	OK(getrlimit(RLIMIT_NOFILE, &limit));
-	OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 0, limit.rlim_max }));
-	NOT_MADE(ibv_reg_mr(pd, pages(PAGE, 0), PAGE, FULL), EMFILE);
-	OK(setrlimit(RLIMIT_NOFILE, &limit));
-	struct ibv_mr *first = new_mr(PAGE, 0, FULL);
-	/* Only the first region needs any. */
 	uint8_t *mem = apart(PAGE);
 	OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 0, limit.rlim_max }));
+	struct ibv_mr *first = new_mr(PAGE, 0, FULL);
 	struct ibv_mr *mr = MADE(ibv_reg_mr(pd, mem, PAGE, FULL));
 	OK(munmap(first->addr, PAGE));
 	sparse(mem, PAGE, MAP_PRIVATE | MAP_FIXED);

@@ -6,7 +6,7 @@ mod grant;
 mod indirect;
 mod keys;
 mod library;
-mod monitor;
+pub(crate) mod monitor;
 mod region;
 mod staging;
 mod window;

@@ -232,18 +232,17 @@ impl Node {
     }
 
     pub(crate) fn register(
-        self: &Arc<Self>,
+        &self,
         context: u64,
         memory: Registered,
         grant: Grant,
     ) -> Result<Arc<Region>> {
-        monitor::start(self, &memory)?;
         let key = self.memory.regions.new_key()?;
         Ok(self.list(Region::new(key, context, memory, grant)))
     }
 
     /// Puts a region in the place of whatever has its index, and lets peers find it.
-    pub(super) fn list(self: &Arc<Self>, mut region: Region) -> Arc<Region> {
+    pub(super) fn list(&self, mut region: Region) -> Arc<Region> {
         let (grant, address) = (region.grant, region.memory.address());
         let home;
         (region.home, home) = self.memory.home_of(address, grant.len).unzip();
@@ -251,7 +250,7 @@ impl Node {
         self.memory.regions.put(Arc::clone(&region));
         let publish = || self.directory.publish(region.key, Listing { grant, home }, address);
         match (region.memory.placement(), region.bound_to()) {
-            (Some(placement), None) => monitor::add(self, &region, placement, publish),
+            (Some(placement), None) => monitor::add(&region, placement, publish),
             (Some(placement), Some(whole)) => {
                 monitor::add_window(&region, whole, placement, publish)
             }
@@ -263,12 +262,11 @@ impl Node {
 
     /// Gives a region's key other memory or another grant.
     pub(crate) fn reregister(
-        self: &Arc<Self>,
+        &self,
         old: &Region,
         memory: Registered,
         grant: Grant,
     ) -> Result<Arc<Region>> {
-        monitor::start(self, &memory)?;
         self.withdraw(old)?;
         Ok(self.list(Region::new(old.key, old.context, memory, grant)))
     }
@@ -290,7 +288,6 @@ impl Node {
         for region in self.memory.regions.matching(|region| region.context == context) {
             let _ = self.deregister(&region);
         }
-        monitor::stop_if_unused();
     }
 
     /// Once this succeeds, nothing touches the region's memory.

@@ -98,11 +98,7 @@ impl Node {
     }
 
     /// Binds a window through the queue pair `qp_num` of `pd`. On failure it stays as it was.
-    pub(crate) fn bind(
-        self: &Arc<Self>,
-        (pd, qp_num): (u32, u32),
-        binding: Binding,
-    ) -> Result<(), Cause> {
+    pub(crate) fn bind(&self, (pd, qp_num): (u32, u32), binding: Binding) -> Result<(), Cause> {
         let served = &mut *unpoisoned(self.memory.binding.lock());
         let (window, mw_type) = self.memory.window_once(binding.window).ok_or(Cause::WindowGone)?;
         let (key, context) = (window.key & !CHOSEN | binding.rkey & CHOSEN, window.context);
@@ -140,7 +136,7 @@ impl Node {
 
     /// Keeps the type 2 windows of a destroyed queue pair from the next that has its number. They
     /// stay bound until they are invalidated or freed.
-    pub(super) fn orphan_windows(self: &Arc<Self>, qp_num: u32) {
+    pub(super) fn orphan_windows(&self, qp_num: u32) {
         let served = &mut *unpoisoned(self.memory.binding.lock());
         let of_qp = served.extract_if((qp_num, 0)..=(qp_num, u32::MAX), |_| true);
         for (_, key) in of_qp.collect::<Vec<_>>() {

@@ -49,7 +49,7 @@ pub(crate) use table::Table;
 use crate::cm::{self, Cm};
 use crate::error::Result;
 use crate::limits::{MAX_CQ, MAX_DM, MAX_PD, MAX_QP, MAX_SRQ};
-use crate::memory::Memory;
+use crate::memory::{Memory, monitor};
 use crate::net::Net;
 use crate::os::fork::PerProcess;
 use crate::os::{self, Heirless, Shared, unpoisoned};
@@ -110,7 +110,12 @@ impl Node {
             Some(running) => running,
             none => {
                 let (range, listener) = handshake::claim_range()?;
-                none.insert(Self::start(range, listener)?)
+                let running = Self::start(range, listener)?;
+                if let Err(error) = monitor::start(&running.node) {
+                    running.stop();
+                    return Err(error);
+                }
+                none.insert(running)
             }
         };
         running.contexts += 1;
@@ -183,6 +188,7 @@ impl Node {
             running.contexts == 0
         });
         if let Some(last) = last {
+            monitor::stop();
             last.stop();
         }
     }

@@ -42,10 +42,6 @@ impl<T> Default for Intervals<T> {
 }
 
 impl<T> Intervals<T> {
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_none()
-    }
-
     pub(super) fn insert(&mut self, entry: Box<Entry<T>>) {
         let [before, after] = std::mem::take(self).split(entry.name);
         *self = before.join(Self(Some(entry))).join(after);
@@ -158,7 +154,7 @@ mod tests {
                         list.push((range, id));
                     }
                 }
-                assert_eq!(tree.is_empty(), list.is_empty());
+                assert_eq!(tree.0.is_none(), list.is_empty());
             }
         }
     }

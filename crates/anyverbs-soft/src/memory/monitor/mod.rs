@@ -23,7 +23,7 @@ use super::Region;
 use crate::error::Result;
 use crate::node::Node;
 use crate::os::fork::PerProcess;
-use crate::os::{Placement, Registered, Userfault, maps, unpoisoned};
+use crate::os::{Placement, Userfault, maps, unpoisoned};
 
 /// VMAs of up to this size stop being watched as soon as their last region goes.
 const SMALL: usize = 2 << 20;
@@ -31,18 +31,10 @@ const SMALL: usize = 2 << 20;
 #[derive(Default)]
 struct Monitor {
     /// Taken before `state`, and never by the reader.
-    control: Mutex<Control>,
+    running: Mutex<Option<(Reader, Budget)>>,
     /// A thread that unmaps waits for the reader, and may hold malloc's lock meanwhile. The reader
     /// waits for this lock. So its holder must not allocate, free or unmap.
     state: Mutex<State>,
-}
-
-#[derive(Default)]
-enum Control {
-    #[default]
-    Stopped,
-    Refused,
-    Running(Reader, Budget),
 }
 
 #[derive(Default)]
@@ -60,42 +52,37 @@ fn state() -> MutexGuard<'static, State> {
     unpoisoned(MONITOR.get().state.lock())
 }
 
-impl Control {
-    /// Fails only for a shortage, which may pass.
-    fn start(&mut self, node: &Arc<Node>) -> Result<()> {
-        if let Self::Stopped = self {
-            *self = match Userfault::open() {
-                Ok(userfault) => Self::Running(Reader::start(node, userfault)?, Budget::new()),
-                Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => {
-                    return Err(errno.into());
-                }
-                Err(_) => Self::Refused,
-            };
+/// Starts with the node, so that a server at `ulimit -n` can still register memory. Fails only for
+/// a shortage, which may pass.
+pub(crate) fn start(node: &Arc<Node>) -> Result<()> {
+    match Userfault::open() {
+        Ok(userfault) => {
+            let running = (Reader::start(node, userfault)?, Budget::new());
+            *unpoisoned(MONITOR.get().running.lock()) = Some(running);
+            Ok(())
         }
-        Ok(())
+        Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Err(errno.into()),
+        Err(_) => Ok(()),
     }
 }
 
-/// Takes the thread and the descriptors that watching `memory` needs.
-pub(super) fn start(node: &Arc<Node>, memory: &Registered) -> Result<()> {
-    memory.placement().map_or(Ok(()), |_| unpoisoned(MONITOR.get().control.lock()).start(node))
+/// Ends the thread and closes the descriptors, once all regions are gone.
+pub(crate) fn stop() {
+    let Some((reader, _)) = unpoisoned(MONITOR.get().running.lock()).take() else { return };
+    let mut state = state();
+    // Closing would do the same, unless a child that bypassed `fork` has the descriptor.
+    state.unwatch_idle();
+    let userfault = state.userfault.take();
+    drop(state);
+    drop(userfault);
+    reader.stop();
 }
 
 /// Watches a region of private memory, and calls `publish`, which must not allocate.
-pub(super) fn add(
-    node: &Arc<Node>,
-    region: &Arc<Region>,
-    placement: &Placement,
-    publish: impl FnOnce(),
-) {
+pub(super) fn add(region: &Arc<Region>, placement: &Placement, publish: impl FnOnce()) {
     let entry = Entry::new(&placement.pages, region.key, Arc::clone(region));
-    let mut control = unpoisoned(MONITOR.get().control.lock());
-    // The close of another context may have stopped it since `start`.
-    let _ = control.start(node);
-    let may_watch = match &mut *control {
-        Control::Running(_, budget) => budget.take(placement),
-        _ => false,
-    };
+    let mut running = unpoisoned(MONITOR.get().running.lock());
+    let may_watch = running.as_mut().is_some_and(|(_, budget)| budget.take(placement));
     let mut state = settled_state();
     if let Some(userfault) = state.userfault.as_ref().filter(|_| may_watch) {
         // Another thread may have changed the VMAs since. Both fail for another userfaultfd's
@@ -148,22 +135,6 @@ pub(super) fn remove(region: &Region) {
     }
     drop(state);
     drop(entry);
-}
-
-/// Ends the thread and closes the descriptors, if no region needs them.
-pub(super) fn stop_if_unused() {
-    let mut control = unpoisoned(MONITOR.get().control.lock());
-    let mut state = state();
-    if state.regions.is_empty() {
-        // Closing would do the same, unless a child that bypassed `fork` has the descriptor.
-        state.unwatch_idle();
-        let userfault = state.userfault.take();
-        drop(state);
-        drop(userfault);
-        if let Control::Running(reader, _) = std::mem::take(&mut *control) {
-            reader.stop();
-        }
-    }
 }
 
 impl State {
