@@ -80,6 +80,11 @@ impl Error {
         Self::new(Errno::NOMEM, locked_memory_reason().unwrap_or_else(|| reason.to_string()))
     }
 
+    /// One of the device's threads did not start.
+    pub(crate) fn no_thread() -> Self {
+        Self::out_of_memory("there is no memory for its threads, or `ulimit -u` is reached")
+    }
+
     /// The process at the other end has refused us for lack of descriptors.
     pub(crate) fn peer_is_full() -> Self {
         let reason = "the peer's process is out of file descriptors; raise its `ulimit -n`";

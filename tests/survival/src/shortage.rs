@@ -129,12 +129,12 @@ fn squeezed<T>(spare: u64, work: impl FnOnce() -> T) -> Result<T> {
     Ok(outcome)
 }
 
-/// Leaves room for the device's tables, but not for its thread's stack.
+/// Leaves room for the device's tables, but not for its threads' stacks.
 fn refuse_thread() -> Result<()> {
     let side = Side::open(Memory::Private)?;
     let tables: u64 = usage::mappings("memfd:anyverbs")?.iter().map(|it| it.end - it.start).sum();
     drop(side);
-    // This takes the stack that the C library has kept.
+    // This takes one of the two stacks that the C library has kept.
     let (_keeper, end) = mpsc::channel::<()>();
     thread::spawn(move || end.recv());
     let opened = squeezed(tables + MIB, || Side::open(Memory::Private))?;

@@ -124,9 +124,7 @@ pub(super) fn spawn(node: Arc<Node>) -> Result<JoinHandle<()>> {
         let alarms = std::mem::take(&mut *unpoisoned(node.service.alarms.lock()));
         drop(alarms);
     });
-    let thread = thread.map_err(|_| {
-        Error::out_of_memory("there is no memory for its thread, or `ulimit -u` is reached")
-    })?;
+    let thread = thread.map_err(|_| Error::no_thread())?;
     start.wait();
     Ok(thread)
 }

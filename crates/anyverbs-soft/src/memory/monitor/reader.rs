@@ -45,11 +45,7 @@ impl Reader {
                 drop(userfault);
             }
         });
-        let thread = thread.map_err(|_| {
-            Error::out_of_memory(
-                "there is no memory for its monitor thread, or `ulimit -u` is reached",
-            )
-        })?;
+        let thread = thread.map_err(|_| Error::no_thread())?;
         // A thread allocates as it starts, so nothing may be watched yet.
         while !shared.is_ready.load(Acquire) && !thread.is_finished() {
             thread::sleep(Duration::from_micros(20));
