@@ -15,7 +15,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone)]
 pub struct Error {
     kind: ErrorKind,
-    message: String,
+    /// What was attempted.
+    pub(crate) action: Option<String>,
+    pub(crate) reason: String,
 }
 
 /// What a program can tell apart among [`Error`]s.
@@ -42,7 +44,7 @@ impl Error {
     /// A bare reason, which the public function completes with [`Context::context`].
     #[cold]
     pub(crate) fn new(kind: ErrorKind, reason: impl fmt::Display) -> Self {
-        Self { kind, message: reason.to_string() }
+        Self { kind, action: None, reason: reason.to_string() }
     }
 
     pub(crate) fn invalid(reason: impl fmt::Display) -> Self {
@@ -76,13 +78,19 @@ pub(crate) trait Context {
 
 impl<T> Context for Result<T> {
     fn context(self, action: impl fmt::Display) -> Self {
-        self.map_err(|error| Error::new(error.kind, format_args!("cannot {action}: {error}")))
+        self.map_err(|error| Error {
+            action: Some(action.to_string()),
+            ..Error::new(error.kind, &error)
+        })
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        match &self.action {
+            Some(action) => write!(f, "cannot {action}: {}", self.reason),
+            None => f.write_str(&self.reason),
+        }
     }
 }
 

@@ -5,10 +5,10 @@ use std::ffi::c_void;
 use std::ops::{Bound, Range, RangeBounds};
 use std::os::fd::BorrowedFd;
 
-use crate::Allocation;
 use crate::backing::Memory;
 pub use crate::retry::retry_later;
 pub use crate::stream::Stream;
+use crate::{Allocation, Error};
 
 /// The sealed memfd that holds host memory, and the offset at which it does.
 pub fn memfd(allocation: &Allocation) -> Option<(BorrowedFd<'_>, u64)> {
@@ -16,6 +16,11 @@ pub fn memfd(allocation: &Allocation) -> Option<(BorrowedFd<'_>, u64)> {
         Memory::Host(pages) => Some((pages.file()?, allocation.offset() as u64)),
         Memory::Gpu(_) => None,
     }
+}
+
+/// What was attempted, if the error says, and why it failed.
+pub fn error_parts(error: &Error) -> (Option<&str>, &str) {
+    (error.action.as_deref(), &error.reason)
 }
 
 /// The start and the end of `range` among `len` bytes, unchecked.

@@ -1,7 +1,10 @@
 //! The faults that `soft0` can be asked for, and how they are written.
 
+use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
+
+use anyverbs_sys::ibv_wc_status;
 
 use crate::Cause;
 
@@ -88,7 +91,7 @@ const LATEST: Duration = Duration::from_secs(24 * 3600);
 
 /// What may happen to a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mishap {
+pub enum PacketFault {
     /// It never arrives.
     Loss,
     /// It arrives twice.
@@ -102,8 +105,8 @@ pub enum Mishap {
 /// One fault. Counts start at 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
-    /// A mishap, and the share of packets that meet it.
-    Packets(Mishap, f64),
+    /// A packet fault, and the share of packets that it affects.
+    Packets(PacketFault, f64),
     /// Every packet is this late.
     Delay(Duration),
     /// A port changes its state.
@@ -123,12 +126,82 @@ pub enum Fault {
     Fatal(Duration),
 }
 
-/// Why a text is not a fault.
+/// Why a fault is refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the fault {spec:?} {flaw}. The forms are:\n{FORMS}")]
+#[error("the fault {spec:?} {reason}. The forms are:\n{FORMS}")]
 pub struct BadFault {
     spec: String,
-    flaw: String,
+    reason: String,
+}
+
+impl BadFault {
+    fn new(spec: impl ToString, reason: String) -> Self {
+        Self { spec: spec.to_string(), reason }
+    }
+
+    /// The fault, in its written form.
+    pub fn spec(&self) -> &str {
+        &self.spec
+    }
+}
+
+impl Fault {
+    /// Fails the `nth` send request with `status`, which an error calls `status_name`.
+    pub fn request(
+        nth: u64,
+        status: ibv_wc_status,
+        status_name: impl fmt::Debug,
+    ) -> Result<Self, BadFault> {
+        let spec = format_args!("request={nth}:{status_name:?}");
+        let known = STATUSES.iter().find(|(_, cause)| cause.status() == status);
+        let (_, cause) = known.ok_or_else(|| BadFault::new(spec, needs_status()))?;
+        Self::Request(nth, *cause).checked()
+    }
+
+    /// Fails the `nth` call of `verb` with `errno`.
+    pub fn call(verb: &str, nth: u64, errno: i32) -> Result<Self, BadFault> {
+        let refuse = |reason| BadFault::new(format_args!("{verb}={nth}:{errno}"), reason);
+        Self::Call(find_verb(&normalize(verb)).map_err(refuse)?, nth, errno).checked()
+    }
+
+    /// The same fault, if its values are in range.
+    pub fn checked(self) -> Result<Self, BadFault> {
+        self.in_range().map_err(|reason| BadFault::new(self, reason))
+    }
+
+    fn in_range(self) -> Result<Self, String> {
+        match self {
+            Self::Packets(_, share) if !(0.0..=1.0).contains(&share) => Err(NEEDS_SHARE.into()),
+            Self::Delay(delay) if delay > LONGEST_DELAY => Err(needs_time(LONGEST_DELAY)),
+            Self::Port { after, .. } | Self::Fatal(after) if after > LATEST => {
+                Err(needs_time(LATEST))
+            }
+            Self::Request(0, _) | Self::Call(_, 0, _) => Err(NEEDS_COUNT.into()),
+            Self::Call(.., errno) if !(1..4096).contains(&errno) => Err(needs_errno()),
+            _ => Ok(self),
+        }
+    }
+}
+
+/// One of the [`FORMS`].
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Packets(PacketFault::Loss, share) => write!(f, "loss={share}"),
+            Self::Packets(PacketFault::Duplicate, share) => write!(f, "duplicate={share}"),
+            Self::Packets(PacketFault::Reorder, share) => write!(f, "reorder={share}"),
+            Self::Packets(PacketFault::Corrupt, share) => write!(f, "corrupt={share}"),
+            Self::Delay(delay) => write!(f, "delay={delay:?}"),
+            Self::Port { port, is_down: true, after } => write!(f, "port{port}-down={after:?}"),
+            Self::Port { port, is_down: false, after } => write!(f, "port{port}-up={after:?}"),
+            Self::Request(nth, cause) => {
+                let known = STATUSES.iter().find(|(_, other)| *other == cause);
+                write!(f, "request={nth}:{}", known.map_or("?", |(name, _)| name))
+            }
+            Self::Call(verb, nth, errno) => write!(f, "{verb}={nth}:{errno}"),
+            Self::Fatal(after) => write!(f, "fatal={after:?}"),
+        }
+    }
 }
 
 /// Reads faults that are joined by `;`.
@@ -141,40 +214,46 @@ impl FromStr for Fault {
 
     /// Letter case and spaces do not count, and `-` is the same as `_`.
     fn from_str(spec: &str) -> Result<Self, BadFault> {
-        let text = spec.split_whitespace().collect::<String>().to_ascii_lowercase();
-        let (name, value) = text.split_once('=').unwrap_or((&text, ""));
-        read(&name.replace('-', "_"), value).map_err(|flaw| BadFault { spec: spec.into(), flaw })
+        let (name, value) = spec.split_once('=').unwrap_or((spec, ""));
+        let value = value.split_whitespace().collect::<String>().to_ascii_lowercase();
+        read(&normalize(name), &value)
+            .and_then(Fault::in_range)
+            .map_err(|reason| BadFault::new(spec, reason))
     }
 }
 
 fn read(name: &str, value: &str) -> Result<Fault, String> {
     Ok(match name {
-        "loss" => Fault::Packets(Mishap::Loss, share(value)?),
-        "duplicate" => Fault::Packets(Mishap::Duplicate, share(value)?),
-        "reorder" => Fault::Packets(Mishap::Reorder, share(value)?),
-        "corrupt" => Fault::Packets(Mishap::Corrupt, share(value)?),
+        "loss" => Fault::Packets(PacketFault::Loss, share(value)?),
+        "duplicate" => Fault::Packets(PacketFault::Duplicate, share(value)?),
+        "reorder" => Fault::Packets(PacketFault::Reorder, share(value)?),
+        "corrupt" => Fault::Packets(PacketFault::Corrupt, share(value)?),
         "delay" => Fault::Delay(time(value, LONGEST_DELAY)?),
         "fatal" => Fault::Fatal(time(value, LATEST)?),
         "request" => {
             let (nth, status) = counted(value)?;
             let status = status.strip_prefix("IBV_WC_").unwrap_or(&status);
-            Fault::Request(nth, choose(&STATUSES, status, "one of the statuses")?)
+            Fault::Request(nth, look_up(&STATUSES, status).ok_or_else(needs_status)?)
         }
         _ if name.starts_with("ibv_") => {
-            let verb = VERBS.into_iter().find(|&verb| verb == name.trim_end_matches("_ex"));
-            let verb =
-                verb.ok_or_else(|| format!("needs one of the verbs {}", VERBS.join(", ")))?;
-            let (nth, errno) = counted(value)?;
-            let number = errno.parse().ok().filter(|number| (1..4096).contains(number));
-            let errno = number
-                .map_or_else(|| choose(&ERRNOS, &errno, "a number, or one of the errnos"), Ok);
-            Fault::Call(verb, nth, errno?)
+            let (verb, (nth, errno)) = (find_verb(name)?, counted(value)?);
+            let errno = errno.parse().ok().or_else(|| look_up(&ERRNOS, &errno));
+            Fault::Call(verb, nth, errno.ok_or_else(needs_errno)?)
         }
         _ => {
             let (port, is_down) = port_change(name).ok_or("is of no known kind")?;
             Fault::Port { port, is_down, after: time(value, LATEST)? }
         }
     })
+}
+
+fn normalize(name: &str) -> String {
+    name.split_whitespace().collect::<String>().to_ascii_lowercase().replace('-', "_")
+}
+
+fn find_verb(name: &str) -> Result<&'static str, String> {
+    let verb = VERBS.into_iter().find(|&verb| verb == name.trim_end_matches("_ex"));
+    verb.ok_or_else(|| format!("needs one of the verbs {}", VERBS.join(", ")))
 }
 
 fn port_change(name: &str) -> Option<(u8, bool)> {
@@ -186,8 +265,7 @@ fn port_change(name: &str) -> Option<(u8, bool)> {
 fn share(value: &str) -> Result<f64, String> {
     let (number, whole) = value.strip_suffix('%').map_or((value, 1.0), |number| (number, 100.0));
     let share = number.parse().ok().map(|number: f64| number / whole);
-    let flaw = || "needs a share from 0% to 100%, or from 0 to 1".into();
-    share.filter(|share| (0.0..=1.0).contains(share)).ok_or_else(flaw)
+    share.ok_or_else(|| NEEDS_SHARE.into())
 }
 
 fn time(value: &str, most: Duration) -> Result<Duration, String> {
@@ -197,22 +275,33 @@ fn time(value: &str, most: Duration) -> Result<Duration, String> {
     };
     let time =
         if value == "0" { Some(Duration::ZERO) } else { units.into_iter().find_map(in_unit) };
-    let flaw = || format!("needs a time in us, ms or s, of at most {most:?}");
-    time.filter(|time| *time <= most).ok_or_else(flaw)
+    time.ok_or_else(|| needs_time(most))
 }
 
 /// Splits `5:name` into the count and the name in capitals.
 fn counted(value: &str) -> Result<(u64, String), String> {
     let (nth, name) = value.split_once(':').unwrap_or((value, ""));
-    let nth = nth.parse().ok().filter(|&nth| nth > 0).ok_or("needs a count from 1 on")?;
+    let nth = nth.parse().ok().ok_or(NEEDS_COUNT)?;
     Ok((nth, name.replace('-', "_").to_ascii_uppercase()))
 }
 
-fn choose<T: Copy>(table: &[(&str, T)], name: &str, what: &str) -> Result<T, String> {
-    table.iter().find(|(known, _)| *known == name).map(|(_, value)| *value).ok_or_else(|| {
-        let names: Vec<_> = table.iter().map(|(name, _)| *name).collect();
-        format!("needs {what} {}", names.join(", "))
-    })
+fn look_up<T: Copy>(table: &[(&str, T)], name: &str) -> Option<T> {
+    table.iter().find(|(known, _)| *known == name).map(|(_, value)| *value)
+}
+
+const NEEDS_SHARE: &str = "needs a share from 0% to 100%, or from 0 to 1";
+const NEEDS_COUNT: &str = "needs a count from 1 on";
+
+fn needs_time(most: Duration) -> String {
+    format!("needs a time in us, ms or s, of at most {most:?}")
+}
+
+fn needs_status() -> String {
+    format!("needs one of the statuses {}", STATUSES.map(|(name, _)| name).join(", "))
+}
+
+fn needs_errno() -> String {
+    format!("needs a number, or one of the errnos {}", ERRNOS.map(|(name, _)| name).join(", "))
 }
 
 #[cfg(test)]
@@ -229,9 +318,17 @@ mod tests {
     }
 
     #[test]
+    fn displayed_fault_is_read_back() {
+        let specs = FORMS.lines().flat_map(|line| line.split("  ").next().unwrap().split(','));
+        for fault in specs.map(|spec| spec.parse::<Fault>().unwrap()) {
+            assert_eq!(fault.to_string().parse(), Ok(fault));
+        }
+    }
+
+    #[test]
     fn case_spaces_and_fractions_are_accepted() {
         for spec in ["loss=1%", " LOSS = 1 % ", "Loss=0.01", "loss=1e-2"] {
-            assert_eq!(spec.parse(), Ok(Fault::Packets(Mishap::Loss, 0.01)), "{spec}");
+            assert_eq!(spec.parse(), Ok(Fault::Packets(PacketFault::Loss, 0.01)), "{spec}");
         }
         let port = Fault::Port { port: 2, is_down: true, after: Duration::from_millis(1500) };
         let request = Fault::Request(5, Cause::InjectedRetry);

@@ -5,9 +5,11 @@ use core::ffi::{c_char, c_int};
 use core::net::Ipv6Addr;
 use core::ptr::NonNull;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
+use anyverbs_proto::fault::Fault;
 use anyverbs_sys::{
     CmVerbs, ibv_access_flags, ibv_comp_channel, ibv_context, ibv_device, ibv_mr, ibv_pd, ibv_qp,
     rdma_event_channel,
@@ -23,72 +25,65 @@ type RegCopiedMr = unsafe fn(
 
 type Listener = unsafe extern "C" fn(sentence: *const c_char);
 
-type OpenDeviceWith = unsafe fn(*mut ibv_device, &[(&str, &str)]) -> *mut ibv_context;
-
 /// The remote address of a keepalive probe, which is an empty RDMA WRITE. `soft0` acknowledges one
 /// whatever the queue pair's access flags, since it touches no memory and no receive.
 pub const PROBE_ADDRESS: u64 = u64::from_be_bytes(*b"\0\0\0probe");
 
-/// A provider's optional additions to [`Verbs`](anyverbs_sys::Verbs), like a vendor's direct verbs.
-#[derive(Clone, Copy, Debug, Default)]
+/// `soft0`'s additions to [`Verbs`](anyverbs_sys::Verbs), like a vendor's direct verbs.
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Extensions {
     /// Takes the sentence that explains this thread's last failed verb, or gives null. The text
     /// is valid until the thread's next verb.
-    pub take_last_error: Option<unsafe extern "C" fn() -> *const c_char>,
+    pub take_last_error: unsafe extern "C" fn() -> *const c_char,
     /// Has `listener` told, from any thread, the sentence that explains each failed verb and each
     /// failed completion. Flushes, and waits that end with `EAGAIN` or `EINTR`, are left out. The
     /// listener calls no verb, and only the first that is set counts.
-    pub set_error_listener: Option<unsafe extern "C" fn(listener: Listener)>,
+    pub set_error_listener: unsafe extern "C" fn(listener: Listener),
     /// The largest `max_inline_data`, which `ibv_device_attr` does not state.
-    pub max_inline_data: Option<u32>,
-    /// Opens a device with settings by name and value. Each overrides the variable whose name is
-    /// `ANYVERBS_` and its own in capitals.
-    pub open_device_with: Option<OpenDeviceWith>,
+    pub max_inline_data: u32,
+    /// Like `ibv_open_device`, with options that override the environment.
+    pub open_device_with: unsafe fn(device: *mut ibv_device, options: &Options) -> *mut ibv_context,
     /// How many packets this process has dropped as truncated, corrupt, stale or unexpected.
-    pub dropped_packets: Option<unsafe extern "C" fn(context: *mut ibv_context) -> u64>,
-    /// Adds faults, written as in `ANYVERBS_FAULT`, to an open device. Returns 0 or an errno.
-    pub inject_faults: Option<unsafe fn(context: *mut ibv_context, faults: &str) -> c_int>,
+    pub dropped_packets: unsafe extern "C" fn(context: *mut ibv_context) -> u64,
+    /// Adds [checked](Fault::checked) faults to an open device. Returns 0 or an errno.
+    pub inject_faults: unsafe fn(context: *mut ibv_context, faults: &[Fault]) -> c_int,
     /// Reads a queue pair's counters.
-    pub query_counters: Option<unsafe fn(qp: *mut ibv_qp) -> Option<Counters>>,
+    pub query_counters: unsafe fn(qp: *mut ibv_qp) -> Option<Counters>,
     /// Registers memory that only `copier` can reach, such as a GPU's. Otherwise it is like
     /// `ibv_reg_mr_iova2`. No copy is in progress once `ibv_dereg_mr` has succeeded.
-    pub reg_copied_mr: Option<RegCopiedMr>,
+    pub reg_copied_mr: RegCopiedMr,
     /// Offers a faster way to wait for a channel's event than its descriptor. Gives `None` if there
     /// is an event already, or another thread has taken the offer.
-    pub stand_by: Option<unsafe fn(channel: *mut ibv_comp_channel) -> Option<Standby>>,
-    /// Whether a sealed memfd is faster through `ibv_reg_dmabuf_mr` than by its address.
-    pub prefers_descriptors: bool,
-    /// Whether `vendor_err` holds a code from `anyverbs_proto::Cause`.
-    pub reports_causes: bool,
-    /// Whether `ibv_post_send` and `ibv_poll_cq` are faster than their extended forms.
-    pub prefers_classic: bool,
-    /// The provider's own connection manager, which takes the place of librdmacm.
-    pub cm: Option<&'static CmVerbs>,
+    pub stand_by: unsafe fn(channel: *mut ibv_comp_channel) -> Option<Standby>,
+    /// `soft0`'s own connection manager, which takes the place of librdmacm.
+    pub cm: &'static CmVerbs,
     /// Like `rdma_create_event_channel`, but the channel's ids have `context`, and so its
     /// settings, as their `verbs`. The context must stay open as long as the channel and its ids.
     pub create_event_channel_on:
-        Option<unsafe extern "C" fn(context: *mut ibv_context) -> *mut rdma_event_channel>,
+        unsafe extern "C" fn(context: *mut ibv_context) -> *mut rdma_event_channel,
 }
 
-impl Extensions {
-    /// No additions: what rdma-core offers.
-    pub const NONE: Self = Self {
-        take_last_error: None,
-        set_error_listener: None,
-        max_inline_data: None,
-        open_device_with: None,
-        dropped_packets: None,
-        inject_faults: None,
-        query_counters: None,
-        reg_copied_mr: None,
-        stand_by: None,
-        prefers_descriptors: false,
-        reports_causes: false,
-        prefers_classic: false,
-        cm: None,
-        create_event_channel_on: None,
-    };
+/// What a program sets when it opens `soft0`. Each `None` stands for the `ANYVERBS_*` variable.
+/// `anyverbs::DeviceOptions` explains the fields.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Options {
+    pub served: Option<bool>,
+    pub forces_udp: Option<bool>,
+    /// An interface for each port, joined by commas.
+    pub netdev: Option<String>,
+    pub udp_port: Option<u16>,
+    pub is_infiniband: Option<bool>,
+    pub ports: Option<u8>,
+    pub pkeys: Option<Vec<u16>>,
+    /// Each has been [checked](Fault::checked).
+    pub faults: Option<Vec<Fault>>,
+    pub seed: Option<u64>,
+    pub is_strict: Option<bool>,
+    pub pcap: Option<PathBuf>,
+    pub stats: Option<bool>,
+    pub logs: Option<bool>,
 }
 
 /// One sleep of a thread that waits for a channel's event. The sleep is the caller's own, so that
@@ -118,7 +113,7 @@ pub struct Counters {
     pub rnrs: u64,
     pub drops: u64,
     pub faults: u64,
-    /// With [`Extensions::reports_causes`], the `vendor_err` of its last failure, or zero.
+    /// The `vendor_err` of its last failure, or zero.
     pub last_error: u32,
     pub changed_sources: u64,
 }

@@ -12,6 +12,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyverbs_soft::extensions::Options;
 use anyverbs_soft::{EXTENSIONS, VERBS};
 use anyverbs_sys::*;
 
@@ -49,13 +50,14 @@ fn made<T>(object: *mut T) -> *mut T {
 
 fn open(transport: &str) -> *mut ibv_context {
     let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
-    let port = socket.local_addr().unwrap().port().to_string();
+    let port = socket.local_addr().unwrap().port();
     drop(socket);
     // SAFETY: the list has one device, and is freed after its use.
     unsafe {
         let list = (VERBS.ibv_get_device_list)(null_mut());
-        let settings = [("transport", transport), ("udp_port", &port)];
-        let context = made(EXTENSIONS.open_device_with.unwrap()(*list, &settings));
+        let forces_udp = Some(transport == "udp");
+        let options = Options { forces_udp, udp_port: Some(port), ..Options::default() };
+        let context = made((EXTENSIONS.open_device_with)(*list, &options));
         (VERBS.ibv_free_device_list)(list);
         context
     }

@@ -7,7 +7,6 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyverbs_soft::VERBS;
-use anyverbs_soft::extensions::Extensions;
 
 use crate::raw::Provider;
 use crate::sys::*;
@@ -54,7 +53,7 @@ impl Card {
             (verbs.ibv_dereg_mr, verbs.ibv_modify_qp) = (dereg_mr, modify_qp);
             verbs
         });
-        let provider = Provider { verbs: &CARD, extensions: &Extensions::NONE };
+        let provider = Provider { verbs: &CARD, extensions: None };
         let options = DeviceOptions::new().api(Api::Classic);
         let device = options.open_on(Some(provider), "soft0", None).unwrap();
         let (pd, cq) = (device.alloc_pd().unwrap(), device.create_cq(64).unwrap());

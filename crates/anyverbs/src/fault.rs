@@ -4,9 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyverbs_proto::fault;
+use anyverbs_proto::fault::{self, BadFault, PacketFault};
 
-use crate::{Error, ErrorKind, Status};
+use crate::{Error, Status};
 
 /// Something that `soft0` is to do wrong, as a network or a card could.
 ///
@@ -23,7 +23,7 @@ use crate::{Error, ErrorKind, Status};
 /// ```
 #[derive(Clone, Debug)]
 #[must_use = "a fault does nothing until it is given to a device"]
-pub struct Fault(String);
+pub struct Fault(Result<fault::Fault, BadFault>);
 
 impl Fault {
     /// Loses this share, from 0 to 1, of the packets that the device sends.
@@ -31,63 +31,71 @@ impl Fault {
     /// Shared memory has no packets. So a queue pair that is connected after any packet fault uses
     /// UDP, and a peer on the same host follows it there.
     pub fn loss(share: f64) -> Self {
-        Self(format!("loss={share}"))
+        fault::Fault::Packets(PacketFault::Loss, share).into()
     }
 
     /// Sends this share of the packets twice.
     pub fn duplicate(share: f64) -> Self {
-        Self(format!("duplicate={share}"))
+        fault::Fault::Packets(PacketFault::Duplicate, share).into()
     }
 
     /// Lets the next packet overtake this share of them.
     pub fn reorder(share: f64) -> Self {
-        Self(format!("reorder={share}"))
+        fault::Fault::Packets(PacketFault::Reorder, share).into()
     }
 
     /// Flips a bit in this share of the packets, which the receiver's checksum then drops.
     pub fn corrupt(share: f64) -> Self {
-        Self(format!("corrupt={share}"))
+        fault::Fault::Packets(PacketFault::Corrupt, share).into()
     }
 
     /// Makes every packet late, by at most 10 seconds.
     pub fn delay(delay: Duration) -> Self {
-        Self(format!("delay={delay:?}"))
+        fault::Fault::Delay(delay).into()
     }
 
     /// Takes a port down `after` a time, or at once if that is zero.
     pub fn port_down(port: u8, after: Duration) -> Self {
-        Self(format!("port{port}-down={after:?}"))
+        fault::Fault::Port { port, is_down: true, after }.into()
     }
 
     /// Brings a port up again.
     pub fn port_up(port: u8, after: Duration) -> Self {
-        Self(format!("port{port}-up={after:?}"))
+        fault::Fault::Port { port, is_down: false, after }.into()
     }
 
     /// Fails the device's `nth` send request, counted from 1, before any of it is sent.
     pub fn request(nth: u64, status: Status) -> Self {
-        let is_it = |cause: &anyverbs_proto::Cause| Status::from_raw(cause.status()) == status;
-        match fault::STATUSES.iter().find(|(_, cause)| is_it(cause)) {
-            Some((name, _)) => Self(format!("request={nth}:{name}")),
-            None => Self(format!("request={nth}:{status:?}")),
-        }
+        let mut known = fault::STATUSES.iter().map(|(_, cause)| cause.status());
+        let raw = known.find(|&raw| Status::from_raw(raw) == status);
+        Self(fault::Fault::request(nth, raw.unwrap_or(crate::sys::IBV_WC_SUCCESS), status))
     }
 
     /// Fails the `nth` call of a verb such as `ibv_reg_mr` with `errno`. The verbs that post, poll
     /// and arm can fail only on a device that was opened with some fault.
     pub fn call(verb: &str, nth: u64, errno: i32) -> Self {
-        Self(format!("{verb}={nth}:{errno}"))
+        Self(fault::Fault::call(verb, nth, errno))
     }
 
     /// Fails the whole device `after` a time: all requests are flushed, and only teardown works.
     pub fn fatal(after: Duration) -> Self {
-        Self(format!("fatal={after:?}"))
+        fault::Fault::Fatal(after).into()
     }
 
-    /// The faults as one setting.
-    pub(crate) fn join(faults: &[Self]) -> Result<String, Error> {
-        let each = faults.iter().map(|fault| fault.0.parse().map(|Self(text)| text));
-        Ok(each.collect::<Result<Vec<_>, _>>()?.join(";"))
+    /// The fault for `soft0`, or why its values are refused.
+    pub(crate) fn checked(&self) -> Result<fault::Fault, Error> {
+        self.0.clone().map_err(refusal)
+    }
+}
+
+fn refusal(reason: BadFault) -> Error {
+    Error::invalid("inject a fault", reason)
+}
+
+#[doc(hidden)]
+impl From<fault::Fault> for Fault {
+    fn from(fault: fault::Fault) -> Self {
+        Self(fault.checked())
     }
 }
 
@@ -95,15 +103,15 @@ impl FromStr for Fault {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        match text.parse::<fault::Fault>() {
-            Ok(_) => Ok(Self(text.trim().to_owned())),
-            Err(flaw) => Err(Error::new(ErrorKind::InvalidInput, "inject a fault", flaw)),
-        }
+        Ok(Self(Ok(text.parse().map_err(refusal)?)))
     }
 }
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        match &self.0 {
+            Ok(fault) => fault.fmt(f),
+            Err(refused) => f.write_str(refused.spec()),
+        }
     }
 }

@@ -118,7 +118,7 @@ impl<'h> Qp<'h> {
     pub(crate) fn counters(&self) -> Result<Counters> {
         let query = anyverbs_soft::EXTENSIONS.query_counters;
         // SAFETY: the queue pair is live.
-        query.and_then(|query| unsafe { query(self.object.raw) }).context("there are no counters")
+        unsafe { query(self.object.raw) }.context("there are no counters")
     }
 
     /// Posts one chain of requests, each with its list.

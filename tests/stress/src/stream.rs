@@ -4,6 +4,7 @@
 //! a stretch of noise that both sides hold.
 
 use anyhow::{Result, anyhow, ensure};
+use anyverbs_soft::extensions::Options;
 use anyverbs_sys::*;
 use fastrand::Rng;
 
@@ -165,7 +166,11 @@ impl Flow {
 
 pub(crate) fn under_faults(seed: u64, count: u64) -> Result<String> {
     let mut rng = Rng::with_seed(seed);
-    let mut open = || Host::soft0(&[("fault", FAULTS), ("seed", &rng.u32(..).to_string())]);
+    let faults = Some(anyverbs_proto::fault::read_list(FAULTS)?);
+    let mut open = || {
+        let seed = Some(rng.u32(..).into());
+        Host::soft0(&Options { faults: faults.clone(), seed, ..Options::default() })
+    };
     let hosts = [open()?, open()?];
     let mut noise = vec![0; NOISE];
     rng.fill(&mut noise);

@@ -6,6 +6,7 @@ use std::io;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, ensure};
+use anyverbs_soft::extensions::Options;
 use anyverbs_sys::*;
 
 /// A verbs object, which is destroyed when dropped. Its owner drops it before what it depends on.
@@ -46,10 +47,10 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    pub(crate) fn soft0(settings: &[(&str, &str)]) -> Result<Self> {
-        let open = anyverbs_soft::EXTENSIONS.open_device_with.context("soft0 takes no settings")?;
+    pub(crate) fn soft0(options: &Options) -> Result<Self> {
+        let open = anyverbs_soft::EXTENSIONS.open_device_with;
         // SAFETY: the device is from a list that is still held.
-        Self::open(anyverbs_soft::VERBS, "soft0", 0, |device| unsafe { open(device, settings) })
+        Self::open(anyverbs_soft::VERBS, "soft0", 0, |device| unsafe { open(device, options) })
     }
 
     /// Soft-RoCE's second GID is its IPv4 address.

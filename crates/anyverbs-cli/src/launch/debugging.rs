@@ -17,8 +17,8 @@ pub(super) struct Debugging {
     /// Make soft0 go wrong, as in loss=1%; give it again for more [env: ANYVERBS_FAULT]
     #[arg(long, value_name = "SPEC", value_delimiter = ';', value_parser = read_fault)]
     #[arg(long_help = format!("Make soft0 go wrong; give it again for more [env: ANYVERBS_FAULT]\n\n{}", fault::FORMS))]
-    fault: Vec<String>,
-    /// Choose which packets meet the faults [default: 0] [env: ANYVERBS_SEED]
+    fault: Vec<FaultFlag>,
+    /// Choose which packets the faults affect [default: 0] [env: ANYVERBS_SEED]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// Be as unforgiving as the specification allows [env: ANYVERBS_STRICT=1]
@@ -33,22 +33,28 @@ pub(super) struct Debugging {
     pub(super) stats: bool,
 }
 
-fn read_fault(spec: &str) -> Result<String, fault::BadFault> {
-    spec.parse::<Fault>().map(|_| spec.trim().to_owned())
+#[derive(Clone)]
+struct FaultFlag {
+    fault: Fault,
+    /// As the user wrote it, for the program's environment.
+    text: String,
+}
+
+fn read_fault(spec: &str) -> Result<FaultFlag, fault::BadFault> {
+    Ok(FaultFlag { fault: spec.parse()?, text: spec.trim().to_owned() })
 }
 
 impl Debugging {
     /// The options with which to try the settings: what would fail the trial, or print, is left
     /// out.
     pub(super) fn apply(&self, options: DeviceOptions) -> Result<DeviceOptions> {
-        let inherited = env::var(VARIABLES[0]).unwrap_or_default();
-        let mut specs: Vec<_> = self.fault.iter().map(String::as_str).collect();
-        if specs.is_empty() {
-            specs.extend(inherited.split(';').filter(|spec| !spec.trim().is_empty()));
+        let mut faults: Vec<_> = self.fault.iter().map(|flag| flag.fault).collect();
+        if faults.is_empty() {
+            let inherited = env::var(VARIABLES[0]).unwrap_or_default();
+            faults = fault::read_list(&inherited).context("cannot inject a fault")?;
         }
-        specs.retain(|spec| !matches!(spec.parse(), Ok(Fault::Call(..) | Fault::Fatal(_))));
-        let faults = specs.into_iter().map(str::parse).collect::<Result<Vec<_>, _>>()?;
-        let mut options = options.faults(faults);
+        faults.retain(|fault| !matches!(fault, Fault::Call(..) | Fault::Fatal(_)));
+        let mut options = options.faults(faults.into_iter().map(Into::into));
         if env::var(VARIABLES[3]).is_ok_and(|level| level.trim().eq_ignore_ascii_case("debug")) {
             options = options.log(false);
         }
@@ -60,8 +66,9 @@ impl Debugging {
     pub(super) fn variables(&self) -> Result<impl Iterator<Item = (&'static str, OsString)>> {
         // The program may change its folder.
         let pcap = self.pcap.as_deref().map(path::absolute).transpose().context("--pcap is bad")?;
+        let faults: Vec<_> = self.fault.iter().map(|flag| flag.text.as_str()).collect();
         let values = [
-            (!self.fault.is_empty()).then(|| self.fault.join(";").into()),
+            (!faults.is_empty()).then(|| faults.join(";").into()),
             self.seed.map(|seed| seed.to_string().into()),
             pcap.map(OsString::from),
         ];

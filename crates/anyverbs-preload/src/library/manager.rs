@@ -15,7 +15,7 @@ use super::{devices, keeping_errno, netdev, report};
 /// `soft0`'s manager, with its failures reported.
 pub(super) fn soft() -> &'static CmVerbs {
     super::soft();
-    anyverbs_soft::EXTENSIONS.cm.unwrap_or(&CmVerbs::UNSUPPORTED)
+    anyverbs_soft::EXTENSIONS.cm
 }
 
 /// If so, rdma-core's librdmacm is loaded behind us. Threads that race come to the same answer.

@@ -32,9 +32,7 @@ fn soft() -> &'static Verbs {
     static IS_LISTENING: AtomicBool = AtomicBool::new(false);
     if !IS_LISTENING.load(Ordering::Acquire) {
         // SAFETY: the listener takes any sentence on any thread, and calls no verb.
-        anyverbs_soft::EXTENSIONS
-            .set_error_listener
-            .inspect(|set| unsafe { set(report::listener) });
+        unsafe { (anyverbs_soft::EXTENSIONS.set_error_listener)(report::listener) };
         IS_LISTENING.store(true, Ordering::Release);
     }
     &anyverbs_soft::VERBS

@@ -54,7 +54,7 @@ unsafe fn is_standby_interrupted(channel: *mut ibv_comp_channel) -> bool {
         if libc::fcntl((*channel).fd, libc::F_GETFL) & libc::O_NONBLOCK != 0 {
             return false;
         }
-        while let Some(standby) = EXTENSIONS.stand_by.and_then(|stand_by| stand_by(channel)) {
+        while let Some(standby) = (EXTENSIONS.stand_by)(channel) {
             let has_failed = sleep(standby) < 0;
             let was_interrupted = has_failed && *libc::__errno_location() == libc::EINTR;
             if (standby.stand_down)(channel, standby.ticket) {

@@ -19,6 +19,7 @@ use crate::DEVICE_NAME;
 use crate::device::Context;
 use crate::device::attributes::{self, c_string};
 use crate::error::{Error, Result};
+use crate::extensions::Options;
 
 type ContextObject = Object<verbs_context, Arc<Context>>;
 
@@ -85,18 +86,15 @@ pub(super) extern "C" fn get_device_guid(_: *mut ibv_device) -> __be64 {
 }
 
 pub(super) extern "C" fn open_device(requested: *mut ibv_device) -> *mut ibv_context {
-    open_device_with(requested, &[])
+    open_device_with(requested, &Options::default())
 }
 
-pub(super) fn open_device_with(
-    requested: *mut ibv_device,
-    settings: &[(&str, &str)],
-) -> *mut ibv_context {
+pub(super) fn open_device_with(requested: *mut ibv_device, options: &Options) -> *mut ibv_context {
     pointer("open soft0", || {
         if requested != device() {
             return Err(Error::invalid("the device is not from its device list"));
         }
-        let state = Context::open(settings)?;
+        let state = Context::open(options)?;
         watched::check_opening(&state).inspect_err(|_| state.close())?;
         let mut ops = ibv_context_ops {
             _compat_query_device: Some(watched::ibv_query_device),

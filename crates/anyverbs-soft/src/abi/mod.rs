@@ -99,21 +99,16 @@ pub static VERBS: Verbs = {
 };
 
 /// What `soft0` offers beyond [`VERBS`].
-pub static EXTENSIONS: Extensions = {
-    let mut extensions = Extensions::NONE;
-    extensions.take_last_error = Some(boundary::take_last_error);
-    extensions.set_error_listener = Some(boundary::set_error_listener);
-    extensions.max_inline_data = Some(crate::limits::QP.max_inline_data);
-    extensions.open_device_with = Some(context::open_device_with);
-    extensions.dropped_packets = Some(context::dropped_packets);
-    extensions.inject_faults = Some(watch::inject_faults);
-    extensions.query_counters = Some(watch::query_counters);
-    extensions.stand_by = Some(cq::stand_by);
-    extensions.cm = Some(&cm::CM);
-    extensions.create_event_channel_on = Some(cm::create_event_channel_on);
-    extensions.reg_copied_mr = Some(foreign::reg_copied_mr);
-    extensions.prefers_descriptors = true;
-    extensions.reports_causes = true;
-    extensions.prefers_classic = true;
-    extensions
+pub static EXTENSIONS: Extensions = Extensions {
+    take_last_error: boundary::take_last_error,
+    set_error_listener: boundary::set_error_listener,
+    max_inline_data: crate::limits::QP.max_inline_data,
+    open_device_with: context::open_device_with,
+    dropped_packets: context::dropped_packets,
+    inject_faults: watch::inject_faults,
+    query_counters: watch::query_counters,
+    reg_copied_mr: foreign::reg_copied_mr,
+    stand_by: cq::stand_by,
+    cm: &cm::CM,
+    create_event_channel_on: cm::create_event_channel_on,
 };

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyverbs_proto::fault::Mishap;
+use anyverbs_proto::fault::PacketFault;
 
 use super::Dice;
 use crate::net::{Path, Port};
@@ -28,7 +28,7 @@ pub(crate) struct Weather {
 
 #[derive(Default)]
 struct State {
-    /// By [`Mishap`].
+    /// By [`PacketFault`].
     shares: [f64; 4],
     delay: Duration,
     /// The packets on their way, and when each is due.
@@ -74,7 +74,7 @@ impl Weather {
         self.is_bad.load(Relaxed)
     }
 
-    pub(super) fn set_share(&self, mishap: Mishap, share: f64) {
+    pub(super) fn set_share(&self, mishap: PacketFault, share: f64) {
         unpoisoned(self.state.lock()).shares[mishap as usize] = share;
         self.is_bad.store(true, Relaxed);
     }

@@ -56,8 +56,8 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub(crate) fn open(chosen: &[(&str, &str)]) -> Result<Arc<Self>> {
-        let settings = Settings::new(chosen)?;
+    pub(crate) fn open(options: &crate::extensions::Options) -> Result<Arc<Self>> {
+        let settings = Settings::new(options)?;
         let (gids, events) = (GidTable::read(&settings)?, EventQueue::new()?);
         settings.pcap.as_deref().map(Trace::start).transpose()?;
         let node = Node::acquire()?;

@@ -1,29 +1,15 @@
 //! What a program, or whoever runs it, chooses about the device.
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use anyverbs_proto::fault::{self, Fault};
 use anyverbs_proto::packet::PORT;
 
 use crate::error::{Error, Result};
+use crate::extensions::Options;
 use crate::limits::QP;
-
-const NAMES: [&str; 13] = [
-    "served",
-    "transport",
-    "netdev",
-    "udp_port",
-    "link",
-    "ports",
-    "pkeys",
-    "fault",
-    "seed",
-    "strict",
-    "pcap",
-    "stats",
-    "log",
-];
 
 #[derive(Clone)]
 pub(crate) struct Settings {
@@ -49,66 +35,56 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    /// Each setting is as in `chosen`, or else as in its `ANYVERBS_*` variable.
-    pub(crate) fn new(chosen: &[(&str, &str)]) -> Result<Self> {
-        if let Some((name, _)) = chosen.iter().find(|(name, _)| !NAMES.contains(name)) {
-            return Err(Error::invalid(format_args!("there is no setting {name:?}")));
-        }
-        let [
-            served,
-            transport,
-            netdev,
-            udp_port,
-            link,
-            ports,
-            pkeys,
-            fault,
-            seed,
-            strict,
-            pcap,
-            stats,
-            log,
-        ] = NAMES.map(|name| Setting::find(name, chosen));
-        let mut netdevs = netdev.value.split(',').map(|name| name.trim().to_owned());
+    /// Each setting is as in `options`, or else as in its `ANYVERBS_*` variable.
+    pub(crate) fn new(options: &Options) -> Result<Self> {
+        let transport = Setting::new("transport", options.forces_udp);
+        let link = Setting::new("link", options.is_infiniband);
+        let netdev = Setting::new("netdev", options.netdev.clone());
+        let pcap = Setting::new("pcap", options.pcap.clone());
+        let faults = Setting::new("fault", options.faults.clone());
+
+        let netdev_list = netdev.option.as_deref().map_or(&*netdev.text, str::trim);
+        let mut netdevs = netdev_list.split(',').map(|name| name.trim().to_owned());
         let least_ports = netdevs.clone().count();
+        let pcap_variable = || (!pcap.text.is_empty()).then(|| pcap.raw.clone().into());
         let settings = Self {
-            served: served.switch()?,
-            forces_udp: transport.parse("auto or udp", |word| {
-                ["", "auto", "udp"].contains(&word).then_some(word == "udp")
-            })?,
-            netdev: netdevs.next().filter(|_| !netdev.value.is_empty()),
+            served: Setting::new("served", options.served).switch()?,
+            forces_udp: transport.either("auto", "udp")?,
+            netdev: netdevs.next().filter(|_| !netdev_list.is_empty()),
             more_netdevs: netdevs.collect(),
-            udp_port: udp_port.parse("from 1 to 65535", |word| match word {
-                "" => Some(PORT),
-                _ => word.parse().ok().filter(|&port| port != 0),
-            })?,
-            is_infiniband: link.parse("ethernet or infiniband", |word| {
-                ["", "ethernet", "infiniband"].contains(&word).then_some(word == "infiniband")
-            })?,
-            ports: ports.parse(&format!("from {least_ports} to {}", QP.ports), |word| {
-                let count = if word.is_empty() { least_ports } else { word.parse().ok()? };
-                (least_ports..=QP.ports as usize).contains(&count).then_some(count as u8)
-            })?,
-            pkeys: pkeys.parse(PKEYS, read_pkeys)?,
-            faults: fault::read_list(&fault.value).map_err(Error::invalid)?,
-            seed: seed.parse("a number of 64 bits", |word| {
+            udp_port: Setting::new("udp_port", options.udp_port).number(PORT, 1, u16::MAX)?,
+            is_infiniband: link.either("ethernet", "infiniband")?,
+            ports: Setting::new("ports", options.ports.map(usize::from)).number(
+                least_ports,
+                least_ports,
+                QP.ports as usize,
+            )? as u8,
+            pkeys: Setting::new("pkeys", options.pkeys.clone()).pkeys()?,
+            faults: match faults.option {
+                Some(faults) => faults,
+                None => fault::read_list(&faults.text).map_err(Error::invalid)?,
+            },
+            seed: Setting::new("seed", options.seed).get("a number of 64 bits", |word| {
                 if word.is_empty() { Some(0) } else { word.parse().ok() }
             })?,
-            is_strict: strict.switch()?,
-            pcap: (!pcap.value.is_empty()).then(|| pcap.raw.as_os_str().into()),
-            stats: stats.switch()?,
-            logs: log.parse("debug or off", |word| match word {
+            is_strict: Setting::new("strict", options.is_strict).switch()?,
+            pcap: pcap.option.clone().or_else(pcap_variable).filter(|it| *it != PathBuf::new()),
+            stats: Setting::new("stats", options.stats).switch()?,
+            logs: Setting::new("log", options.logs).get("debug or off", |word| match word {
                 "" | "off" | "error" | "warn" | "info" => Some(false),
                 "debug" | "trace" => Some(true),
                 _ => None,
             })?,
         };
         if settings.is_infiniband && (settings.wants_network() || settings.pcap.is_some()) {
-            let other = if settings.pcap.is_some() { pcap } else { netdev };
-            let (link, other) = (link.name, if settings.forces_udp { transport } else { other });
+            let other = match &settings.pcap {
+                _ if settings.forces_udp => format!("{} is \"udp\"", transport.name),
+                Some(path) => format!("{} is {path:?}", pcap.name),
+                None => format!("{} is {netdev_list:?}", netdev.name),
+            };
             return Err(Error::invalid(format_args!(
-                "{link} is infiniband, which stays on one host and sends no packets, but {} is {:?}",
-                other.name, other.value
+                "{} is infiniband, which stays on one host and sends no packets, but {other}",
+                link.name
             )));
         }
         Ok(settings)
@@ -125,50 +101,87 @@ impl Settings {
     }
 }
 
-const PKEYS: &str = "at most 128 keys from 0x0001 to 0xffff but for 0x8000, as in 0xffff,0x8001";
-
-fn read_pkeys(list: &str) -> Option<Vec<u16>> {
-    let read = |key: &str| {
-        let key = key.strip_prefix("0x").map_or(key.parse(), |hex| u16::from_str_radix(hex, 16));
-        key.ok().filter(|key| key & 0x7fff != 0)
-    };
-    let keys: Vec<u16> = match list {
-        "" => vec![0xffff],
-        _ => list.split(',').map(str::trim).map(read).collect::<Option<_>>()?,
-    };
-    (keys.len() <= QP.pkeys as usize).then_some(keys)
-}
-
-/// A value, and the name under which the user gave it.
-struct Setting {
+/// One setting: the program's option, or else the text of its variable.
+struct Setting<T> {
+    /// The name of whichever of the two applies, for errors.
     name: String,
+    option: Option<T>,
     raw: OsString,
-    /// Without the spaces around it.
-    value: String,
+    /// `raw` without the spaces around it.
+    text: String,
 }
 
-impl Setting {
-    fn find(name: &str, chosen: &[(&str, &str)]) -> Self {
+impl<T: Clone> Setting<T> {
+    fn new(name: &str, option: Option<T>) -> Self {
         let variable = format!("ANYVERBS_{}", name.to_ascii_uppercase());
-        let (raw, name) = match chosen.iter().rfind(|(other, _)| *other == name) {
-            Some((_, value)) => (value.into(), name.to_owned()),
-            None => (std::env::var_os(&variable).unwrap_or_default(), variable),
-        };
-        Self { name, value: raw.to_string_lossy().trim().to_owned(), raw }
+        let raw = std::env::var_os(&variable).unwrap_or_default();
+        let name = if option.is_some() { name.to_owned() } else { variable };
+        Self { name, option, text: raw.to_string_lossy().trim().to_owned(), raw }
     }
 
+    /// The option, or else what `parse` makes of the variable in lower case.
+    fn get(&self, allowed: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+        let value = self.option.clone().or_else(|| parse(&self.text.to_ascii_lowercase()));
+        value.ok_or_else(|| self.refusal(format_args!("{:?}", self.text), allowed))
+    }
+
+    fn refusal(&self, value: impl Display, allowed: &str) -> Error {
+        Error::invalid(format_args!("{} is {value}, but must be {allowed}", self.name))
+    }
+
+    fn number(&self, default: T, least: T, most: T) -> Result<T>
+    where
+        T: std::str::FromStr + Ord + Display,
+    {
+        let allowed = format!("from {least} to {most}");
+        let number =
+            self.get(
+                &allowed,
+                |word| if word.is_empty() { Some(default) } else { word.parse().ok() },
+            )?;
+        if (least..=most).contains(&number) {
+            Ok(number)
+        } else {
+            Err(self.refusal(number, &allowed))
+        }
+    }
+}
+
+impl Setting<bool> {
     fn switch(&self) -> Result<bool> {
-        self.parse("1 or 0", |word| match word {
+        self.get("1 or 0", |word| match word {
             "" | "0" | "false" | "no" | "off" => Some(false),
             "1" | "true" | "yes" | "on" => Some(true),
             _ => None,
         })
     }
 
-    fn parse<T>(&self, allowed: &str, read: impl FnOnce(&str) -> Option<T>) -> Result<T> {
-        let Self { name, value, .. } = self;
-        read(&value.to_ascii_lowercase()).ok_or_else(|| {
-            Error::invalid(format_args!("{name} is {value:?}, but must be {allowed}"))
+    /// Whether the choice is `other` rather than `default`.
+    fn either(&self, default: &str, other: &str) -> Result<bool> {
+        self.get(&format!("{default} or {other}"), |word| {
+            ["", default, other].contains(&word).then_some(word == other)
         })
+    }
+}
+
+impl Setting<Vec<u16>> {
+    fn pkeys(&self) -> Result<Vec<u16>> {
+        const ALLOWED: &str =
+            "at most 128 keys from 0x0001 to 0xffff but for 0x8000, as in 0xffff,0x8001";
+        let parse = |key: &str| {
+            key.strip_prefix("0x").map_or(key.parse(), |hex| u16::from_str_radix(hex, 16)).ok()
+        };
+        let keys = self.get(ALLOWED, |list| match list {
+            "" => Some(vec![0xffff]),
+            _ => list.split(',').map(str::trim).map(parse).collect(),
+        })?;
+        if keys.is_empty() {
+            return Err(Error::invalid(format_args!("{} is empty", self.name)));
+        }
+        if keys.len() > QP.pkeys as usize || keys.iter().any(|key| key & 0x7fff == 0) {
+            let keys: Vec<_> = keys.iter().map(|key| format!("{key:#06x}")).collect();
+            return Err(self.refusal(format_args!("{:?}", keys.join(",")), ALLOWED));
+        }
+        Ok(keys)
     }
 }

@@ -56,7 +56,7 @@ fn cap_limits() -> [(&'static str, u64); 5] {
         ("max_recv_wr", wr),
         ("max_send_sge", sge),
         ("max_recv_sge", sge),
-        ("max_inline_data", EXTENSIONS.max_inline_data.unwrap().into()),
+        ("max_inline_data", EXTENSIONS.max_inline_data.into()),
     ]
 }
 

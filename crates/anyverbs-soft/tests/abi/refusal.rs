@@ -18,7 +18,7 @@ impl Refusal {
         let errno = io::Error::last_os_error().raw_os_error().unwrap();
         // SAFETY: the text is null, or valid until this thread's next verb.
         let reason = unsafe {
-            let text = EXTENSIONS.take_last_error.unwrap()();
+            let text = (EXTENSIONS.take_last_error)();
             assert!(!text.is_null(), "errno {errno} came without a reason");
             CStr::from_ptr(text).to_str().unwrap().to_owned()
         };

@@ -7,6 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyverbs_soft::EXTENSIONS;
+use anyverbs_soft::extensions::Options;
 use anyverbs_sys::*;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -105,9 +106,9 @@ impl Rig {
 
     fn open(served: bool, library: bool) -> Self {
         let list = verb!(ibv_get_device_list(null_mut()));
-        let settings = [("served", if served { "1" } else { "0" })];
+        let options = Options { served: Some(served), ..Options::default() };
         // SAFETY: the device is from the list.
-        let context = object(unsafe { EXTENSIONS.open_device_with.unwrap()(*list, &settings) });
+        let context = object(unsafe { (EXTENSIONS.open_device_with)(*list, &options) });
         let context = context.unwrap();
         verb!(ibv_free_device_list(list));
         Self { context, pd: object(verb!(ibv_alloc_pd(context))).unwrap(), library }

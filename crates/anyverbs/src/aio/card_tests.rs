@@ -25,22 +25,22 @@ thread_local! {
 unsafe extern "C" fn connect(id: *mut rdma_cm_id, param: *mut rdma_conn_param) -> c_int {
     REQUESTS.set(REQUESTS.get() + 1);
     // SAFETY: the caller keeps the function's rules.
-    if HOST_IS_DOWN.get() { 0 } else { unsafe { (EXTENSIONS.cm.unwrap().rdma_connect)(id, param) } }
+    if HOST_IS_DOWN.get() { 0 } else { unsafe { (EXTENSIONS.cm.rdma_connect)(id, param) } }
 }
 
 /// A side that probes, and its peer, which has `options`.
 async fn pair(options: ConnectOptions, peer_dials: bool, each_try: Duration) -> [Connection; 2] {
     static CM: LazyLock<CmVerbs> = LazyLock::new(|| {
-        let mut verbs = *EXTENSIONS.cm.unwrap();
+        let mut verbs = *EXTENSIONS.cm;
         verbs.rdma_connect = connect;
         verbs
     });
     static CARD: LazyLock<Extensions> = LazyLock::new(|| {
         let mut extensions = EXTENSIONS;
-        extensions.cm = Some(&CM);
+        extensions.cm = &CM;
         extensions
     });
-    let provider = Provider { verbs: &VERBS, extensions: &CARD };
+    let provider = Provider { verbs: &VERBS, extensions: Some(&CARD) };
     let device = DeviceOptions::new().open_on(Some(provider), "soft0", None).unwrap();
     let theirs = Connector::new(&device.alloc_pd().unwrap()).unwrap().keepalive(None);
     let ours = theirs.clone().keepalive(Some(Duration::from_millis(1))).timeout(Some(each_try));

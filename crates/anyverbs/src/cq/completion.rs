@@ -101,7 +101,7 @@ impl Completion {
             operation,
             status: wc.status,
             detail: if has_failed { wc.vendor_err } else { len },
-            has_cause: has_failed && device.0.context.provider.extensions.reports_causes,
+            has_cause: has_failed && device.0.context.provider.extensions.is_some(),
             imm: wc.imm,
             invalidated: wc.invalidated,
             notes: Notes::default(),

@@ -4,14 +4,15 @@ use std::env;
 use std::sync::Arc;
 
 use anyverbs_soft::DEVICE_NAME as SOFT;
+use anyverbs_soft::extensions::Options;
 
 use super::list::cards;
 use super::{
     Api, Device, DeviceList, DeviceOptions, GidEntry, Inbox, Limits, LinkLayer, Opened, Port,
     PortState,
 };
-use crate::raw::Provider;
-use crate::{Error, ErrorKind, Result};
+use crate::raw::{Context, Provider};
+use crate::{Error, ErrorKind, Fault, Result};
 
 impl DeviceOptions {
     /// Opens the device.
@@ -73,7 +74,9 @@ impl DeviceOptions {
         why: Option<String>,
     ) -> Result<Device> {
         let action = format!("open {name}");
-        let context = provider.map_or(Ok(None), |provider| self.open_context(provider, name))?;
+        let faults = self.faults.as_ref().map(|faults| faults.iter().map(Fault::checked).collect());
+        let options = Options { faults: faults.transpose()?, ..self.soft.clone() };
+        let context = provider.map_or(Ok(None), |it| Context::open(it, name, &options))?;
         let context = context.ok_or_else(|| {
             let list = DeviceList::find();
             let why = list.why_no_card.map(|why| format!(", as {why}")).unwrap_or_default();

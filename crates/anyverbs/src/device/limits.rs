@@ -104,7 +104,10 @@ impl Limits {
             max_qp: count(attr.max_qp),
             max_qp_wr: count(attr.max_qp_wr),
             max_sge: count(attr.max_sge),
-            max_inline_data: context.provider.extensions.max_inline_data.unwrap_or(INLINE_BOUND),
+            max_inline_data: context
+                .provider
+                .extensions
+                .map_or(INLINE_BOUND, |it| it.max_inline_data),
             max_cq: count(attr.max_cq),
             max_cqe: count(attr.max_cqe),
             max_mr: count(attr.max_mr),

@@ -10,7 +10,6 @@ mod list;
 mod options;
 mod port;
 mod route;
-mod settings;
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -144,7 +143,7 @@ impl Device {
     /// Adds a fault to `soft0`, for what is made from this handle and its clones. A packet fault
     /// replaces an earlier one of its kind.
     pub fn inject(&self, fault: crate::Fault) -> Result<()> {
-        self.0.context.inject(&crate::Fault::join(&[fault])?)
+        self.0.context.inject(fault.checked()?)
     }
 
     /// Allocates a protection domain.
@@ -191,10 +190,10 @@ impl Device {
         matches!(self.0.attr.orig_attr.vendor_id, 0 | 0xff_ffff)
     }
 
-    /// The verbs to try for a new queue.
+    /// The verbs to try for a new queue. On `soft0` the classic ones are faster.
     pub(crate) fn api(&self) -> Api {
         match self.0.api {
-            Api::Auto if self.0.context.provider.extensions.prefers_classic => Api::Classic,
+            Api::Auto if self.0.context.provider.extensions.is_some() => Api::Classic,
             api => api,
         }
     }

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use anyverbs_soft::extensions::Options;
+
 use crate::{Api, Fault, LinkLayer};
 
 /// How `soft0` reaches its peers.
@@ -29,19 +31,9 @@ pub struct DeviceOptions {
     pub(super) port: Option<u8>,
     pub(super) gid_index: Option<u8>,
     pub(super) api: Option<Api>,
-    pub(super) served: Option<bool>,
-    pub(super) transport: Option<SoftTransport>,
-    pub(super) netdev: Option<String>,
-    pub(super) udp_port: Option<u16>,
-    pub(super) link: Option<LinkLayer>,
-    pub(super) ports: Option<u8>,
-    pub(super) pkeys: Option<Vec<u16>>,
     pub(super) faults: Option<Vec<Fault>>,
-    pub(super) seed: Option<u64>,
-    pub(super) strict: Option<bool>,
-    pub(super) pcap: Option<PathBuf>,
-    pub(super) stats: Option<bool>,
-    pub(super) log: Option<bool>,
+    /// All of `soft0`'s options but its faults, which are checked when it is opened.
+    pub(super) soft: Options,
 }
 
 impl DeviceOptions {
@@ -72,41 +64,48 @@ impl DeviceOptions {
 
     /// Has `soft0` leave every copy to the memory's owner, as it does anyway where the kernel
     /// refuses `process_vm_writev`. Cards ignore this.
-    pub fn served(self, served: bool) -> Self {
-        Self { served: Some(served), ..self }
+    pub fn served(mut self, served: bool) -> Self {
+        self.soft.served = Some(served);
+        self
     }
 
     /// Chooses how `soft0` reaches its peers. Cards ignore this.
-    pub fn transport(self, transport: SoftTransport) -> Self {
-        Self { transport: Some(transport), ..self }
+    pub fn transport(mut self, transport: SoftTransport) -> Self {
+        self.soft.forces_udp = Some(transport == SoftTransport::Udp);
+        self
     }
 
     /// Gives `soft0` the addresses and the MTU of this network interface rather than `lo`'s, so
     /// that other hosts can reach its default GID. Cards ignore this.
-    pub fn netdev(self, interface: impl Into<String>) -> Self {
-        Self { netdev: Some(interface.into()), ..self }
+    pub fn netdev(mut self, interface: impl Into<String>) -> Self {
+        self.soft.netdev = Some(interface.into());
+        self
     }
 
     /// Moves `soft0` off RoCEv2's port, 4791. Its peers must use the same. Cards ignore this.
-    pub fn udp_port(self, port: u16) -> Self {
-        Self { udp_port: Some(port), ..self }
+    pub fn udp_port(mut self, port: u16) -> Self {
+        self.soft.udp_port = Some(port);
+        self
     }
 
     /// Chooses `soft0`'s link layer, which is Ethernet by default. InfiniBand reaches only this
     /// host. Cards ignore this.
-    pub fn link(self, link: LinkLayer) -> Self {
-        Self { link: Some(link), ..self }
+    pub fn link(mut self, link: LinkLayer) -> Self {
+        self.soft.is_infiniband = Some(link == LinkLayer::InfiniBand);
+        self
     }
 
     /// Gives `soft0` this many ports, up to 8, rather than one. Cards ignore this.
-    pub fn ports(self, count: u8) -> Self {
-        Self { ports: Some(count), ..self }
+    pub fn ports(mut self, count: u8) -> Self {
+        self.soft.ports = Some(count);
+        self
     }
 
     /// Gives `soft0`'s ports these [partition keys](crate::Port::pkeys), rather than `0xffff`
     /// alone. Cards ignore this.
-    pub fn pkeys(self, pkeys: impl Into<Vec<u16>>) -> Self {
-        Self { pkeys: Some(pkeys.into()), ..self }
+    pub fn pkeys(mut self, pkeys: impl Into<Vec<u16>>) -> Self {
+        self.soft.pkeys = Some(pkeys.into());
+        self
     }
 
     /// Has `soft0` do these things wrong. A card cannot, and so is not chosen or opened.
@@ -114,31 +113,36 @@ impl DeviceOptions {
         Self { faults: Some(faults.into_iter().collect()), ..self }
     }
 
-    /// Chooses which packets meet the faults. The same seed, by default 0, gives the same choices.
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed: Some(seed), ..self }
+    /// Chooses which packets the faults affect. The same seed, by default 0, gives the same choices.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.soft.seed = Some(seed);
+        self
     }
 
     /// Makes `soft0` as unforgiving as the specification allows, and has it report on stderr a
     /// source that changes in flight and objects that are never destroyed. Cards ignore this.
-    pub fn strict(self, is_strict: bool) -> Self {
-        Self { strict: Some(is_strict), ..self }
+    pub fn strict(mut self, is_strict: bool) -> Self {
+        self.soft.is_strict = Some(is_strict);
+        self
     }
 
     /// Has `soft0` use UDP, and write the process's packets to a file for Wireshark. If the file
     /// exists, the name gets the process's id. Cards ignore this.
-    pub fn pcap(self, path: impl Into<PathBuf>) -> Self {
-        Self { pcap: Some(path.into()), ..self }
+    pub fn pcap(mut self, path: impl Into<PathBuf>) -> Self {
+        self.soft.pcap = Some(path.into());
+        self
     }
 
     /// Has `soft0` print every queue pair's [counters](crate::QpCounters) on stderr when the
     /// program ends. Cards ignore this.
-    pub fn stats(self, prints: bool) -> Self {
-        Self { stats: Some(prints), ..self }
+    pub fn stats(mut self, prints: bool) -> Self {
+        self.soft.stats = Some(prints);
+        self
     }
 
     /// Has `soft0` print each verb on stderr, with its arguments and its result. Cards ignore this.
-    pub fn log(self, prints: bool) -> Self {
-        Self { log: Some(prints), ..self }
+    pub fn log(mut self, prints: bool) -> Self {
+        self.soft.logs = Some(prints);
+        self
     }
 }

@@ -45,9 +45,7 @@ impl From<Error> for crate::Error {
             ErrorKind::Disconnected => Kind::Disconnected,
             _ => Kind::Other,
         };
-        let sentence = error.to_string();
-        let parts = sentence.strip_prefix("cannot ").and_then(|rest| rest.split_once(": "));
-        let (action, reason) = parts.unwrap_or(("use a pool", &sentence));
-        Self::new(kind, action, reason)
+        let (action, reason) = anyverbs_memory::internal::error_parts(&error);
+        Self::new(kind, action.unwrap_or("use a pool"), reason)
     }
 }

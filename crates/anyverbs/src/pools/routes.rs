@@ -49,7 +49,7 @@ impl ProtectionDomain {
         let start = start.ok_or_else(|| Error::invalid(&action, "its address is null"))?;
         let bytes = NonNull::slice_from_raw_parts(start, len);
         let access = access.to_raw() | IBV_ACCESS_LOCAL_WRITE;
-        let is_direct = provider.extensions.reg_copied_mr.is_none();
+        let is_direct = provider.extensions.is_none();
         // SAFETY: the caller's promise. The registration keeps the allocation.
         unsafe {
             let mr = self.route(provider, allocation, &action, access)?;
@@ -87,10 +87,11 @@ impl ProtectionDomain {
     ) -> Result<Mr> {
         let (start, len, location) = (memory.as_ptr(), memory.len(), memory.location());
         let (iova, flags) = (start.addr() as u64, access.cast_signed());
-        let memfd = memfd(memory).filter(|_| extensions.prefers_descriptors);
+        // `soft0`'s peers can map a memfd, which is faster than copies by the kernel.
+        let memfd = memfd(memory).filter(|_| extensions.is_some());
         // SAFETY: the caller's promise, and each call names the allocation's own bytes.
         unsafe {
-            match (location, memfd, extensions.reg_copied_mr) {
+            match (location, memfd, extensions.map(|soft| soft.reg_copied_mr)) {
                 (Location::Host, Some((fd, offset)), _) => Mr::made_by(&self.raw, action, |pd| {
                     (verbs.ibv_reg_dmabuf_mr)(pd, offset, len, iova, fd.as_raw_fd(), flags)
                 }),

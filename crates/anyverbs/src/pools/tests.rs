@@ -74,7 +74,7 @@ fn register(
     REFUSALS.set(refusals);
     let memory =
         Pool::new(location, 1 << 20, HandleType::None)?.alloc(1 << 20)?.slice(5000..5005)?;
-    let card = Provider { verbs: &CARD, extensions: &anyverbs_soft::extensions::Extensions::NONE };
+    let card = Provider { verbs: &CARD, extensions: None };
     // SAFETY: the verbs pass the domain on to `soft0`.
     unsafe { pd.register_through(card, &memory, Access::WRITE) }
 }

@@ -58,11 +58,11 @@ pub(crate) struct EventChannel {
 impl EventChannel {
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
         let provider = context.provider;
-        let verbs = provider.extensions.cm.map_or_else(librdmacm, Ok)?;
+        let verbs = provider.extensions.map_or_else(librdmacm, |soft| Ok(soft.cm))?;
         // SAFETY: the context is open, and the channel keeps it so.
         let channel = unsafe {
-            match provider.extensions.create_event_channel_on {
-                Some(create_on) => create_on(context.handle.get()),
+            match provider.extensions {
+                Some(soft) => (soft.create_event_channel_on)(context.handle.get()),
                 None => (verbs.rdma_create_event_channel)(),
             }
         };

@@ -4,6 +4,8 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use anyverbs_proto::fault::Fault;
+use anyverbs_soft::extensions::Options;
 use anyverbs_sys::*;
 
 use super::{Handle, Owned, Provider};
@@ -15,17 +17,13 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    /// Opens the provider's device of this name, if it has one. Cards ignore `settings`.
-    pub(crate) fn open(
-        provider: Provider,
-        name: &str,
-        settings: &[(&str, &str)],
-    ) -> Result<Option<Self>> {
+    /// Opens the provider's device of this name, if it has one. Cards ignore `options`.
+    pub(crate) fn open(provider: Provider, name: &str, options: &Options) -> Result<Option<Self>> {
         let opened = provider.with_devices(|(candidate, device)| {
             // SAFETY: the device is from this provider's list.
             let open = || unsafe {
-                match provider.extensions.open_device_with {
-                    Some(open_with) => open_with(device, settings),
+                match provider.extensions {
+                    Some(soft) => (soft.open_device_with)(device, options),
                     None => (provider.verbs.ibv_open_device)(device),
                 }
             };
@@ -40,15 +38,15 @@ impl Context {
 
     pub(crate) fn dropped_packets(&self) -> Option<u64> {
         // SAFETY: the context is open.
-        self.provider.extensions.dropped_packets.map(|count| unsafe { count(self.handle.get()) })
+        self.provider.extensions.map(|soft| unsafe { (soft.dropped_packets)(self.handle.get()) })
     }
 
-    pub(crate) fn inject(&self, faults: &str) -> Result<()> {
+    pub(crate) fn inject(&self, fault: Fault) -> Result<()> {
         const ACTION: &str = "inject a fault";
         let lack = || Error::new(ErrorKind::Unsupported, ACTION, "only soft0 has faults");
-        let inject = self.provider.extensions.inject_faults.ok_or_else(lack)?;
+        let inject = self.provider.extensions.ok_or_else(lack)?.inject_faults;
         // SAFETY: the context is open.
-        self.provider.check(ACTION, unsafe { inject(self.handle.get(), faults) })
+        self.provider.check(ACTION, unsafe { inject(self.handle.get(), &[fault]) })
     }
 
     pub(crate) fn attributes(&self) -> Result<ibv_device_attr_ex> {

@@ -43,7 +43,7 @@ impl Channel {
     pub(crate) fn next_event(&self, timeout: Duration) -> Result<Option<CqId>> {
         let (start, channel) = (Instant::now(), self.handle.get());
         let left = || timeout.saturating_sub(start.elapsed());
-        let stand_by = self.context.provider.extensions.stand_by;
+        let stand_by = self.context.provider.extensions.map(|soft| soft.stand_by);
         // SAFETY: the channel lives, and with it the futex.
         unsafe {
             while let left = left()

@@ -13,20 +13,21 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Copy)]
 pub(crate) struct Provider {
     pub(crate) verbs: &'static Verbs,
-    pub(crate) extensions: &'static Extensions,
+    /// Only `soft0` has them.
+    pub(crate) extensions: Option<&'static Extensions>,
 }
 
 impl Provider {
     pub(crate) fn soft() -> Self {
-        Self { verbs: &anyverbs_soft::VERBS, extensions: &anyverbs_soft::EXTENSIONS }
+        Self { verbs: &anyverbs_soft::VERBS, extensions: Some(&anyverbs_soft::EXTENSIONS) }
     }
 
     pub(crate) fn rdma_core() -> Result<Self, LoadError> {
-        Ok(Self { verbs: Verbs::system()?, extensions: &Extensions::NONE })
+        Ok(Self { verbs: Verbs::system()?, extensions: None })
     }
 
     pub(crate) fn is_soft(self) -> bool {
-        std::ptr::eq(self.extensions, &anyverbs_soft::EXTENSIONS)
+        self.extensions.is_some_and(|it| std::ptr::eq(it, &anyverbs_soft::EXTENSIONS))
     }
 
     /// Calls `each` with every device and its name.
@@ -72,8 +73,8 @@ impl Provider {
             _ => result.saturating_abs(),
         };
         // SAFETY: the extension returns null, or a string that lasts until the next verb.
-        let sentence = self.extensions.take_last_error.and_then(|take| unsafe {
-            NonNull::new(take().cast_mut())
+        let sentence = self.extensions.and_then(|soft| unsafe {
+            NonNull::new((soft.take_last_error)().cast_mut())
                 .map(|text| CStr::from_ptr(text.as_ptr()).to_string_lossy().into_owned())
         });
         let error = |sentence| Error::os(Some(errno), sentence);

@@ -42,7 +42,7 @@ impl Qp {
 
     pub(crate) fn counters(&self) -> Option<Counters> {
         // SAFETY: the queue pair is live.
-        unsafe { self.provider.extensions.query_counters?(self.as_ptr()) }
+        unsafe { (self.provider.extensions?.query_counters)(self.as_ptr()) }
     }
 
     /// Creates a queue pair: for extended posting of `operations`, if there are any.

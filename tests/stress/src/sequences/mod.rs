@@ -13,6 +13,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
+use anyverbs_soft::extensions::Options;
 use fastrand::Rng;
 
 use self::choose::{Chooser, Layout};
@@ -40,9 +41,10 @@ struct Tally {
 /// Takes the sequences through shared memory. A sequence's seed also chooses its route.
 pub(crate) fn in_shared_memory(seeds: Range<u64>) -> Result<String> {
     let open = |served| {
-        anyhow::Ok([Host::soft0(&[("served", served)])?, Host::soft0(&[("served", served)])?])
+        let options = Options { served: Some(served), ..Options::default() };
+        anyhow::Ok([Host::soft0(&options)?, Host::soft0(&options)?])
     };
-    let (direct, served) = (open("0")?, open("1")?);
+    let (direct, served) = (open(false)?, open(true)?);
     let routes = [(&direct, false), (&direct, true), (&served, false), (&served, true)];
     let routes: Result<Vec<_>> =
         routes.map(|(hosts, library)| Base::pair(hosts, library)).into_iter().collect();
@@ -50,7 +52,7 @@ pub(crate) fn in_shared_memory(seeds: Range<u64>) -> Result<String> {
 }
 
 pub(crate) fn over_udp(seeds: Range<u64>) -> Result<String> {
-    let open = || Host::soft0(&[("transport", "udp")]);
+    let open = || Host::soft0(&Options { forces_udp: Some(true), ..Options::default() });
     run(&[Base::pair(&[open()?, open()?], false)?], seeds, |_| None)
 }
 

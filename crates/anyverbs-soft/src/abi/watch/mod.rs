@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyverbs_proto::fault::{self, Fault};
+use anyverbs_proto::fault::Fault;
 use anyverbs_sys::*;
 use rustix::io::Errno;
 
@@ -181,11 +181,10 @@ impl Call<'_> {
     }
 }
 
-pub(super) unsafe fn inject_faults(context: *mut ibv_context, faults: &str) -> c_int {
+pub(super) unsafe fn inject_faults(context: *mut ibv_context, faults: &[Fault]) -> c_int {
     status("inject a fault", || {
         // SAFETY: the extension's contract.
         let context = unsafe { context_of(context)? };
-        let faults = fault::read_list(faults).map_err(Error::invalid)?;
         for fault in faults.iter().filter(|_| !context.settings.watches_verbs()) {
             if let Fault::Call(verb, ..) = fault
                 && DATA_PATH.contains(verb)
@@ -196,7 +195,7 @@ pub(super) unsafe fn inject_faults(context: *mut ibv_context, faults: &str) -> c
             }
         }
         start();
-        context.inject(&faults)
+        context.inject(faults)
     })
 }
 
