@@ -1,7 +1,6 @@
 //! Development tasks, run as `cargo xtask`.
 
 mod bindings;
-mod child;
 mod compare;
 mod interop;
 mod net;

@@ -6,8 +6,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use anyverbs_support::program::{self, Program};
 
-use crate::child::{self, Child};
 use crate::net::{Host, Lack, Machine};
 use crate::workspace;
 
@@ -106,7 +106,7 @@ impl Args {
 fn in_namespaces(commands: impl Iterator<Item = Command>) -> Result<Vec<String>> {
     let spawn = |command| {
         let host = Host::new()?;
-        Ok((Child::spawn(&host.enter(&command), LIMIT)?, host))
+        Ok((Program::spawn(&host.enter(&command), LIMIT)?, host))
     };
     let mut children: Vec<_> = commands.map(spawn).collect::<Result<_>>()?;
     children.iter_mut().map(|(child, _)| child.finish()?.check(|it| Ok(it.to_owned()))).collect()
@@ -118,5 +118,5 @@ fn in_vm(program: PathBuf, arguments: &[String]) -> Result<String> {
     fs::copy(program, &copy)?;
     let mut vm = Command::new(workspace::root().join("xtask/vm/rxe-vm"));
     vm.current_dir(workspace::root()).args(["--timeout", &LIMIT.as_secs().to_string(), "--"]);
-    child::run(vm.arg(copy).args(arguments), LIMIT)?.check(|output| Ok(output.to_owned()))
+    program::run(vm.arg(copy).args(arguments), LIMIT)?.check(|output| Ok(output.to_owned()))
 }

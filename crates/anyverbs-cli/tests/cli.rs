@@ -2,10 +2,8 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Output, Stdio};
 
+use anyverbs_support::udp;
 use serde_json::{Value, json};
-
-#[path = "../../anyverbs/tests/support/udp.rs"]
-mod udp;
 
 anyverbs_doubles::install!();
 

@@ -5,11 +5,8 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::path::Path;
 use std::process::Command;
 
+use anyverbs_support::udp;
 use serde_json::Value;
-
-#[allow(dead_code, reason = "the port goes in a flag here")]
-#[path = "../../anyverbs/tests/support/udp.rs"]
-mod udp;
 
 /// On a machine with no rdma-core and no GPU runtime.
 fn doctor() -> Command {

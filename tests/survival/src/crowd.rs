@@ -2,12 +2,13 @@
 
 use anyhow::{Context, Result, ensure};
 use anyverbs::*;
+use anyverbs_support::{Child, Memory, SocketExt};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::Plan;
-use crate::child::{Child, Role};
 use crate::growth::{MOST_MEMORY, MOST_TIME};
-use crate::side::{Memory, Side, patient};
+use crate::role::Role;
+use crate::side::{Side, patient};
 use crate::usage::{MIB, Usage, cpu_nanoseconds};
 
 const MEMBERS: u64 = 64;
@@ -20,18 +21,18 @@ fn message(from: u64, to: u64, round: u64) -> Vec<u8> {
 }
 
 /// Swaps messages with all the others, and says what that took.
-pub(crate) const MEMBER: Role = Role("member", |line| {
-    let [memory, count, own, rounds] = line.hear_all()?;
+pub(crate) const MEMBER: Role = Role("member", |socket| {
+    let [memory, count, own, rounds] = socket.recv_array()?;
     let mut side = Side::open(Memory::nth(memory))?;
     let (before, start) = (Usage::now()?, cpu_nanoseconds());
     let others = (0..count).filter(|&other| other != own);
     let pending = others.clone().map(|_| side.builder().build()).collect::<Result<Vec<_>, _>>()?;
-    pending.iter().try_for_each(|qp| line.send(&qp.endpoint().to_bytes()))?;
+    pending.iter().try_for_each(|qp| socket.send_bytes(&qp.endpoint().to_bytes()))?;
     let connect = |qp: QueuePair<_, _>| -> Result<QueuePair> {
-        Ok(qp.connect_with(&Endpoint::read_from(&line.0)?, &patient())?)
+        Ok(qp.connect_with(&Endpoint::read_from(socket)?, &patient())?)
     };
     let mut qps = pending.into_iter().map(connect).collect::<Result<Vec<_>>>()?;
-    line.meet()?;
+    socket.barrier()?;
 
     for round in 0..rounds {
         for (other, qp) in others.clone().zip(&mut qps) {
@@ -48,30 +49,30 @@ pub(crate) const MEMBER: Role = Role("member", |line| {
         }
     }
     let (time, after) = (cpu_nanoseconds() - start, Usage::now()?);
-    line.say(time)?;
-    line.say(after.bytes().saturating_sub(before.bytes()))?;
-    line.say(after.descriptors as u64)?;
-    line.hear().map(drop)
+    socket.send(time)?;
+    socket.send(after.bytes().saturating_sub(before.bytes()))?;
+    socket.send(after.descriptors as u64)?;
+    socket.recv().map(drop)
 });
 
 /// Returns the CPU time and the bytes of all members, and the most descriptors of any.
 fn gather(memory: Memory, count: u64, rounds: u64) -> Result<[u64; 3]> {
-    let spawn = |own| Child::spawn(MEMBER, &[memory as u64, count, own, rounds]);
-    let mut members = (0..count).map(spawn).collect::<Result<Vec<_>>>()?;
+    let spawn = |own| MEMBER.spawn(&[memory as u64, count, own, rounds]);
+    let members = (0..count).map(spawn).collect::<Result<Vec<_>>>()?;
     for (own, member) in members.iter().enumerate() {
         for (_, other) in members.iter().enumerate().filter(|&(other, _)| other != own) {
-            other.line.send(&Endpoint::read_from(&member.line.0)?.to_bytes())?;
+            other.socket.send_bytes(&Endpoint::read_from(&member.socket)?.to_bytes())?;
         }
     }
-    members.iter().try_for_each(|member| member.line.hear().map(drop))?;
-    members.iter().try_for_each(|member| member.line.say(0))?;
+    members.iter().try_for_each(|member| member.socket.recv().map(drop))?;
+    members.iter().try_for_each(|member| member.socket.send(0))?;
     let mut totals = [0; 3];
     for member in &members {
-        let [time, bytes, descriptors] = member.line.hear_all()?;
+        let [time, bytes, descriptors] = member.socket.recv_array()?;
         totals = [totals[0] + time, totals[1] + bytes, totals[2].max(descriptors)];
     }
-    members.iter().try_for_each(|member| member.line.say(0))?;
-    members.iter_mut().try_for_each(Child::join)?;
+    members.iter().try_for_each(|member| member.socket.send(0))?;
+    members.into_iter().try_for_each(Child::join)?;
     Ok(totals)
 }
 

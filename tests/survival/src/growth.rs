@@ -2,10 +2,11 @@
 
 use anyhow::{Result, ensure};
 use anyverbs::*;
+use anyverbs_support::{Child, Memory, SocketExt};
 
 use crate::Plan;
-use crate::child::{Child, Role};
-use crate::side::{Memory, Side, patient};
+use crate::role::Role;
+use crate::side::{Side, patient};
 use crate::usage::{MIB, Usage, cpu_nanoseconds};
 
 const REGIONS_EACH: u64 = 10;
@@ -39,15 +40,15 @@ fn grow(side: &mut Side, count: u64) -> Result<impl Sized + use<>> {
 
 /// Grows and says what that took. Then times a busy pair on the same completion queue on request,
 /// and at last says what the teardown took.
-pub(crate) const GROWER: Role = Role("grower", |line| {
+pub(crate) const GROWER: Role = Role("grower", |socket| {
     let mut side = Side::open(Memory::Private)?;
     let ([mut from, mut to], mut spare) = (side.pair(&patient())?, Some(side.buffer(8)?));
-    let (count, before, start) = (line.hear()?, Usage::now()?, cpu_nanoseconds());
+    let (count, before, start) = (socket.recv()?, Usage::now()?, cpu_nanoseconds());
     let idle = grow(&mut side, count)?;
-    line.say(cpu_nanoseconds() - start)?;
-    line.say(Usage::now()?.bytes().saturating_sub(before.bytes()))?;
+    socket.send(cpu_nanoseconds() - start)?;
+    socket.send(Usage::now()?.bytes().saturating_sub(before.bytes()))?;
 
-    while let messages @ 1.. = line.hear()? {
+    while let messages @ 1.. = socket.recv()? {
         let start = cpu_nanoseconds();
         for number in (0..messages).map(u64::to_ne_bytes) {
             to.post_recvs(spare.take())?;
@@ -60,17 +61,17 @@ pub(crate) const GROWER: Role = Role("grower", |line| {
             }
             ensure!(spare.as_deref() == Some(&number), "the message is wrong");
         }
-        line.say(cpu_nanoseconds() - start)?;
+        socket.send(cpu_nanoseconds() - start)?;
     }
     let start = cpu_nanoseconds();
     drop(idle);
-    line.say(cpu_nanoseconds() - start)
+    socket.send(cpu_nanoseconds() - start)
 });
 
 pub(crate) fn run(plan: Plan) -> Result<String> {
     let grown = |count| -> Result<_> {
-        let grower = Child::spawn(GROWER, &[count])?;
-        let [time, bytes] = grower.line.hear_all()?;
+        let grower = GROWER.spawn(&[count])?;
+        let [time, bytes] = grower.socket.recv_array()?;
         Ok((grower, time, bytes))
     };
     let count = if plan.is_quick { 4000 } else { 10_000 };
@@ -78,7 +79,7 @@ pub(crate) fn run(plan: Plan) -> Result<String> {
     let (small, small_time, small_bytes) = grown(count / 10)?;
     let (large, time, bytes) = grown(count)?;
     let ask =
-        |grower: &Child, messages| grower.line.say(messages).and_then(|()| grower.line.hear());
+        |grower: &Child, messages| grower.socket.send(messages).and_then(|()| grower.socket.recv());
 
     let (slices, messages) = if plan.is_quick { (11, 3000) } else { (41, 100_000) };
     let rate = |_| Ok(ask(&alone, messages)? as f64 / ask(&large, messages)? as f64);

@@ -6,9 +6,10 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::{fs, io, ptr, thread};
 
 use anyhow::{Context, Result, ensure};
+use anyverbs_support::{Child, TIMEOUT, try_wait_until};
 use rustix::process::Signal;
 
-use crate::child::{Child, IDLER, PATIENCE, wait_until};
+use crate::role::IDLER;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Halt {
@@ -23,7 +24,7 @@ impl Halt {
     pub(crate) fn available() -> Result<(Vec<Self>, String)> {
         let (mut allowed, mut note) = (vec![Self::Sigstop], String::new());
         for halt in [Self::Ptrace, Self::FreezerV2, Self::FreezerV1] {
-            let idler = Child::spawn(IDLER, &[])?;
+            let idler = IDLER.spawn(&[])?;
             match halt.during(&idler, || Ok(())) {
                 Ok(()) => allowed.push(halt),
                 Err(error) => note += &format!("; {halt:?} skipped: {error:#}"),
@@ -42,7 +43,7 @@ impl Halt {
             let holder = scope.spawn(move || {
                 self.hold(child, || {
                     halted.send(())?;
-                    let waited = is_done.recv_timeout(PATIENCE / 2);
+                    let waited = is_done.recv_timeout(TIMEOUT / 2);
                     ensure!(waited != Err(RecvTimeoutError::Timeout), "a call waits for the peer");
                     Ok(())
                 })
@@ -153,7 +154,7 @@ impl Cgroup {
         cgroup.write(freezer.switch, freezer.frozen)?;
         let (file, frozen) = freezer.report;
         let report = || Ok(fs::read_to_string(cgroup.path.join(file))?);
-        wait_until(report, |text| text.lines().any(|row| row == frozen))?;
+        try_wait_until(report, |text| text.lines().any(|row| row == frozen))?;
         Ok(cgroup)
     }
 

@@ -6,29 +6,30 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use anyverbs::*;
+use anyverbs_support::{Child, Memory, SocketExt, TIMEOUT, try_wait_until};
 use fastrand::Rng;
 use rustix::process::Signal;
 
 use crate::Plan;
-use crate::child::{Child, PATIENCE, Role, wait_until};
-use crate::side::{Memory, Side, patient};
+use crate::role::Role;
+use crate::side::{Side, patient};
 use crate::usage::{self, Usage};
 
 const GREETING: &[u8] = b"hello";
 
 /// Connects to an endpoint, or to the port that it hears, and trades a message.
-pub(crate) const CALLER: Role = Role("caller", |line| {
+pub(crate) const CALLER: Role = Role("caller", |socket| {
     let mut side = Side::open(Memory::Library)?;
     let mut qp = side.builder().build()?;
     qp.post_recv(side.buffer(GREETING.len())?)?;
-    line.send(&qp.endpoint().to_bytes())?;
-    let mut qp = match u16::try_from(line.hear()?)? {
-        0 => qp.connect_with(&Endpoint::read_from(&line.0)?, &patient())?,
+    socket.send_bytes(&qp.endpoint().to_bytes())?;
+    let mut qp = match u16::try_from(socket.recv()?)? {
+        0 => qp.connect_with(&Endpoint::read_from(socket)?, &patient())?,
         port => qp.connect_to_with(("127.0.0.1", port), &patient())?,
     };
     qp.post_send(SendRequest::send(GREETING))?;
     side.check_exchange(GREETING)?;
-    line.hear().map(drop)
+    socket.recv().map(drop)
 });
 
 #[derive(Clone, Copy, Debug)]
@@ -52,18 +53,18 @@ struct Server {
 
 impl Server {
     fn admit(&self) -> Result<(Child, Endpoint, QueuePair<marker::Rc, marker::Pending>)> {
-        let client = Child::spawn(CALLER, &[])?;
-        let theirs = Endpoint::read_from(&client.line.0)?;
+        let client = CALLER.spawn(&[])?;
+        let theirs = Endpoint::read_from(&client.socket)?;
         Ok((client, theirs, self.side.builder().build()?))
     }
 
     fn invite(&self, client: &Child, ours: Option<Endpoint>) -> Result<()> {
-        client.line.say(if ours.is_some() {
+        client.socket.send(if ours.is_some() {
             0
         } else {
             self.listener.local_addr().port().into()
         })?;
-        ours.map_or(Ok(()), |ours| client.line.send(&ours.to_bytes()))
+        ours.map_or(Ok(()), |ours| client.socket.send_bytes(&ours.to_bytes()))
     }
 
     /// Returns the client's queue pair number.
@@ -87,7 +88,7 @@ impl Server {
             }
             Fate::LeavesItsRequest => {
                 self.invite(&client, None)?;
-                let request = self.listener.next_request(PATIENCE)?.context("no request comes")?;
+                let request = self.listener.next_request(TIMEOUT)?.context("no request comes")?;
                 drop(client);
                 // Whether this fails depends on how soon the death is noticed.
                 drop(request.accept(qp));
@@ -98,7 +99,7 @@ impl Server {
 
     /// Returns the client's queue pair number.
     fn serve(&mut self, by_address: bool) -> Result<u32> {
-        let (mut client, theirs, mut qp) = self.admit()?;
+        let (client, theirs, mut qp) = self.admit()?;
         qp.post_recv(self.side.buffer(GREETING.len())?)?;
         self.invite(&client, (!by_address).then(|| qp.endpoint()))?;
         let mut qp = match by_address {
@@ -107,7 +108,7 @@ impl Server {
         };
         qp.post_send(SendRequest::send(GREETING))?;
         self.side.check_exchange(GREETING)?;
-        client.line.say(0)?;
+        client.socket.send(0)?;
         client.join()?;
         Ok(theirs.qp_num)
     }
@@ -133,7 +134,7 @@ pub(crate) fn run(plan: Plan) -> Result<String> {
     let is_clean = |(now, arenas): &(Usage, usize)| {
         now.descriptors <= before.descriptors && now.mappings <= before.mappings && *arenas == 1
     };
-    wait_until(|| Ok((Usage::now()?, usage::arenas()?.len())), is_clean)
+    try_wait_until(|| Ok((Usage::now()?, usage::arenas()?.len())), is_clean)
         .with_context(|| format!("the server began with {before:?}"))?;
     Ok(format!(
         "{trials} handshakes abandoned, no descriptor or mapping left; {trials} healthy clients \

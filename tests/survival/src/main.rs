@@ -3,13 +3,13 @@
 //!
 //! Each row is a process of its own under `ulimit -n 1024`, so that a crash or a hang is a finding.
 
-mod child;
 mod crowd;
 mod growth;
 mod halt;
 mod handshakes;
 mod namespace;
 mod pauses;
+mod role;
 mod scribble;
 mod shortage;
 mod side;
@@ -22,9 +22,10 @@ use std::process::{self, ExitCode};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use child::{Child, Line, Role};
+use anyverbs_support::{SocketExt, connect_to_parent};
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
+use role::Role;
 use rustix::process::Resource;
 
 /// What a row is asked for.
@@ -54,7 +55,7 @@ const ROWS: [(&str, Row); 10] = [
 
 const ROLES: [Role; 14] = [
     ROW,
-    child::IDLER,
+    role::IDLER,
     signals::ECHO,
     signals::STREAMER,
     pauses::SLEEPER,
@@ -69,8 +70,8 @@ const ROLES: [Role; 14] = [
     stranger::SQUATTER,
 ];
 
-const ROW: Role = Role("row", |line| {
-    let [index, is_quick, seed] = line.hear_all()?;
+const ROW: Role = Role("row", |socket| {
+    let [index, is_quick, seed] = socket.recv_array()?;
     let (name, row) = ROWS[index as usize];
     usage::limit(Resource::Nofile, Some(1024))?;
     let plan = Plan { is_quick: is_quick == 1, seed, is_isolated: namespace::isolate()? };
@@ -92,8 +93,6 @@ struct Options {
     /// Run only this row
     #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(ROWS.map(|row| row.0)))]
     only: Option<String>,
-    #[arg(long, hide = true)]
-    role: Option<String>,
 }
 
 fn play(name: &str) -> Result<()> {
@@ -104,20 +103,20 @@ fn play(name: &str) -> Result<()> {
         process::exit(101);
     }));
     let role = ROLES.iter().find(|role| role.0 == name).context("no such role")?;
-    role.1(&Line::to_parent()?)
+    role.1(&connect_to_parent()?)
 }
 
 fn supervise(index: usize, options: &Options) -> Result<()> {
-    let mut row = Child::spawn(ROW, &[index as u64, options.quick.into(), options.seed])?;
+    let mut row = ROW.spawn(&[index as u64, options.quick.into(), options.seed])?;
     row.join_within(Duration::from_secs(if options.quick { 300 } else { 1800 }))
 }
 
 fn main() -> ExitCode {
-    let options = Options::parse();
-    if let Some(role) = &options.role {
+    if let Some(role) = &anyverbs_support::role() {
         let outcome = play(role).inspect_err(|error| eprintln!("{role}: {error:#}"));
         return u8::from(outcome.is_err()).into();
     }
+    let options = Options::parse();
     let mut has_failed = false;
     for (index, (name, _)) in ROWS.iter().enumerate() {
         if options.only.as_ref().is_none_or(|only| only == name)

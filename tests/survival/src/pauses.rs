@@ -2,19 +2,21 @@
 //!
 //! Neither side may give up on the other, and no message may be lost.
 
+use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use anyverbs::marker::{Uc, Ud};
 use anyverbs::*;
+use anyverbs_support::{Memory, SocketExt, TIMEOUT};
 use fastrand::Rng;
 use rustix::process::Signal;
 
 use crate::Plan;
-use crate::child::{Child, Line, PATIENCE, Role};
 use crate::halt::Halt;
-use crate::side::{LONGEST, Memory, Side, Stream, TEXT};
+use crate::role::Role;
+use crate::side::{LONGEST, Side, Stream, TEXT};
 
 /// How many RC messages each side sends in a round.
 const ROUND: u32 = 60;
@@ -48,16 +50,16 @@ struct End {
 }
 
 impl End {
-    fn connect(memory: Memory, line: &Line) -> Result<Self> {
+    fn connect(memory: Memory, socket: &UnixStream) -> Result<Self> {
         let (side, options) = (Side::open(memory)?, options(memory));
         let (mut rc, flood_cq) = (side.builder().build()?, side.pd.device().create_cq(2 * FLOOD)?);
         rc.post_recvs(side.buffer(4 * LONGEST)?.into_chunks(LONGEST))?;
-        let stream = Stream::new(rc.connect_via_with(&line.0, &options)?);
+        let stream = Stream::new(rc.connect_via_with(socket, &options)?);
         let uc = side.pd.qp_builder_for::<Uc>(&flood_cq).max_recv_wr(FLOOD).build()?;
-        let uc = uc.connect_via_with(&line.0, &options)?;
+        let uc = uc.connect_via_with(socket, &options)?;
         let ud = side.pd.qp_builder_for::<Ud>(&flood_cq).max_recv_wr(FLOOD).build()?;
-        line.send(&ud.address().to_bytes())?;
-        let ud_peer = side.pd.create_ah(&Address::read_from(&line.0)?)?;
+        socket.send_bytes(&ud.address().to_bytes())?;
+        let ud_peer = side.pd.create_ah(&Address::read_from(socket)?)?;
         let text = side.filled(&TEXT)?.share();
         Ok(Self { side, stream, text, flood_cq, uc, ud, ud_peer })
     }
@@ -83,7 +85,7 @@ impl End {
     }
 
     fn next_of_flood(&mut self) -> Result<Completion> {
-        self.flood_cq.wait_timeout(PATIENCE)?.context("a message is lost or held up")
+        self.flood_cq.wait_timeout(TIMEOUT)?.context("a message is lost or held up")
     }
 
     /// The sends complete although nobody takes them yet.
@@ -113,23 +115,23 @@ impl End {
     }
 }
 
-pub(crate) const SLEEPER: Role = Role("sleeper", |line| {
-    let mut end = End::connect(Memory::nth(line.hear()?), line)?;
+pub(crate) const SLEEPER: Role = Role("sleeper", |socket| {
+    let mut end = End::connect(Memory::nth(socket.recv()?), socket)?;
     let receives = || end.side.buffer(FLOOD as usize * SHORT).map(|all| all.into_chunks(SHORT));
     end.uc.post_recvs(receives()?)?;
     end.ud.post_recvs(receives()?)?;
-    line.meet()?;
+    socket.barrier()?;
     end.converse(ROUND)?;
     end.check_flood()?;
-    line.say(0)?;
-    line.hear().map(drop)
+    socket.send(0)?;
+    socket.recv().map(drop)
 });
 
 /// Returns how soon a request failed once the peer was killed, where that can be known.
 fn trial(memory: Memory, halt: Halt, pause: Duration, moment: u32) -> Result<Duration> {
-    let peer = Child::spawn(SLEEPER, &[memory as u64])?;
-    let mut end = End::connect(memory, &peer.line)?;
-    peer.line.meet()?;
+    let peer = SLEEPER.spawn(&[memory as u64])?;
+    let mut end = End::connect(memory, &peer.socket)?;
+    peer.socket.barrier()?;
     end.converse(moment)?;
     halt.during(&peer, || {
         let start = Instant::now();
@@ -138,7 +140,7 @@ fn trial(memory: Memory, halt: Halt, pause: Duration, moment: u32) -> Result<Dur
         Ok(())
     })?;
     end.converse(ROUND)?;
-    peer.line.hear()?;
+    peer.socket.recv()?;
     if memory == Memory::Udp {
         return Ok(Duration::ZERO);
     }

@@ -9,11 +9,11 @@ use std::thread;
 use anyhow::{Context, Result, bail, ensure};
 use anyverbs::marker::{Rc, Ud};
 use anyverbs::*;
+use anyverbs_support::{Memory, try_wait_until};
 use rustix::process::Resource;
 
 use crate::Plan;
-use crate::child::wait_until;
-use crate::side::{Memory, Side, patient};
+use crate::side::{Side, patient};
 use crate::usage::{self, MIB, Usage};
 
 const NO_DESCRIPTORS: &[&str] = &["ulimit -n", "Too many open files"];
@@ -113,7 +113,7 @@ pub(crate) fn of_descriptors(_: Plan) -> Result<String> {
         })
         .context(name)?;
     }
-    wait_until(Usage::now, |now| now.descriptors == before).context("descriptors are left")?;
+    try_wait_until(Usage::now, |now| now.descriptors == before).context("descriptors are left")?;
     Ok(format!("{refusals} refusals in {} steps, all clear, none harmful", STEPS.len() + 1))
 }
 

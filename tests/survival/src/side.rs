@@ -5,27 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use anyverbs::*;
-
-use crate::child::PATIENCE;
-
-/// How a side's memory is reached.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Memory {
-    Library,
-    Private,
-    Served,
-    /// Private, and only through packets.
-    Udp,
-}
-
-impl Memory {
-    pub(crate) const ALL: [Self; 4] = [Self::Library, Self::Private, Self::Served, Self::Udp];
-
-    /// The kinds take turns.
-    pub(crate) fn nth(number: u64) -> Self {
-        Self::ALL[number as usize % Self::ALL.len()]
-    }
-}
+use anyverbs_support::{Memory, TIMEOUT};
 
 /// Options under which no amount of load makes a live peer time out.
 pub(crate) fn patient() -> ConnectOptions {
@@ -40,20 +20,12 @@ pub(crate) struct Side {
 
 impl Side {
     pub(crate) fn open(memory: Memory) -> anyverbs::Result<Self> {
-        let transport =
-            if memory == Memory::Udp { SoftTransport::Udp } else { SoftTransport::Auto };
-        let options = DeviceOptions::new().name("soft0").served(memory == Memory::Served);
-        let device = options.transport(transport).open()?;
+        let device = memory.device_options().open()?;
         Ok(Self { memory, pd: device.alloc_pd()?, cq: device.create_cq(1024)? })
     }
 
     pub(crate) fn filled(&self, bytes: &[u8]) -> anyverbs::Result<Buffer> {
-        if self.memory != Memory::Library {
-            return Ok(self.pd.register(bytes.to_vec())?);
-        }
-        let mut buffer = self.pd.alloc(bytes.len())?;
-        buffer.copy_from_slice(bytes);
-        Ok(buffer)
+        self.memory.buffer(&self.pd, bytes)
     }
 
     pub(crate) fn buffer(&self, len: usize) -> anyverbs::Result<Buffer> {
@@ -73,7 +45,7 @@ impl Side {
     }
 
     pub(crate) fn next(&mut self) -> Result<Completion> {
-        self.cq.wait_timeout(PATIENCE)?.context("nothing completes")
+        self.cq.wait_timeout(TIMEOUT)?.context("nothing completes")
     }
 
     /// Checks that a message goes from the first to the second.

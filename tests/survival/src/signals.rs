@@ -1,15 +1,17 @@
 //! A hub's peers are killed and stopped at random moments, while others share its queues.
 
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use anyverbs::*;
+use anyverbs_support::{Child, Memory, SocketExt, TIMEOUT, try_wait_until};
 use fastrand::Rng;
 use rustix::process::Signal;
 
 use crate::Plan;
-use crate::child::{Child, Line, PATIENCE, Role, wait_until};
-use crate::side::{LONGEST, Memory, Side, Stream, TEXT, patient};
+use crate::role::Role;
+use crate::side::{LONGEST, Side, Stream, TEXT, patient};
 use crate::usage::{MIB, Usage};
 
 const BYSTANDERS: usize = 2;
@@ -20,18 +22,18 @@ const PAINT: u8 = 0xff;
 const SHARED_SLACK: u64 = MIB / 4;
 const PRIVATE_SLACK: u64 = 4 * MIB;
 
-fn join_hub(line: &Line) -> Result<(Side, Stream, SharedBuffer)> {
-    let side = Side::open(Memory::nth(line.hear()?))?;
+fn join_hub(socket: &UnixStream) -> Result<(Side, Stream, SharedBuffer)> {
+    let side = Side::open(Memory::nth(socket.recv()?))?;
     let (text, mut qp) = (side.filled(&TEXT)?.share(), side.builder().build()?);
     qp.post_recvs(side.buffer(2 * LONGEST)?.into_chunks(LONGEST))?;
-    line.send(&qp.endpoint().to_bytes())?;
-    let qp = qp.connect_with(&Endpoint::read_from(&line.0)?, &patient())?;
+    socket.send_bytes(&qp.endpoint().to_bytes())?;
+    let qp = qp.connect_with(&Endpoint::read_from(socket)?, &patient())?;
     Ok((side, Stream::new(qp), text))
 }
 
 /// Answers each message.
-pub(crate) const ECHO: Role = Role("echo", |line| {
-    let (mut side, mut stream, text) = join_hub(line)?;
+pub(crate) const ECHO: Role = Role("echo", |socket| {
+    let (mut side, mut stream, text) = join_hub(socket)?;
     loop {
         let completion = side.cq.wait()?;
         completion.result()?;
@@ -44,9 +46,9 @@ pub(crate) const ECHO: Role = Role("echo", |line| {
 });
 
 /// Sends, writes and reads until something fails.
-pub(crate) const STREAMER: Role = Role("streamer", |line| {
-    let (mut side, mut stream, text) = join_hub(line)?;
-    let (remote, mut rng) = (RemoteMemory::read_from(&line.0)?, Rng::with_seed(line.hear()?));
+pub(crate) const STREAMER: Role = Role("streamer", |socket| {
+    let (mut side, mut stream, text) = join_hub(socket)?;
+    let (remote, mut rng) = (RemoteMemory::read_from(socket)?, Rng::with_seed(socket.recv()?));
     let mut spare = Some(side.buffer(LONGEST)?);
     loop {
         while stream.qp.send_room() > 4 {
@@ -95,11 +97,11 @@ struct Hub {
 
 impl Hub {
     fn admit(&mut self, role: Role) -> Result<Child> {
-        let peer = Child::spawn(role, &[self.side.memory as u64])?;
+        let peer = role.spawn(&[self.side.memory as u64])?;
         let qp = self.side.pd.qp_builder(&self.side.cq).max_send_wr(8).srq(&self.srq).build()?;
         let ours = qp.endpoint();
-        let qp = qp.connect_with(&Endpoint::read_from(&peer.line.0)?, &patient())?;
-        peer.line.send(&ours.to_bytes())?;
+        let qp = qp.connect_with(&Endpoint::read_from(&peer.socket)?, &patient())?;
+        peer.socket.send_bytes(&ours.to_bytes())?;
         self.streams.push(Stream::new(qp));
         Ok(peer)
     }
@@ -142,7 +144,7 @@ impl Hub {
     ) -> Result<()> {
         let start = Instant::now();
         while !is_done(self)? {
-            ensure!(start.elapsed() < PATIENCE, "waited in vain for {what}");
+            ensure!(start.elapsed() < TIMEOUT, "waited in vain for {what}");
             self.step()?;
         }
         Ok(())
@@ -169,8 +171,8 @@ impl Hub {
     fn trial(&mut self, fate: Fate, rng: &mut Rng) -> Result<()> {
         let (paint, mut victim) = (vec![PAINT; LONGEST], self.admit(STREAMER)?);
         let exposed = self.side.buffer(LONGEST)?.expose(Access::READ | Access::WRITE)?;
-        victim.line.send(&exposed.remote().to_bytes())?;
-        victim.line.say(rng.u64(..))?;
+        victim.socket.send_bytes(&exposed.remote().to_bytes())?;
+        victim.socket.send(rng.u64(..))?;
         self.has_victim_failed = false;
         // Some are struck while they connect.
         if rng.u8(..5) > 0 {
@@ -195,7 +197,7 @@ impl Hub {
         self.hear_from(BYSTANDERS)?;
         victim.signal(Signal::CONT)?;
         match fate {
-            Fate::Revoked => self.work_until("a refusal", |_| victim.has_ended())?,
+            Fate::Revoked => self.work_until("a refusal", |_| victim.try_join())?,
             Fate::Drained => self.hear_from(BYSTANDERS)?,
             // Over UDP, or before the two have met, only the patient retries would tell.
             _ if self.side.memory == Memory::Udp || self.streams[BYSTANDERS].received == 0 => {}
@@ -221,7 +223,7 @@ fn run_on(memory: Memory, trials: usize, rng: &mut Rng) -> Result<(u64, u64)> {
     // A device keeps its UDP socket from the first connection on.
     let alone = Usage::now()?.mappings;
     drop(hub.side.pair(&patient())?);
-    wait_until(Usage::now, |now| now.mappings == alone)?;
+    try_wait_until(Usage::now, |now| now.mappings == alone)?;
     let (room, before) = (hub.srq.recv_room(), Usage::now()?);
 
     let bystanders = (0..BYSTANDERS).map(|_| hub.admit(ECHO)).collect::<Result<Vec<_>>>()?;
@@ -236,7 +238,7 @@ fn run_on(memory: Memory, trials: usize, rng: &mut Rng) -> Result<(u64, u64)> {
     }
 
     ensure!(hub.srq.recv_room() == room, "the shared receive queue has lost a receive");
-    let after = wait_until(Usage::now, |now| {
+    let after = try_wait_until(Usage::now, |now| {
         now.descriptors <= before.descriptors
             && now.mappings == before.mappings
             && now.shared <= before.shared + SHARED_SLACK

@@ -5,16 +5,18 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::net::{Ipv4Addr, Shutdown};
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
 use anyverbs::marker::Ud;
 use anyverbs::*;
+use anyverbs_support::{Child, Memory, SocketExt, TIMEOUT};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::Resource;
 
 use crate::Plan;
-use crate::child::{Child, Line, PATIENCE, Role};
-use crate::side::{Memory, Side, patient};
+use crate::role::Role;
+use crate::side::{Side, patient};
 use crate::usage;
 
 const NOBODY: u32 = 65534;
@@ -28,18 +30,18 @@ fn names() -> Result<BTreeSet<String>> {
     Ok(names.filter(|name| name.starts_with("anyverbs/")).map(String::from).collect())
 }
 
-fn socket(kind: SocketType, flags: SocketFlags) -> Result<OwnedFd> {
+fn unix_socket(kind: SocketType, flags: SocketFlags) -> Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, kind, flags, None)?)
 }
 
 /// Asks every range's listener for its memory in every layout version. Says how many answers came,
 /// and how many of them were grants.
-pub(crate) const KNOCKER: Role = Role("knocker", |line| {
+pub(crate) const KNOCKER: Role = Role("knocker", |socket| {
     let [hello, request, grant] = [1, 2, 3].map(u16::to_ne_bytes);
     let (mut answers, mut grants) = (0, 0);
     for name in names()?.iter().filter(|name| name.starts_with("anyverbs/range/")) {
         for version in 0..32_u32 {
-            let socket = socket(SocketType::SEQPACKET, SocketFlags::empty())?;
+            let socket = unix_socket(SocketType::SEQPACKET, SocketFlags::empty())?;
             net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
             for kind in [hello, request] {
                 let message = [&version.to_ne_bytes()[..], &kind, &[0; 26]].concat();
@@ -52,22 +54,22 @@ pub(crate) const KNOCKER: Role = Role("knocker", |line| {
             grants += u64::from(answer[4..6] == grant);
         }
     }
-    line.say(answers)?;
-    line.say(grants)
+    socket.send(answers)?;
+    socket.send(grants)
 });
 
 /// Takes each name that it is sent, for both types of socket. An empty line asks how many it has.
-pub(crate) const SQUATTER: Role = Role("squatter", |line| {
+pub(crate) const SQUATTER: Role = Role("squatter", |socket| {
     usage::limit(Resource::Nofile, None)?;
-    let (mut rng, mut held, mut count) = (fastrand::Rng::with_seed(line.hear()?), Vec::new(), 0);
-    for name in BufReader::new(&line.0).lines() {
+    let (mut rng, mut held, mut count) = (fastrand::Rng::with_seed(socket.recv()?), Vec::new(), 0);
+    for name in BufReader::new(socket).lines() {
         let name = name?;
         if name.is_empty() {
-            line.say(count)?;
+            socket.send(count)?;
             continue;
         }
         let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
-        let open = |kind| socket(kind, SocketFlags::NONBLOCK);
+        let open = |kind| unix_socket(kind, SocketFlags::NONBLOCK);
         let (datagrams, listener) = (open(SocketType::DGRAM)?, open(SocketType::SEQPACKET)?);
         net::bind(&datagrams, &address)?;
         net::bind(&listener, &address).with_context(|| name.clone())?;
@@ -84,13 +86,13 @@ pub(crate) const SQUATTER: Role = Role("squatter", |line| {
 
 fn squat(squatter: &Child, names: impl IntoIterator<Item = String>) -> Result<u64> {
     let text: String = names.into_iter().map(|name| name + "\n").collect();
-    squatter.line.send((text + "\n").as_bytes())?;
-    squatter.line.hear()
+    squatter.socket.send_bytes((text + "\n").as_bytes())?;
+    squatter.socket.recv()
 }
 
 /// One of two processes that use everything which has a name.
 struct Party<'a> {
-    line: &'a Line,
+    socket: &'a UnixStream,
     side: Side,
     /// Ours and the other's.
     ranges: [u64; 2],
@@ -98,22 +100,22 @@ struct Party<'a> {
 }
 
 impl<'a> Party<'a> {
-    fn open(line: &'a Line) -> Result<Self> {
+    fn open(socket: &'a UnixStream) -> Result<Self> {
         let side = Side::open(Memory::Private)?;
         let range = u64::from(side.builder().build()?.qp_num() / side.pd.device().limits().max_qp);
-        line.say(range)?;
-        let ranges = [range, line.hear()?];
+        socket.send(range)?;
+        let ranges = [range, socket.recv()?];
         ensure!(ranges[0] != ranges[1], "two processes have the same queue pair numbers");
-        Ok(Self { line, side, ranges, listener: None })
+        Ok(Self { socket, side, ranges, listener: None })
     }
 
     /// Connects through the connection manager.
     fn connect(&mut self) -> Result<QueuePair> {
-        self.line.meet()?;
+        self.socket.barrier()?;
         let qp = self.side.builder().build()?;
         let qp = match &self.listener {
             Some(listener) => listener
-                .next_request(PATIENCE)?
+                .next_request(TIMEOUT)?
                 .context("nobody came")?
                 .accept_with(qp, &patient())?,
             None => {
@@ -134,7 +136,7 @@ impl<'a> Party<'a> {
         let mut member = self.side.pd.qp_builder_for::<Ud>(&self.side.cq).build()?;
         member.attach_multicast(&group)?;
         member.post_recv(self.side.buffer(8)?)?;
-        self.line.meet()?;
+        self.socket.barrier()?;
         if self.listener.is_some() {
             let to_group = self.side.pd.create_ah(&group)?;
             member.post_send(SendRequest::send_to(b"everyone", &to_group))?;
@@ -144,9 +146,9 @@ impl<'a> Party<'a> {
         }
 
         let mut udp = Side::open(Memory::Udp)?;
-        let qp = udp.builder().build()?.connect_via_with(&self.line.0, &patient())?;
+        let qp = udp.builder().build()?.connect_via_with(self.socket, &patient())?;
         let packets = swap(&mut udp, qp)?;
-        self.line.meet()?;
+        self.socket.barrier()?;
         Ok((connection, domain, member, packets))
     }
 }
@@ -157,10 +159,10 @@ fn swap(side: &mut Side, mut qp: QueuePair) -> Result<QueuePair> {
     side.check_exchange(b"greeting").map(|()| qp)
 }
 
-pub(crate) const CLIENT: Role = Role("client", |line| {
-    let mut party = Party::open(line)?;
+pub(crate) const CLIENT: Role = Role("client", |socket| {
+    let mut party = Party::open(socket)?;
     let _held = (party.use_all()?, party.connect()?);
-    line.meet()
+    socket.barrier()
 });
 
 /// Calls `opened` once both have their ranges, and `busy` while all is in use.
@@ -168,12 +170,12 @@ fn session<T>(
     opened: impl FnOnce([u64; 2]) -> Result<()>,
     busy: impl FnOnce() -> Result<T>,
 ) -> Result<([u64; 2], T)> {
-    let mut client = Child::spawn(CLIENT, &[])?;
-    let mut party = Party::open(&client.line)?;
+    let client = CLIENT.spawn(&[])?;
+    let mut party = Party::open(&client.socket)?;
     opened(party.ranges)?;
     party.listener = Some(party.side.pd.device().listen(LISTENER)?);
     let (_held, found, _again) = (party.use_all()?, busy()?, party.connect()?);
-    client.line.meet()?;
+    client.socket.barrier()?;
     let ranges = party.ranges;
     drop(party);
     client.join().map(|()| (ranges, found))
@@ -197,15 +199,15 @@ fn foresee(seen: &BTreeSet<String>, earlier: [u64; 2], ranges: [u64; 2]) -> BTre
 }
 
 pub(crate) fn run(plan: Plan) -> Result<String> {
-    let spawn = |role, arguments: &[u64]| Child::spawn_as(Some(NOBODY), role, arguments);
+    let spawn = |role: Role, arguments: &[u64]| role.spawn_as(Some(NOBODY), arguments);
     let Some(Ok(squatter)) = plan.is_isolated.then(|| spawn(SQUATTER, &[plan.seed])) else {
         return Ok("skipped: only root can be two users in a network namespace".into());
     };
     let (earlier, seen) = session(
         |_| Ok(()),
         || {
-            ensure!(spawn(KNOCKER, &[])?.line.hear()? == 0, "a stranger got an answer");
-            let [_, grants] = Child::spawn(KNOCKER, &[])?.line.hear_all()?;
+            ensure!(spawn(KNOCKER, &[])?.socket.recv()? == 0, "a stranger got an answer");
+            let [_, grants] = KNOCKER.spawn(&[])?.socket.recv_array()?;
             ensure!(grants == 2, "the same requests got our own user {grants} grants");
             names()
         },
@@ -214,7 +216,7 @@ pub(crate) fn run(plan: Plan) -> Result<String> {
 
     // Our own user's names are never passed over, as a number would then mean two queue pairs.
     let ranges = (1..=RANGES).map(|range| format!("anyverbs/range/{range}"));
-    let own = Child::spawn(SQUATTER, &[plan.seed])?;
+    let own = SQUATTER.spawn(&[plan.seed])?;
     squat(&own, ranges.clone())?;
     let error = Side::open(Memory::Private).err().context("there is a range too many")?;
     ensure!(error.to_string().contains(&format!("{RANGES} processes")), "{error}");
@@ -227,8 +229,8 @@ pub(crate) fn run(plan: Plan) -> Result<String> {
         || {
             let aliases = names()?.iter().filter(|name| name.contains('~')).count();
             // What we hold must stay ours alone, and be found, when the names come free.
-            squatter.line.0.shutdown(Shutdown::Write)?;
-            ensure!(squatter.line.hear().is_err(), "the squatter stays");
+            squatter.socket.shutdown(Shutdown::Write)?;
+            ensure!(squatter.socket.recv().is_err(), "the squatter stays");
 
             Ok(aliases)
         },

@@ -3,10 +3,10 @@
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
+use anyverbs_support::program;
 
 use super::rows::{Test, Unit};
 use super::{LIMIT, cores};
-use crate::child;
 use crate::net::Route;
 
 /// perftest times the processor's clock after each run, and reports nonsense if it is disturbed.
@@ -23,7 +23,7 @@ pub(super) fn measure(launcher: &Command, test: &Test, route: Route) -> Result<f
         Unit::RoundTrips => ("--output=message_rate", 1e3),
     };
     let side = |core: usize| {
-        let mut command = child::under(["taskset", "--cpu-list", &core.to_string()], launcher);
+        let mut command = program::under(["taskset", "--cpu-list", &core.to_string()], launcher);
         command.args(["--", test.name, "-d", "soft0", "-F", output]);
         command.args(["-s", &test.size.to_string(), "-n", &test.iterations.to_string()]);
         command

@@ -5,10 +5,11 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Result, bail, ensure};
+use anyverbs_support::program;
 
 use super::stage::{DEVICE, LIMIT, Release, Stage, Way};
 use super::tally::{Outcome, Tally};
-use crate::{child, workspace};
+use crate::workspace;
 
 /// A case's exit status when something that it needs is missing.
 const SKIPPED: i32 = 77;
@@ -126,11 +127,11 @@ impl Case {
         }
         cc.arg(if self.program == "dlopen" { "-ldl" } else { "-libverbs" });
         cc.args((self.program == "connection_manager").then_some("-lrdmacm"));
-        child::run(&cc, LIMIT)?.check(|_| Ok(program))
+        program::run(&cc, LIMIT)?.check(|_| Ok(program))
     }
 
     pub(super) fn run(&self, mut command: Command, device: &str) -> Result<Outcome> {
-        let case = child::run(command.args(&self.arguments).env("CASE_DEVICE", device), LIMIT)?;
+        let case = program::run(command.args(&self.arguments).env("CASE_DEVICE", device), LIMIT)?;
         if let (Some(SKIPPED), Some((_, reason))) =
             (case.code(), case.output.split_once("skipped: "))
         {

@@ -1,13 +1,13 @@
 //! Programs that use the connection manager, within one host on both transports and on InfiniBand.
 
 use anyhow::Result;
+use anyverbs_support::program;
 
 use super::exchanges::{CM_PROGRAMS, Device, End, Ends};
 use super::stage::{LIMIT, Stage, Way};
 use super::tally::Tally;
 use super::tools::expect;
 use super::vm;
-use crate::child;
 use crate::net::LOOPBACK;
 
 pub(super) fn check(stage: &Stage, quick: bool, tally: &mut Tally) {
@@ -27,7 +27,7 @@ pub(super) fn check(stage: &Stage, quick: bool, tally: &mut Tally) {
         }
         tally.check(&format!("the example echo {way}"), || {
             let echo = stage.native(way, &vm::example("echo")?)?;
-            child::run(&stage.isolated(way, &echo)?, LIMIT)?
+            program::run(&stage.isolated(way, &echo)?, LIMIT)?
                 .check(|it| expect(it, &["1000 clients"], &[]))
         });
     }

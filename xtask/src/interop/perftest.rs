@@ -3,10 +3,10 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use anyverbs_support::program;
 
 use super::stage::{DEVICE, LIMIT, Stage, Way};
 use super::tally::{Outcome, Tally};
-use crate::child;
 use crate::net::Route;
 
 const VERBS: [&str; 4] = ["send", "write", "read", "atomic"];
@@ -64,10 +64,10 @@ impl Test {
 
     /// Keeps the list of refusals true, so that it cannot hide a combination that would run.
     fn confirm_refusal(&self, stage: &Stage, words: &str) -> Result<Outcome> {
-        let refused = child::run(&self.command(stage, Way::DIRECT), LIMIT)?;
+        let refused = program::run(&self.command(stage, Way::DIRECT), LIMIT)?;
         ensure!(
             refused.output.contains(words),
-            refused.blame(&format!("it did not say {words:?}"))
+            refused.error(&format!("it did not say {words:?}"))
         );
         Ok(Outcome::Skipped(format!("perftest says {words:?}")))
     }

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use anyverbs_support::program::{self, Finished};
 
 use super::stage::{DEVICE, LIMIT, Stage, Way};
 use super::tally::Tally;
-use crate::child::{self, Finished};
 use crate::net::{Door, Family, Machine, NETDEV, Route, Veth, next_port};
 use crate::workspace;
 
@@ -154,7 +154,7 @@ fn mpi(stage: &Stage, span: Span) -> Result<()> {
     let route = span.route(&veth);
     let mut rank = command(stage, Way::DIRECT, &program);
     rank.env("UCX_TLS", "rc_verbs,ud_verbs:aux,self").env("UCX_NET_DEVICES", format!("{DEVICE}:1"));
-    let mut mpirun = child::command("mpirun --allow-run-as-root --oversubscribe --bind-to none");
+    let mut mpirun = program::command("mpirun --allow-run-as-root --oversubscribe --bind-to none");
     // The ranks on the other host report to mpirun across the link.
     rank.env("PMIX_MCA_ptl_base_if_include", NETDEV);
     for (name, value) in [
@@ -171,9 +171,10 @@ fn mpi(stage: &Stage, span: Span) -> Result<()> {
     for (index, machine) in route.machines.into_iter().enumerate() {
         mpirun.args((index > 0).then_some(":")).args(["-n", &(RANKS / 2).to_string()]);
         let ranks = machine.enter(&rank);
-        mpirun = child::under([mpirun.get_program()].into_iter().chain(mpirun.get_args()), &ranks);
+        mpirun =
+            program::under([mpirun.get_program()].into_iter().chain(mpirun.get_args()), &ranks);
     }
-    child::run(&veth.hosts[0].enter(&mpirun), LIMIT)?.check(|output| {
+    program::run(&veth.hosts[0].enter(&mpirun), LIMIT)?.check(|output| {
         let said = output
             .lines()
             .find_map(|line| line.strip_prefix("all correct; bytes between halves: "));

@@ -9,11 +9,12 @@ use std::time::Duration;
 use std::{env, fmt};
 
 use anyhow::{Context, Result};
+use anyverbs_support::program;
 use rustix::fs::Mode;
 use rustix::process::{geteuid, umask};
 
 use crate::net::{Host, Lack, Machine, NETDEV};
-use crate::{child, workspace};
+use crate::workspace;
 
 pub(super) const DEVICE: &str = "soft0";
 /// For a program that takes seconds at most. It only bounds a hang, so it allows for heavy load.
@@ -180,7 +181,7 @@ impl Stage {
     /// `command` on our own host, or if there is none and it needs no UDP port, on this one.
     pub(super) fn isolated(&self, way: Way, command: &Command) -> Result<Command> {
         match self.host() {
-            Err(_) if !way.forces_udp => Ok(child::under(["env"], command)),
+            Err(_) if !way.forces_udp => Ok(program::under(["env"], command)),
             host => Ok(host?.enter(command)),
         }
     }

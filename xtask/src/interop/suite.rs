@@ -4,11 +4,12 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use anyverbs_support::program;
 
 use super::stage::{DEVICE, Stage, Way};
 use super::tally::{Outcome, Tally};
 use crate::net::Machine;
-use crate::{child, workspace};
+use crate::workspace;
 
 const LEAST_PASSES: usize = 150;
 /// The runner has its own limit for each test.
@@ -17,7 +18,7 @@ const LIMIT: Duration = Duration::from_secs(600);
 pub(super) fn check(stage: &Stage, tally: &mut Tally) {
     for way in [Way::DIRECT, Way::SERVED, Way { forces_udp: true, ..Way::DIRECT }] {
         tally.check(&format!("rdma-core's suite {way}"), || {
-            child::run(&stage.host()?.enter(&command(stage, way)), LIMIT)?.check(judge)
+            program::run(&stage.host()?.enter(&command(stage, way)), LIMIT)?.check(judge)
         });
     }
 }

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use anyverbs_support::program::{self, Program};
 
 use super::stage::{DEVICE, LIMIT, Stage, Way};
 use super::tally::{Outcome, Tally};
-use crate::child::{self, Child};
 use crate::net::Route;
 
 /// Each transport's sets of options. `-e` is events, `-t` timestamps, `-o` on-demand paging, `-O`
@@ -86,7 +86,7 @@ impl Tools<'_> {
     }
 
     fn devices(&self) -> Result<()> {
-        child::run(&self.command("ibv_devices")?, LIMIT)?.check(|output| {
+        program::run(&self.command("ibv_devices")?, LIMIT)?.check(|output| {
             let guids: Vec<_> =
                 output.lines().filter_map(|line| line.trim().strip_prefix(DEVICE)).collect();
             let is_guid = |text: &str| u64::from_str_radix(text.trim(), 16).is_ok_and(|id| id > 0);
@@ -96,7 +96,7 @@ impl Tools<'_> {
     }
 
     fn devinfo(&self) -> Result<()> {
-        child::run(self.command("ibv_devinfo -v")?.args(["-d", DEVICE]), LIMIT)?.check(|output| {
+        program::run(self.command("ibv_devinfo -v")?.args(["-d", DEVICE]), LIMIT)?.check(|output| {
             let words = output.split_whitespace().collect::<Vec<_>>().join(" ");
             let facts = [
                 &format!("hca_id: {DEVICE}"),
@@ -110,14 +110,15 @@ impl Tools<'_> {
 
     /// It has nothing to report, so it must announce its descriptor and then wait.
     fn asyncwatch(&self) -> Result<()> {
-        let mut watch = Child::spawn(self.command("ibv_asyncwatch")?.args(["-d", DEVICE]), LIMIT)?;
+        let mut watch =
+            Program::spawn(self.command("ibv_asyncwatch")?.args(["-d", DEVICE]), LIMIT)?;
         watch.await_ready("named its descriptor", |output| output.ends_with('\n'))?;
         // Gives it time to go wrong, while the device is in use.
         self.pingpong("ibv_rc_pingpong -g 0")?;
-        let watch = watch.stop()?;
+        let watch = watch.kill()?;
         let descriptor = watch.output.strip_prefix(&format!("{DEVICE}: async event FD "));
         let is_alone = descriptor.is_some_and(|rest| rest.trim().parse::<u32>().is_ok());
-        ensure!(is_alone && watch.code().is_none(), watch.blame("it did not wait in silence"));
+        ensure!(is_alone && watch.code().is_none(), watch.error("it did not wait in silence"));
         Ok(())
     }
 
@@ -138,7 +139,7 @@ impl Tools<'_> {
         }
         let mut tshark = Command::new(TSHARK);
         tshark.args(["-n", "-Y", "infiniband.bth.opcode == 2", "-r"]).arg(trace);
-        child::run(&tshark, LIMIT)?.check(|output| {
+        program::run(&tshark, LIMIT)?.check(|output| {
             let count = output.matches("RC Send Last").count();
             ensure!(count >= 400, "tshark finds only {count} ends of messages");
             Ok(Outcome::Passed(format!("tshark finds {count} ends of messages")))

@@ -6,11 +6,11 @@ use std::process::{self, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use anyverbs_support::program::{self, Program};
 use rustix::process::geteuid;
 
 use super::route::lists_listener;
 use super::{ADMIN_PATH, Door, Family, Lack, Machine, NETDEV, ROCE_PORT};
-use crate::child::{self, Child};
 
 /// For a command that sets the network up.
 const LIMIT: Duration = Duration::from_secs(60);
@@ -18,7 +18,7 @@ const LIFETIME: Duration = Duration::from_secs(4 * 3600);
 
 /// Has only loopback at first. It goes away when dropped, with its interfaces and rules.
 pub(crate) struct Host {
-    _holder: Child,
+    _holder: Program,
     pid: u32,
 }
 
@@ -35,7 +35,7 @@ impl Host {
     }
 
     fn hold(command: &Command) -> Result<Self> {
-        let mut holder = Child::spawn(command, LIFETIME)?;
+        let mut holder = Program::spawn(command, LIFETIME)?;
         let _ = holder.await_ready("made a namespace", |output| output.ends_with('\n'));
         let output = holder.output()?;
         let pid = output.trim().parse().map_err(|_| Lack::of("network namespaces", &output))?;
@@ -65,9 +65,9 @@ impl Host {
         Ok(())
     }
 
-    fn administer(&self, line: &str) -> Result<child::Finished> {
-        let mut command = self.enter(&child::command(line));
-        child::run(command.env("PATH", ADMIN_PATH), LIMIT)
+    fn administer(&self, line: &str) -> Result<program::Finished> {
+        let mut command = self.enter(&program::command(line));
+        program::run(command.env("PATH", ADMIN_PATH), LIMIT)
     }
 
     /// Gives the interface the address of one end of a link, and brings it up.
@@ -124,7 +124,7 @@ impl Machine for Host {
     fn enter(&self, command: &Command) -> Command {
         let user = if geteuid().is_root() { "" } else { "--user --preserve-credentials" };
         let nsenter = format!("nsenter --target {} --net {user} --", self.pid);
-        child::under(nsenter.split_whitespace(), command)
+        program::under(nsenter.split_whitespace(), command)
     }
 
     fn is_open(&self, door: Door) -> bool {
@@ -141,7 +141,7 @@ impl Machine for Host {
 
 /// A process that prints its id once `unshare` is done, and then lasts no longer than this task.
 fn holder(unshare: &str) -> Command {
-    let mut command = child::command(unshare);
+    let mut command = program::command(unshare);
     command.args(["sh", "-c", "echo $$ && exec tail --pid=$0 --follow /dev/null"]);
     command.arg(process::id().to_string());
     command

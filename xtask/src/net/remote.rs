@@ -10,10 +10,10 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use anyverbs_support::program::Program;
 
 use super::Family;
 use super::tap::GUEST_END;
-use crate::child::Child;
 
 /// What the agent prints once it takes requests.
 pub(super) const READY: &str = "the agent listens";
@@ -40,12 +40,12 @@ pub(crate) fn serve() -> Result<()> {
 fn answer(mut stream: &TcpStream) -> Result<()> {
     let words: Vec<String> = serde_json::from_str(&read_line(stream)?)?;
     let (program, arguments) = words.split_first().context("the request names no program")?;
-    let mut child = Child::spawn(Command::new(program).args(arguments), LIMIT)?;
+    let mut child = Program::spawn(Command::new(program).args(arguments), LIMIT)?;
     stream.set_read_timeout(Some(GLANCE))?;
     let mut is_wanted =
         || stream.read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
     while child.is_running()? && is_wanted() {}
-    let finished = child.stop()?;
+    let finished = child.kill()?;
     Ok(writeln!(stream, "{}", serde_json::json!([finished.code(), finished.output]))?)
 }
 

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use anyverbs_support::program::{Finished, Program};
 
 use super::{Host, LOOPBACK, Veth};
-use crate::child::{Child, Finished};
 
 /// Below the ephemeral ports, which any connection may take before the server binds.
 const PORTS: Range<u16> = 20000..30000;
@@ -39,8 +39,8 @@ pub(crate) struct Route<'a> {
 
 /// A server and its client that are running.
 pub(crate) struct Pair {
-    pub(crate) server: Child,
-    pub(crate) client: Child,
+    pub(crate) server: Program,
+    pub(crate) client: Program,
 }
 
 impl<'a> Route<'a> {
@@ -54,7 +54,7 @@ impl<'a> Route<'a> {
 
     /// Starts the server, and the client once the server's door is open.
     pub(crate) fn start(self, door: Door, sides: [Command; 2], limit: Duration) -> Result<Pair> {
-        let spawn = |side: usize| Child::spawn(&self.machines[side].enter(&sides[side]), limit);
+        let spawn = |side: usize| Program::spawn(&self.machines[side].enter(&sides[side]), limit);
         let mut server = spawn(0)?;
         server.await_ready("listened", |_| self.machines[0].is_open(door))?;
         Ok(Pair { server, client: spawn(1)? })
@@ -85,8 +85,8 @@ impl Pair {
     pub(crate) fn finish(mut self) -> Result<[Finished; 2]> {
         let client = self.client.finish()?;
         if client.code() != Some(0) {
-            let server = self.server.stop()?;
-            bail!("{}\n{}", client.blame("the client failed"), server.blame("its server"));
+            let server = self.server.kill()?;
+            bail!("{}\n{}", client.error("the client failed"), server.error("its server"));
         }
         Ok([self.server.finish()?, client])
     }

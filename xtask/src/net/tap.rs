@@ -5,10 +5,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
+use anyverbs_support::program::{self, Program};
 
 use super::route::lists_listener;
 use super::{Door, Family, Host, Machine, NETDEV, remote};
-use crate::child::{self, Child};
 use crate::workspace;
 
 pub(crate) const HOST_END: usize = 0;
@@ -19,7 +19,7 @@ const LIMIT: Duration = Duration::from_secs(60);
 
 /// As a [`Machine`], it is the VM.
 pub(crate) struct Tap {
-    _vm: Child,
+    _vm: Program,
     pub(crate) host: Host,
     xtask: PathBuf,
 }
@@ -38,7 +38,7 @@ impl Tap {
         vm.current_dir(workspace::root()).env("TMPDIR", scratch);
         vm.args(["--tap", NETDEV, "--addr", &format!("{}/24", Family::V4.address(GUEST_END))]);
         vm.args(["--timeout", &LIFETIME.as_secs().to_string(), "--"]).arg(xtask).arg("agent");
-        let mut vm = Child::spawn(&host.enter(&vm), LIFETIME)?;
+        let mut vm = Program::spawn(&host.enter(&vm), LIFETIME)?;
         vm.await_ready("booted", |output| output.contains(remote::READY))?;
         host.await_carrier()?;
         Ok(Self { _vm: vm, host, xtask: xtask.to_owned() })
@@ -54,13 +54,13 @@ impl Tap {
             "-c",
             "until grep -q ^2001 /sys/class/infiniband/rxe0/ports/1/gids/2; do :; done",
         ]);
-        child::run(&self.enter(&wait), LIMIT)?.check(|_| Ok(()))
+        program::run(&self.enter(&wait), LIMIT)?.check(|_| Ok(()))
     }
 
     fn run(&self, line: &str) -> Result<String> {
-        let mut command = child::command(line);
+        let mut command = program::command(line);
         command.env("PATH", super::ADMIN_PATH);
-        child::run(&self.enter(&command), LIMIT)?.check(|output| Ok(output.to_owned()))
+        program::run(&self.enter(&command), LIMIT)?.check(|output| Ok(output.to_owned()))
     }
 }
 

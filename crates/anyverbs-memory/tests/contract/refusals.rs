@@ -6,6 +6,7 @@ use std::ptr;
 
 use anyverbs_memory::ErrorKind::{InvalidInput, NotFound, Unsupported};
 use anyverbs_memory::{Allocation, Allocator, Handle, HandleType, Location, Pool};
+use anyverbs_support::{SocketExt, open_descriptors};
 
 use crate::rig::*;
 
@@ -110,17 +111,17 @@ fn descriptor_of_the_wrong_kind_or_size_is_refused_and_closed() {
         return assert_eq!(import(fd, &bytes).unwrap().to_vec().unwrap(), b"good");
     }
     for back_end in back_ends(FD) {
-        let (memory, peer) = (back_end.pool(FD).alloc(4).unwrap(), Peer::start(&[]));
+        let (memory, peer) = (back_end.pool(FD).alloc(4).unwrap(), spawn_peer(&[]));
         memory.write_at(0, b"good").unwrap();
         memory.export().unwrap().send(&peer.socket).unwrap();
-        peer.finish();
+        peer.join().unwrap();
     }
 }
 
 #[test]
 fn bytes_that_a_runtime_would_take_unchecked_never_reach_it() {
     if let Some(socket) = parent() {
-        let is_opaque = hear(&socket) == 1;
+        let is_opaque = socket.recv().unwrap() == 1;
         let (fd, mut bytes) = Handle::recv(&socket).unwrap().into_parts();
         // The last 64 bytes are the runtime's, and only a stream-ordered pool has them.
         *bytes.last_mut().unwrap() ^= 1;
@@ -132,9 +133,9 @@ fn bytes_that_a_runtime_would_take_unchecked_never_reach_it() {
         return refused(handle.import(), Unsupported, "from_parts_unchecked");
     }
     for back_end in back_ends(FD) {
-        let (memory, peer) = (back_end.pool(FD).alloc(4).unwrap(), Peer::start(&[]));
-        tell(&peer.socket, (back_end.allocator == Allocator::StreamOrdered).into());
+        let (memory, peer) = (back_end.pool(FD).alloc(4).unwrap(), spawn_peer(&[]));
+        peer.socket.send((back_end.allocator == Allocator::StreamOrdered).into()).unwrap();
         memory.export().unwrap().send(&peer.socket).unwrap();
-        peer.finish();
+        peer.join().unwrap();
     }
 }

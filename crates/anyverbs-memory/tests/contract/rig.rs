@@ -2,15 +2,12 @@
 #![allow(dead_code, reason = "three test programs share this")]
 
 use std::fmt::Debug;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Once;
-use std::time::Duration;
-use std::{env, thread};
 
 use anyverbs_memory::{Allocator, ErrorKind, HandleType, Location, Pool, Result};
+use anyverbs_support::{Child, SocketExt, connect_to_parent, role};
 
 pub(crate) const FD: HandleType = HandleType::PosixFileDescriptor;
 pub(crate) const MIB: usize = 1 << 20;
@@ -35,7 +32,7 @@ impl BackEnd {
 pub(crate) fn back_ends(handle_type: HandleType) -> impl Iterator<Item = BackEnd> {
     static REPORT: Once = Once::new();
     REPORT.call_once(|| {
-        for gpu in [Location::Hip(0), Location::Cuda(0)].into_iter().filter(|_| !is_peer()) {
+        for gpu in [Location::Hip(0), Location::Cuda(0)].into_iter().filter(|_| role().is_none()) {
             match gpu.query() {
                 Ok(info) => say(format_args!("running on {gpu}, {}", info.name)),
                 Err(why) => say(format_args!("skipped: {why}")),
@@ -71,53 +68,14 @@ pub(crate) fn refused<T: Debug>(result: Result<T>, kind: ErrorKind, words: &str)
     assert_eq!(error.kind(), kind, "{error}");
 }
 
-fn is_peer() -> bool {
-    env::var_os("ANYVERBS_TEST_PEER").is_some()
-}
-
-/// In a [`Peer`], the socket to the test that started it.
+/// In a process that [`spawn_peer`] has started, the socket to its parent.
 pub(crate) fn parent() -> Option<UnixStream> {
-    is_peer().then(|| patient(io::stdin().as_fd().try_clone_to_owned().unwrap().into()))
+    role().map(|_| connect_to_parent().unwrap())
 }
 
-fn patient(socket: UnixStream) -> UnixStream {
-    socket.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
-    socket
-}
-
-/// The current test, run again in a new process.
-pub(crate) struct Peer {
-    pub(crate) socket: UnixStream,
-    child: Child,
-}
-
-impl Peer {
-    pub(crate) fn start(variables: &[(&str, &str)]) -> Self {
-        let (ours, theirs) = UnixStream::pair().unwrap();
-        let child = Command::new(env::current_exe().unwrap())
-            .args(["--exact", "--nocapture", thread::current().name().unwrap()])
-            .env("ANYVERBS_TEST_PEER", "1")
-            .envs(variables.iter().copied())
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .spawn();
-        Self { socket: patient(ours), child: child.unwrap() }
-    }
-
-    pub(crate) fn kill(mut self) {
-        self.child.kill().unwrap();
-        self.wait();
-    }
-
-    pub(crate) fn wait(mut self) -> ExitStatus {
-        self.child.wait().unwrap()
-    }
-
-    #[track_caller]
-    pub(crate) fn finish(self) {
-        let status = self.wait();
-        assert!(status.success(), "the peer ended with {status}");
-    }
+/// Runs the current test again in a new process.
+pub(crate) fn spawn_peer(variables: &[(&str, &str)]) -> Child {
+    Child::rerun("peer", variables).unwrap()
 }
 
 /// Runs `test` in a process of its own, where nothing else loads runtimes or opens descriptors.
@@ -126,27 +84,12 @@ pub(crate) fn alone(variables: &[(&str, &str)], test: impl FnOnce()) {
     match parent() {
         Some(socket) => {
             test();
-            tell(&socket, 1);
+            socket.send(1).unwrap();
         }
         None => {
-            let peer = Peer::start(variables);
-            assert_eq!(hear(&peer.socket), 1);
-            peer.finish();
+            let peer = spawn_peer(variables);
+            assert_eq!(peer.socket.recv().unwrap(), 1);
+            peer.join().unwrap();
         }
     }
-}
-
-pub(crate) fn tell(mut socket: &UnixStream, number: usize) {
-    socket.write_all(&number.to_ne_bytes()).unwrap();
-}
-
-#[track_caller]
-pub(crate) fn hear(mut socket: &UnixStream) -> usize {
-    let mut bytes = [0; size_of::<usize>()];
-    socket.read_exact(&mut bytes).expect("the other process has failed");
-    usize::from_ne_bytes(bytes)
-}
-
-pub(crate) fn open_descriptors() -> usize {
-    std::fs::read_dir("/proc/self/fd").unwrap().count()
 }

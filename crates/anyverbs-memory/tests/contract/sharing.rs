@@ -3,6 +3,7 @@
 use std::os::unix::net::UnixStream;
 
 use anyverbs_memory::{Allocation, Allocator, ErrorKind, Handle};
+use anyverbs_support::{SocketExt, open_descriptors};
 use rustix::io::{FdFlags, fcntl_getfd};
 
 use crate::rig::*;
@@ -26,12 +27,12 @@ fn importer_and_exporter_see_each_others_writes() {
         // The second handle is made after the first is closed.
         for _ in 0..2 {
             memory.write_at(0, &pattern(1, 10_000)).unwrap();
-            let (handle, peer) = (memory.export().unwrap(), Peer::start(&[]));
+            let (handle, peer) = (memory.export().unwrap(), spawn_peer(&[]));
             assert_eq!((handle.location(), handle.len()), (back_end.location, 10_000));
             assert_eq!(fcntl_getfd(&handle), Ok(FdFlags::CLOEXEC));
             handle.send(&peer.socket).unwrap();
             drop(handle);
-            peer.finish();
+            peer.join().unwrap();
             assert!(memory.to_vec().unwrap() == pattern(2, 10_000));
         }
     }
@@ -41,17 +42,17 @@ fn importer_and_exporter_see_each_others_writes() {
 fn imported_pool_reaches_allocations_that_are_made_later() {
     if let Some(socket) = parent() {
         let pool = import(&socket);
-        tell(&socket, pool.len());
-        let memory = pool.slice(hear(&socket)..).unwrap();
+        socket.send(pool.len() as u64).unwrap();
+        let memory = pool.slice(socket.recv().unwrap() as usize..).unwrap();
         return memory.write_at(0, b"found").unwrap();
     }
     for back_end in back_ends(FD) {
-        let (pool, peer) = (back_end.pool(FD), Peer::start(&[]));
+        let (pool, peer) = (back_end.pool(FD), spawn_peer(&[]));
         pool.export().unwrap().send(&peer.socket).unwrap();
-        assert_eq!(hear(&peer.socket), pool.capacity());
+        assert_eq!(peer.socket.recv().unwrap() as usize, pool.capacity());
         let (_before, memory) = (pool.alloc(MIB), pool.alloc(5).unwrap());
-        tell(&peer.socket, memory.offset());
-        peer.finish();
+        peer.socket.send(memory.offset() as u64).unwrap();
+        peer.join().unwrap();
         assert_eq!(memory.to_vec().unwrap(), b"found");
     }
 }
@@ -70,13 +71,13 @@ fn many_handles_of_one_pool_take_one_mapping() {
         return;
     }
     for back_end in back_ends(FD) {
-        let (pool, peer) = (back_end.pool(FD), Peer::start(&[]));
+        let (pool, peer) = (back_end.pool(FD), spawn_peer(&[]));
         let held: Vec<_> = (0..200).map(|_| pool.alloc(1).unwrap()).collect();
         for (number, memory) in (0..).zip(&held) {
             memory.write_at(0, &[number]).unwrap();
             memory.export().unwrap().send(&peer.socket).unwrap();
         }
-        peer.finish();
+        peer.join().unwrap();
     }
 }
 
@@ -84,18 +85,18 @@ fn many_handles_of_one_pool_take_one_mapping() {
 fn import_outlives_the_exporters_pool() {
     if let Some(socket) = parent() {
         let memory = import(&socket);
-        tell(&socket, 0);
-        hear(&socket);
+        socket.send(0).unwrap();
+        socket.recv().unwrap();
         return assert!(memory.to_vec().unwrap() == pattern(4, MIB));
     }
     for back_end in back_ends(FD) {
-        let (memory, peer) = (back_end.pool(FD).alloc(MIB).unwrap(), Peer::start(&[]));
+        let (memory, peer) = (back_end.pool(FD).alloc(MIB).unwrap(), spawn_peer(&[]));
         memory.write_at(0, &pattern(4, MIB)).unwrap();
         memory.export().unwrap().send(&peer.socket).unwrap();
-        hear(&peer.socket);
+        peer.socket.recv().unwrap();
         drop(memory);
-        tell(&peer.socket, 0);
-        peer.finish();
+        peer.socket.send(0).unwrap();
+        peer.join().unwrap();
     }
 }
 
@@ -103,17 +104,22 @@ fn import_outlives_the_exporters_pool() {
 fn virtual_memory_outlives_its_killed_exporter() {
     let virtual_memory = || back_ends(FD).filter(|it| it.allocator == Allocator::VirtualMemory);
     if let Some(socket) = parent() {
-        let memory = virtual_memory().nth(hear(&socket)).unwrap().pool(FD).alloc(MIB).unwrap();
+        let memory = virtual_memory()
+            .nth(socket.recv().unwrap() as usize)
+            .unwrap()
+            .pool(FD)
+            .alloc(MIB)
+            .unwrap();
         memory.write_at(0, &pattern(5, MIB)).unwrap();
         memory.export().unwrap().send(&socket).unwrap();
-        hear(&socket);
+        socket.recv().unwrap();
         unreachable!("it is killed");
     }
     for (number, _) in virtual_memory().enumerate() {
-        let peer = Peer::start(&[]);
-        tell(&peer.socket, number);
+        let mut peer = spawn_peer(&[]);
+        peer.socket.send(number as u64).unwrap();
         let memory = import(&peer.socket);
-        peer.kill();
+        peer.kill().unwrap();
         assert!(memory.to_vec().unwrap() == pattern(5, MIB));
         memory.write_at(MIB - 1, &[1]).unwrap();
     }

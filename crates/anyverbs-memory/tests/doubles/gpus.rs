@@ -10,6 +10,7 @@ use anyverbs_memory::ErrorKind::{InvalidInput, NotFound, Unsupported};
 use anyverbs_memory::Location::{Cuda, Hip, Host};
 use anyverbs_memory::internal::Stream;
 use anyverbs_memory::{Allocation, Allocator, Handle, HandleType, Location, Pool, Result};
+use anyverbs_support::SocketExt;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use crate::rig::*;
@@ -41,7 +42,7 @@ fn device_says_which_handle_types_it_has_and_refuses_the_others() {
 #[test]
 fn device_pointer_faults_when_the_cpu_touches_it() {
     if let Some(socket) = parent() {
-        let location = Location::list()[hear(&socket)];
+        let location = Location::list()[socket.recv().unwrap() as usize];
         let memory = Pool::new(location, MIB, FD).unwrap().alloc(1).unwrap();
         set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
         // SAFETY: none; the fault ends this process.
@@ -49,9 +50,9 @@ fn device_pointer_faults_when_the_cpu_touches_it() {
         return;
     }
     for (number, signal) in [(0, None), (1, Some(libc::SIGSEGV)), (3, Some(libc::SIGSEGV))] {
-        let peer = Peer::start(&[]);
-        tell(&peer.socket, number);
-        assert_eq!(peer.wait().signal(), signal);
+        let mut peer = spawn_peer(&[]);
+        peer.socket.send(number as u64).unwrap();
+        assert_eq!(peer.wait().unwrap().signal(), signal);
     }
 }
 
@@ -77,9 +78,9 @@ fn importer_finds_the_gpu_under_another_index_or_says_that_it_is_hidden() {
     for back_end in back_ends(FD).filter(|it| matches!(it.location, Hip(0) | Cuda(0))) {
         let pool = back_end.pool(FD);
         for visible in ["1,0", "1"] {
-            let peer = Peer::start(&[("ANYVERBS_DOUBLE_GPUS", visible)]);
+            let peer = spawn_peer(&[("ANYVERBS_DOUBLE_GPUS", visible)]);
             pool.export().unwrap().send(&peer.socket).unwrap();
-            peer.finish();
+            peer.join().unwrap();
         }
     }
 }

@@ -4,6 +4,7 @@ use anyverbs_doubles::{Vendor, fail_call, live_objects};
 use anyverbs_memory::ErrorKind::{NotFound, OutOfResources, Unsupported};
 use anyverbs_memory::internal::Stream;
 use anyverbs_memory::{Allocator, Handle, HandleType, Location, Pool, Result};
+use anyverbs_support::open_descriptors;
 
 use crate::rig::*;
 
@@ -41,9 +42,9 @@ fn import_suits_hip_on_both_sides_of_7_1() {
     }
     for version in ["70051831", "70125424"] {
         let memory = Pool::new(Location::Hip(0), MIB, FD).unwrap().alloc(3).unwrap();
-        let peer = Peer::start(&[("ANYVERBS_DOUBLE_HIP", version)]);
+        let peer = spawn_peer(&[("ANYVERBS_DOUBLE_HIP", version)]);
         memory.export().unwrap().send(&peer.socket).unwrap();
-        peer.finish();
+        peer.join().unwrap();
         assert_eq!(memory.to_vec().unwrap(), b"yes");
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyverbs_memory::ErrorKind::{Disconnected, InvalidInput, OutOfResources, TimedOut};
 use anyverbs_memory::{Handle, Location, Pool, Result};
+use anyverbs_support::SocketExt;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -78,11 +79,11 @@ fn handles_mix_with_other_bytes_on_a_socket() {
     let (ours, theirs) = UnixStream::pair().unwrap();
     rustix::net::sockopt::set_socket_passcred(&theirs, true).unwrap();
     for number in 0..3 {
-        tell(&ours, number);
+        ours.send(number as u64).unwrap();
         handle().send(&ours).unwrap();
     }
     for number in 0..3 {
-        assert_eq!(hear(&theirs), number);
+        assert_eq!(theirs.recv().unwrap() as usize, number);
         assert_eq!(Handle::recv(&theirs).unwrap().import().unwrap().len(), 100);
     }
 }

@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use anyverbs_memory::ErrorKind::{InvalidInput, OutOfResources, Unsupported};
 use anyverbs_memory::{Allocator, Handle, Location, Pool};
+use anyverbs_support::open_descriptors;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::fs::{fallocate, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::io::Errno;

@@ -87,7 +87,7 @@ fn trace_holds_each_packet_once_and_no_file_is_overwritten() {
     while at < trace.len() {
         let (ip, packet) = trace[at + 16..][..word(at + 8)].split_at(28);
         assert_eq!((ip[0], ip[9], &ip[22..24]), (0x45, 17, &4791_u16.to_be_bytes()[..]));
-        let address = ([127, 0, 0, 1], crate::udp::port()).into();
+        let address = ([127, 0, 0, 1], anyverbs_support::udp::port()).into();
         assert!(Envelope { source: address, destination: address }.verify(packet, 0).is_some());
         let (header, payload) = Header::decode(packet).unwrap();
         packets.push((header.operation, packet[payload].to_vec()));

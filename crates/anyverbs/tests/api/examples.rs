@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::process::{self, Command, Output, Stdio};
 use std::{env, fs, thread};
 
+use anyverbs_support::udp;
+
 use crate::harness::*;
-use crate::udp;
 
 fn example(name: &str) -> Option<impl Fn() -> Command> {
     let path = env::current_exe().unwrap().parent()?.with_file_name("examples").join(name);

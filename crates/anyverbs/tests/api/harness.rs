@@ -2,15 +2,14 @@
 
 use std::fmt::Debug;
 use std::io::{self, Write};
-use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyverbs::marker::{Connects, Pending, PointToPoint, Rc, Sends};
 use anyverbs::*;
+use anyverbs_support::udp;
+pub(crate) use anyverbs_support::{rerun, role};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-use crate::udp;
 
 /// How long to wait for what must happen. Only a failing test waits it out.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
@@ -401,18 +400,4 @@ pub(crate) fn assert_refused<T: Debug>(
     for word in words {
         assert!(error.to_string().contains(word), "{word:?} is not in: {error}");
     }
-}
-
-const ROLE: &str = "ANYVERBS_TEST_ROLE";
-
-/// Runs the current test again in another process, where [`role`] returns `role`.
-pub(crate) fn rerun(role: &str) -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]).env(ROLE, role);
-    command.envs(udp::variable());
-    command
-}
-
-pub(crate) fn role() -> Option<String> {
-    env::var(ROLE).ok()
 }

@@ -33,8 +33,6 @@ mod states;
 mod tags;
 mod teardown;
 mod transfers;
-#[path = "../support/udp.rs"]
-mod udp;
 mod unreliable;
 mod waiting;
 mod windows;

@@ -1,12 +1,11 @@
 //! Two real processes: this test executable, and a second run of it.
 
-use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
-use std::process::Stdio;
 use std::sync::atomic::Ordering;
 
 use anyverbs::*;
+use anyverbs_support::{Child, connect_to_parent};
 
 use crate::harness::*;
 
@@ -58,14 +57,12 @@ fn datagram_from_another_process_is_answered() {
 /// Runs `here` in this process and `there` in another, in every configuration.
 fn in_two_processes(here: fn(&Setup, &UnixStream), there: fn(&Setup, &UnixStream)) {
     if role().is_some() {
-        let stream = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().unwrap());
+        let stream = connect_to_parent().unwrap();
         return each(|setup| there(setup, &stream));
     }
-    let (stream, theirs) = UnixStream::pair().unwrap();
-    let mut child =
-        rerun("responder").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn().unwrap();
-    each(|setup| here(setup, &stream));
-    assert!(child.wait().unwrap().success());
+    let child = Child::rerun("responder", &[]).unwrap();
+    each(|setup| here(setup, &child.socket));
+    child.join().unwrap();
 }
 
 fn initiate(setup: &Setup, mut stream: &UnixStream) {

@@ -1,11 +1,10 @@
 //! What `soft0` asks of a GPU's runtime, as the stand-ins see it.
 
-use std::env;
-
 use anyverbs::marker::Rc;
 use anyverbs::pools::{HandleType, Location, Pool};
 use anyverbs::*;
 use anyverbs_doubles::{Vendor, copies, fail_call, live_objects};
+use anyverbs_support::{rerun, role};
 
 use crate::harness::*;
 
@@ -16,11 +15,11 @@ const VENDORS: [(Vendor, Location); 2] =
 fn alone(test: impl Fn(Vendor, Location)) {
     if !has_doubles() {
         skip("it needs the stand-ins");
-    } else if env::var_os(ROLE).is_some() {
+    } else if role().is_some() {
         VENDORS.into_iter().for_each(|(vendor, location)| test(vendor, location));
     } else {
-        let output = rerun().output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+        let output = rerun("alone").output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     }
 }
 

@@ -2,15 +2,13 @@
 
 use std::fmt::Debug;
 use std::io::{self, Write};
-use std::process::Command;
 use std::time::Duration;
 use std::{env, thread};
 
 use anyverbs::marker::{PointToPoint, Rc};
 use anyverbs::pools::{HandleType, Location, Pool, Registration};
 use anyverbs::*;
-
-use crate::udp;
+use anyverbs_support::udp;
 
 /// How long to wait for what must happen. Only a failing test waits it out.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
@@ -25,9 +23,6 @@ pub(crate) enum Way {
 }
 
 pub(crate) const WAYS: [Way; 3] = [Way::Direct, Way::Served, Way::Udp];
-
-/// Set in a test that runs as another's child.
-pub(crate) const ROLE: &str = "ANYVERBS_TEST_ROLE";
 
 pub(crate) fn has_doubles() -> bool {
     env::var_os("ANYVERBS_LIBCUDA").is_some_and(|it| it == anyverbs_doubles::library())
@@ -47,14 +42,6 @@ pub(crate) fn skip(why: &str) -> bool {
     let line = format!("skipped in {}: {why}\n", thread::current().name().unwrap_or("a test"));
     io::stderr().write_all(line.as_bytes()).unwrap();
     false
-}
-
-/// Runs the current test again in another process, which has [`ROLE`].
-pub(crate) fn rerun() -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap()]);
-    command.env(ROLE, "child").envs(udp::variable());
-    command
 }
 
 pub(crate) fn open(way: Way) -> ProtectionDomain {

@@ -9,7 +9,5 @@ mod harness;
 mod pages;
 mod processes;
 mod requests;
-#[path = "../support/udp.rs"]
-mod udp;
 
 anyverbs_doubles::install!();

@@ -1,18 +1,16 @@
 //! Pool memory between real processes.
 
-use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyverbs::pools::Location;
 use anyverbs::*;
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use anyverbs_support::{Child, SocketExt, connect_to_parent, role, udp};
+use rustix::process::Signal;
 
 use crate::harness::*;
-use crate::udp;
 
 /// Large enough that the writer is nearly always inside a copy.
 const LEN: usize = 8 << 20;
@@ -24,9 +22,7 @@ fn connect(pd: &ProtectionDomain, socket: &UnixStream) -> Side {
 
 /// Writes ones until it is refused.
 fn be_writer() {
-    rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
-    let (pd, socket) =
-        (open(Way::Direct), io::stdin().as_fd().try_clone_to_owned().unwrap().into());
+    let (pd, socket) = (open(Way::Direct), connect_to_parent().unwrap());
     let (mut side, source) = (connect(&pd, &socket), pd.register(vec![1; LEN]).unwrap().share());
     let remote = RemoteMemory::read_from(&socket).unwrap();
     loop {
@@ -38,38 +34,31 @@ fn be_writer() {
     }
 }
 
-fn spawn_writer() -> (Child, UnixStream) {
-    let (ours, theirs) = UnixStream::pair().unwrap();
-    (rerun().stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn().unwrap(), ours)
-}
-
 #[test]
 fn no_byte_lands_after_deregistration_though_the_writer_was_stopped() {
-    if env::var_os(ROLE).is_some() {
+    if role().is_some() {
         return be_writer();
     }
     for (location, trial) in locations().into_iter().flat_map(|it| (0..3).map(move |n| (it, n))) {
-        let ((mut writer, mut socket), pd) = (spawn_writer(), open(Way::Direct));
-        let (_side, memory) = (connect(&pd, &socket), zeroed(&pd, location, LEN));
-        socket.write_all(&memory.remote().to_bytes()).unwrap();
+        let (writer, pd) = (Child::rerun("writer", &[]).unwrap(), open(Way::Direct));
+        let (_side, memory) = (connect(&pd, &writer.socket), zeroed(&pd, location, LEN));
+        writer.socket.send_bytes(&memory.remote().to_bytes()).unwrap();
         let (last, start) = (memory.allocation().slice(LEN - 1..).unwrap(), Instant::now());
         while last.to_vec().unwrap() != [1] {
             assert!(start.elapsed() < PATIENCE, "nothing was written");
             thread::sleep(Duration::from_micros(100 + 170 * trial));
         }
-        let pid = Pid::from_child(&writer);
-        kill_process(pid, Signal::STOP).unwrap();
-        waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
+        writer.stop().unwrap();
 
         let allocation = memory.deregister().unwrap_or_else(|refusal| {
             assert_eq!(location, Location::Host, "{refusal}");
             let memory = refused::<(), _>(Err(refusal), ErrorKind::Busy, "a peer has stopped");
-            kill_process(pid, Signal::CONT).unwrap();
+            writer.signal(Signal::CONT).unwrap();
             memory.deregister().unwrap()
         });
         allocation.write_at(0, &vec![2; LEN]).unwrap();
-        kill_process(pid, Signal::CONT).unwrap();
-        assert!(writer.wait().unwrap().success());
+        writer.signal(Signal::CONT).unwrap();
+        writer.join().unwrap();
         assert!(allocation.to_vec().unwrap() == vec![2; LEN], "bytes landed on {location}");
     }
 }

@@ -1,14 +1,16 @@
 //! A process that the kernel forbids to copy to and from other processes, or to use rseq.
 #![allow(unsafe_code)]
 
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{env, io};
 
 use anyverbs::*;
+use anyverbs_support::{Memory, SocketExt};
 use libc::*;
 
-use crate::child::*;
+use crate::roles::*;
 use crate::side::*;
 
 const LEN: usize = 1 << 20;
@@ -56,13 +58,13 @@ pub(crate) fn refuse_rseq() {
 }
 
 /// Moves checked data both ways by every kind of transfer. Both processes call it.
-fn exchange(memory: Memory, line: &Line, once_connected: fn()) {
+fn exchange(memory: Memory, socket: &UnixStream, once_connected: fn()) {
     let mut side = Side::open(memory);
-    let mut qp = side.connect(line, patient());
+    let mut qp = side.connect(socket, patient());
     once_connected();
     let exposed = side.buffer(LEN, 0).expose(Access::all()).unwrap();
-    line.offer(exposed.remote());
-    let remote = line.accept();
+    socket.send_bytes(&exposed.remote().to_bytes()).unwrap();
+    let remote = RemoteMemory::read_from(socket).unwrap();
 
     qp.post_send(SendRequest::write(side.buffer(LEN, 1), remote)).unwrap();
     side.succeed();
@@ -76,18 +78,18 @@ fn exchange(memory: Memory, line: &Line, once_connected: fn()) {
             .unwrap();
         assert_eq!(side.next_buffer()[..], before.to_ne_bytes());
     }
-    line.meet();
+    socket.barrier().unwrap();
     assert!(is_all(&exposed.revoke().unwrap(), 1));
 }
 
 fn assert_exchanges_with(memory: Memory, at_start: fn(), once_connected: fn()) {
-    role("confined", |memory, line| {
+    role("confined", |memory, socket| {
         at_start();
-        exchange(memory, line, once_connected);
+        exchange(memory, socket, once_connected);
     });
-    let peer = Child::spawn("confined", memory);
-    exchange(memory, &peer.line, || ());
-    peer.join();
+    let peer = spawn("confined", memory);
+    exchange(memory, &peer.socket, || ());
+    peer.join().unwrap();
 }
 
 #[test]

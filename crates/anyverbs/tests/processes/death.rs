@@ -1,12 +1,14 @@
 //! Peers that are killed, stop, or exit.
 
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 use std::{fs, process, thread};
 
 use anyverbs::*;
+use anyverbs_support::{Memory, SocketExt, open_descriptors, wait_until};
 use rustix::process::Signal;
 
-use crate::child::*;
+use crate::roles::*;
 use crate::side::*;
 
 const LARGE: usize = 4 << 20;
@@ -22,12 +24,12 @@ fn bounded(memory: Memory) -> ConnectOptions {
 }
 
 /// Offers memory and takes messages until it is killed.
-fn sink(memory: Memory, line: &Line) {
+fn sink(memory: Memory, socket: &UnixStream) {
     let mut side = Side::open(memory);
-    let mut qp = side.connect(line, patient());
+    let mut qp = side.connect(socket, patient());
     let exposed = side.buffer(LARGE, 0).expose(Access::all()).unwrap();
     qp.post_recv(side.buffer(LARGE, 0)).unwrap();
-    line.offer(exposed.remote());
+    socket.send_bytes(&exposed.remote().to_bytes()).unwrap();
     loop {
         qp.post_recv(side.next_buffer()).unwrap();
     }
@@ -38,9 +40,9 @@ fn assert_stream_fails(make: fn(Buffer, RemoteMemory) -> SendRequest<'static>) {
     role("sink", sink);
     for (memory, delay) in Memory::ALL.into_iter().flat_map(|it| [0, 700, 3100].map(|us| (it, us)))
     {
-        let (peer, mut side) = (Child::spawn("sink", memory), Side::open(memory));
-        let mut qp = side.connect(&peer.line, bounded(memory));
-        let remote = peer.line.accept();
+        let (peer, mut side) = (spawn("sink", memory), Side::open(memory));
+        let mut qp = side.connect(&peer.socket, bounded(memory));
+        let remote = RemoteMemory::read_from(&peer.socket).unwrap();
         let mut buffers = side.buffer(BATCH * LARGE, 1).into_chunks(LARGE);
         let mut round = || {
             qp.post_sends(buffers.drain(..).map(|buffer| make(buffer, remote))).unwrap();
@@ -57,11 +59,11 @@ fn assert_stream_fails(make: fn(Buffer, RemoteMemory) -> SendRequest<'static>) {
         let killed = thread::scope(|scope| {
             let killer = scope.spawn(|| {
                 thread::sleep(Duration::from_micros(delay));
-                peer.signal(Signal::KILL);
+                peer.signal(Signal::KILL).unwrap();
                 Instant::now()
             });
             while statuses.last().is_none_or(|last| *last == Status::Success) {
-                assert!(start.elapsed() < PATIENCE, "requests to a dead peer go on succeeding");
+                assert!(start.elapsed() < TIMEOUT, "requests to a dead peer go on succeeding");
                 statuses.extend(round());
             }
             killer.join().unwrap()
@@ -92,17 +94,17 @@ fn peer_killed_in_a_stream_of_sends_fails_one_and_flushes_the_rest() {
 
 #[test]
 fn sender_killed_mid_message_completes_no_partial_receive() {
-    role("sender", |memory, line| {
+    role("sender", |memory, socket| {
         let mut side = Side::open(memory);
-        let (mut qp, source) = (side.connect(line, patient()), side.buffer(LARGE, 1).share());
+        let (mut qp, source) = (side.connect(socket, patient()), side.buffer(LARGE, 1).share());
         loop {
             qp.post_send(SendRequest::send(source.clone())).unwrap();
             side.succeed();
         }
     });
     for memory in Memory::ALL {
-        let (peer, mut side) = (Child::spawn("sender", memory), Side::open(memory));
-        let mut qp = side.connect(&peer.line, bounded(memory));
+        let (peer, mut side) = (spawn("sender", memory), Side::open(memory));
+        let mut qp = side.connect(&peer.socket, bounded(memory));
         qp.post_recvs(side.buffer(8 * LARGE, 0).into_chunks(LARGE)).unwrap();
         let mut completions = vec![side.next()];
         assert_eq!(completions[0].status(), Status::Success);
@@ -134,13 +136,16 @@ fn named_sockets() -> Vec<String> {
 fn killed_peer_leaves_no_socket_and_costs_us_no_descriptor() {
     role("sink", sink);
     role("survivor", |memory, _| {
-        let at_start = descriptors();
+        let at_start = open_descriptors();
         let mut side = Side::open(memory);
         // The first region of private memory starts the memory monitor.
         drop(side.buffer(8, 0));
-        let when_open = descriptors();
-        let peer = Child::spawn("sink", memory);
-        let (mut qp, remote) = (side.connect(&peer.line, bounded(memory)), peer.line.accept());
+        let when_open = open_descriptors();
+        let peer = spawn("sink", memory);
+        let (mut qp, remote) = (
+            side.connect(&peer.socket, bounded(memory)),
+            RemoteMemory::read_from(&peer.socket).unwrap(),
+        );
         qp.post_send(SendRequest::write(side.buffer(LARGE, 1), remote)).unwrap();
         side.succeed();
         let links = fs::read_dir(format!("/proc/{}/fd", peer.id())).unwrap();
@@ -153,23 +158,23 @@ fn killed_peer_leaves_no_socket_and_costs_us_no_descriptor() {
         assert_eq!(side.next().status(), Status::RetryExceeded);
         wait_until(left, |count| *count == 0);
         drop(qp);
-        wait_until(descriptors, |count| *count == when_open);
+        wait_until(open_descriptors, |count| *count == when_open);
         drop(side);
-        wait_until(descriptors, |count| *count == at_start);
+        wait_until(open_descriptors, |count| *count == at_start);
     });
     for memory in Memory::SHARED {
-        Child::spawn("survivor", memory).join();
+        spawn("survivor", memory).join().unwrap();
     }
 }
 
 #[test]
 fn send_to_a_stopped_receiver_times_out_over_udp() {
     role("sink", sink);
-    let (peer, mut side) = (Child::spawn("sink", Memory::Udp), Side::open(Memory::Udp));
+    let (peer, mut side) = (spawn("sink", Memory::Udp), Side::open(Memory::Udp));
     let options = ConnectOptions::new().timeout(Some(TIMEOUT / 8)).retry_count(1);
-    let mut qp = side.connect(&peer.line, options);
-    peer.line.accept();
-    peer.stop();
+    let mut qp = side.connect(&peer.socket, options);
+    RemoteMemory::read_from(&peer.socket).unwrap();
+    peer.stop().unwrap();
     qp.post_sends([SendRequest::send(b"one"), SendRequest::send(b"two")]).unwrap();
     assert_eq!(side.next().status(), Status::RetryExceeded);
     assert_eq!(side.next().status(), Status::Flushed);
@@ -177,12 +182,12 @@ fn send_to_a_stopped_receiver_times_out_over_udp() {
 
 #[test]
 fn send_succeeds_though_the_receiver_exits_the_moment_it_has_the_message() {
-    role("receiver", |memory, line| {
+    role("receiver", |memory, socket| {
         let mut side = Side::open(memory);
-        let mut qp = side.connect(line, patient());
+        let mut qp = side.connect(socket, patient());
         qp.post_recv(side.buffer(LARGE, 0)).unwrap();
-        let tidies_up = line.hear() == 1;
-        line.say(0);
+        let tidies_up = socket.recv().unwrap() == 1;
+        socket.send(0).unwrap();
         // Freeing the buffer would wait for the device.
         let _message = side.next_buffer();
         if !tidies_up {
@@ -191,17 +196,17 @@ fn send_succeeds_though_the_receiver_exits_the_moment_it_has_the_message() {
     });
     for memory in Memory::ALL {
         for (len, trial) in [8, LARGE].into_iter().flat_map(|len| (0..4).map(move |it| (len, it))) {
-            let (peer, mut side) = (Child::spawn("receiver", memory), Side::open(memory));
-            let mut qp = side.connect(&peer.line, patient());
+            let (peer, mut side) = (spawn("receiver", memory), Side::open(memory));
+            let mut qp = side.connect(&peer.socket, patient());
             let message = side.buffer(len, 1);
-            peer.line.say(trial % 2);
-            peer.line.hear();
+            peer.socket.send(trial % 2).unwrap();
+            peer.socket.recv().unwrap();
             // Asleep, it is woken by its service thread, which it may then outrun.
             thread::sleep(Duration::from_millis(2));
             qp.post_send(SendRequest::send(message)).unwrap();
             // Half the time we look only when the receiver is long gone.
             let early = (trial < 2).then(|| side.next());
-            peer.join();
+            peer.join().unwrap();
             assert_eq!(early.unwrap_or_else(|| side.next()).status(), Status::Success);
         }
     }
@@ -209,22 +214,22 @@ fn send_succeeds_though_the_receiver_exits_the_moment_it_has_the_message() {
 
 #[test]
 fn send_succeeds_though_the_receiver_exits_while_the_next_one_is_being_placed() {
-    role("receiver", |memory, line| {
+    role("receiver", |memory, socket| {
         let mut side = Side::open(memory);
-        let mut qp = side.connect(line, patient());
+        let mut qp = side.connect(socket, patient());
         qp.post_recvs([side.buffer(8, 0), side.buffer(LARGE, 0)]).unwrap();
-        line.meet();
+        socket.barrier().unwrap();
         let _message = side.next_buffer();
         process::exit(0);
     });
     for memory in Memory::ALL.into_iter().flat_map(|memory| [memory; 10]) {
-        let (peer, mut side) = (Child::spawn("receiver", memory), Side::open(memory));
-        let mut qp = side.connect(&peer.line, patient());
+        let (peer, mut side) = (spawn("receiver", memory), Side::open(memory));
+        let mut qp = side.connect(&peer.socket, patient());
         let messages = [8, LARGE].map(|len| SendRequest::send(side.buffer(len, 1)).signaled(true));
-        peer.line.meet();
+        peer.socket.barrier().unwrap();
         thread::sleep(Duration::from_millis(2));
         qp.post_sends(messages).unwrap();
-        peer.join();
+        peer.join().unwrap();
         assert_eq!(side.next().status(), Status::Success);
     }
 }

@@ -1,11 +1,13 @@
 //! What idle connections cost.
 
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 use std::{fs, thread};
 
 use anyverbs::*;
+use anyverbs_support::{Child, Memory, SocketExt, open_descriptors, wait_until};
 
-use crate::child::*;
+use crate::roles::*;
 use crate::side::*;
 
 const LARGE: usize = 1 << 20;
@@ -20,12 +22,17 @@ struct Traffic {
 }
 
 impl Traffic {
-    fn new(side: &Side, line: &Line) -> Self {
+    fn new(side: &Side, socket: &UnixStream) -> Self {
         let source = side.buffer(LARGE, 1).share();
         let readable = source.expose_for_reading().unwrap();
-        line.offer(readable.remote());
+        socket.send_bytes(&readable.remote().to_bytes()).unwrap();
         let target = side.buffer(LARGE, 0).expose(Access::WRITE).unwrap();
-        Self { source, target, _readable: readable, remote: line.accept() }
+        Self {
+            source,
+            target,
+            _readable: readable,
+            remote: RemoteMemory::read_from(socket).unwrap(),
+        }
     }
 
     /// Both processes call it.
@@ -62,25 +69,25 @@ pub(crate) fn wait_until_still(peer: &Child) {
 
 #[test]
 fn idle_connected_process_never_runs() {
-    role("idler", |memory, line| {
+    role("idler", |memory, socket| {
         let mut side = Side::open(memory);
-        let mut qp = side.connect(line, patient());
-        let traffic = Traffic::new(&side, line);
+        let mut qp = side.connect(socket, patient());
+        let traffic = Traffic::new(&side, socket);
         traffic.run(&mut side, &mut qp);
         qp.post_recv(side.buffer(8, 0)).unwrap();
-        line.meet();
+        socket.barrier().unwrap();
         assert_eq!(&side.next_buffer()[..], b"wake up");
     });
     for memory in Memory::ALL {
-        let (peer, mut side) = (Child::spawn("idler", memory), Side::open(memory));
-        let mut qp = side.connect(&peer.line, patient());
-        let traffic = Traffic::new(&side, &peer.line);
+        let (peer, mut side) = (spawn("idler", memory), Side::open(memory));
+        let mut qp = side.connect(&peer.socket, patient());
+        let traffic = Traffic::new(&side, &peer.socket);
         traffic.run(&mut side, &mut qp);
-        peer.line.meet();
+        peer.socket.barrier().unwrap();
         wait_until_still(&peer);
         qp.post_send(SendRequest::send(b"wake up")).unwrap();
         side.succeed();
-        peer.join();
+        peer.join().unwrap();
     }
 }
 
@@ -91,22 +98,22 @@ fn resident_kib() -> usize {
 }
 
 /// Connects many queue pairs and uses each. Both processes call it, and the child measures.
-fn crowd(memory: Memory, line: &Line, measures: bool) {
+fn crowd(memory: Memory, socket: &UnixStream, measures: bool) {
     let mut side = Side::open(memory);
     // The first connection pays for what there is once per peer.
-    let mut first = side.connect(line, patient());
-    let traffic = Traffic::new(&side, line);
+    let mut first = side.connect(socket, patient());
+    let traffic = Traffic::new(&side, socket);
     traffic.run(&mut side, &mut first);
-    let (kib, fds) = (resident_kib(), descriptors());
+    let (kib, fds) = (resident_kib(), open_descriptors());
     let check = || {
         if measures {
             wait_until(|| resident_kib().saturating_sub(kib).div_ceil(CROWD), |each| *each <= 64);
             // The first count may include one that the handshake was about to close.
-            wait_until(descriptors, |count| *count <= fds);
+            wait_until(open_descriptors, |count| *count <= fds);
         }
-        line.meet();
+        socket.barrier().unwrap();
     };
-    let mut qps: Vec<_> = (0..CROWD).map(|_| side.connect(line, patient())).collect();
+    let mut qps: Vec<_> = (0..CROWD).map(|_| side.connect(socket, patient())).collect();
     check();
     qps.iter_mut().for_each(|qp| traffic.run(&mut side, qp));
     check();
@@ -114,10 +121,10 @@ fn crowd(memory: Memory, line: &Line, measures: bool) {
 
 #[test]
 fn idle_queue_pair_costs_at_most_64_kib_and_no_descriptor_even_after_large_messages() {
-    role("crowd", |memory, line| crowd(memory, line, true));
+    role("crowd", |memory, socket| crowd(memory, socket, true));
     for memory in Memory::ALL {
-        let peer = Child::spawn("crowd", memory);
-        crowd(memory, &peer.line, false);
-        peer.join();
+        let peer = spawn("crowd", memory);
+        crowd(memory, &peer.socket, false);
+        peer.join().unwrap();
     }
 }

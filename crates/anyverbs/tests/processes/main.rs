@@ -1,6 +1,5 @@
 //! `soft0` between real processes that die, stop, sleep or are confined.
 
-mod child;
 mod clients;
 mod confined;
 mod death;
@@ -10,8 +9,7 @@ mod idle;
 mod memory;
 mod pause;
 mod revoke;
+mod roles;
 mod side;
 mod sleep;
-#[path = "../support/udp.rs"]
-mod udp;
 mod user;

@@ -3,14 +3,16 @@
 
 use std::fs;
 use std::hint::black_box;
+use std::os::unix::net::UnixStream;
 
 use anyverbs::marker::Ud;
 use anyverbs::pools::{HandleType, Location, Pool};
 use anyverbs::*;
+use anyverbs_support::{Memory, SocketExt, wait_until};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-use crate::child::*;
+use crate::roles::*;
 use crate::side::*;
 
 const MIB: usize = 1 << 20;
@@ -18,7 +20,7 @@ const MIB: usize = 1 << 20;
 /// Runs `body` in a process of its own.
 fn alone(body: impl FnOnce()) {
     role("alone", |_, _| body());
-    Child::spawn("alone", Memory::Library).join();
+    spawn("alone", Memory::Library).join().unwrap();
 }
 
 fn limit(resource: Resource, bytes: usize) {
@@ -60,7 +62,7 @@ fn a_forked_child_has_its_own_copy_of_each_buffer() {
         // SAFETY: the child only makes system calls, and touches its buffers.
         let child = unsafe { libc::fork() };
         if child == 0 {
-            Line(theirs).meet();
+            theirs.barrier().unwrap();
             let is_unchanged = buffers.iter().all(|it| has_only(it, 1));
             buffers.iter_mut().for_each(|it| black_box(it).fill(3));
             // SAFETY: this ends the child at once.
@@ -69,7 +71,7 @@ fn a_forked_child_has_its_own_copy_of_each_buffer() {
         let [mut kept, freed] = buffers;
         kept.fill(2);
         drop(freed);
-        Line(ours).meet();
+        ours.barrier().unwrap();
         let mut status = -1;
         // SAFETY: the call writes only the status.
         assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
@@ -153,9 +155,9 @@ fn a_refusal_under_mlockall_names_the_limit() {
 }
 
 /// Receives long messages, each from a buffer of its own, until an empty one comes.
-fn sink(memory: Memory, line: &Line) {
+fn sink(memory: Memory, socket: &UnixStream) {
     let mut side = Side::open(memory);
-    let (mut qp, mut buffer) = (side.connect(line, patient()), side.buffer(4096, 0));
+    let (mut qp, mut buffer) = (side.connect(socket, patient()), side.buffer(4096, 0));
     let (before, mut most) = (arena_mappings(), 0);
     for count in 0.. {
         qp.post_recv(buffer).unwrap();
@@ -167,10 +169,10 @@ fn sink(memory: Memory, line: &Line) {
         most = if count % 500 == 499 { most.max(arena_mappings() - before) } else { most };
     }
     assert!((100..=mapping_budget() + 2).contains(&most), "{most} mappings");
-    line.meet();
+    socket.barrier().unwrap();
     // The peer's inbox may be mapped since.
     wait_until(arena_mappings, |now| *now <= before + 1);
-    line.meet();
+    socket.barrier().unwrap();
 }
 
 fn mapping_budget() -> usize {
@@ -180,8 +182,8 @@ fn mapping_budget() -> usize {
 #[test]
 fn a_peers_buffers_are_mapped_within_a_budget_and_only_until_they_are_freed() {
     role("sink", sink);
-    let (peer, mut side) = (Child::spawn("sink", Memory::Library), Side::open(Memory::Library));
-    let mut qp = side.connect(&peer.line, patient());
+    let (peer, mut side) = (spawn("sink", Memory::Library), Side::open(Memory::Library));
+    let mut qp = side.connect(&peer.socket, patient());
     let mut send = |count| {
         qp.post_send(SendRequest::send(side.buffer(4096, count as u8))).unwrap();
         side.next_buffer()
@@ -189,8 +191,8 @@ fn a_peers_buffers_are_mapped_within_a_budget_and_only_until_they_are_freed() {
     let buffers: Vec<_> = (0..(mapping_budget() + 1000).min(10_000)).map(&mut send).collect();
     qp.post_send(SendRequest::send(b"")).unwrap();
     side.succeed();
-    peer.line.meet();
+    peer.socket.barrier().unwrap();
     drop(buffers);
-    peer.line.meet();
-    peer.join();
+    peer.socket.barrier().unwrap();
+    peer.join().unwrap();
 }

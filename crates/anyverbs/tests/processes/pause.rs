@@ -1,14 +1,15 @@
 //! A process that is paused is waited for, and does not blame its peer for its own pause.
 
-use std::io::Write;
+use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyverbs::marker::{Pending, Uc, Ud, XrcSend};
 use anyverbs::*;
+use anyverbs_support::{Child, Memory, SocketExt, wait_until};
 use rustix::process::Signal;
 
-use crate::child::*;
+use crate::roles::*;
 use crate::side::*;
 
 /// Several times what [`hasty`] allows, and more than an unreliable sender waits for room.
@@ -20,10 +21,6 @@ const LARGE: usize = 1 << 20;
 /// The least timeout, and no retry.
 fn hasty() -> ConnectOptions {
     ConnectOptions::new().timeout(Some(Duration::from_millis(1))).retry_count(0)
-}
-
-fn tell(line: &Line, bytes: &[u8]) {
-    (&line.0).write_all(bytes).unwrap();
 }
 
 /// Runs the cases side by side, since each mostly sleeps.
@@ -38,10 +35,13 @@ fn at_once<T: Send>(cases: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync)
 }
 
 /// Connects to the parent's queue pair without waiting for it to do the same.
-fn connect_first<T: marker::Connects>(qp: QueuePair<T, Pending>, line: &Line) -> QueuePair<T> {
+fn connect_first<T: marker::Connects>(
+    qp: QueuePair<T, Pending>,
+    socket: &UnixStream,
+) -> QueuePair<T> {
     let ours = qp.endpoint();
-    let qp = qp.connect_with(&Endpoint::read_from(&line.0).unwrap(), &patient()).unwrap();
-    tell(line, &ours.to_bytes());
+    let qp = qp.connect_with(&Endpoint::read_from(socket).unwrap(), &patient()).unwrap();
+    socket.send_bytes(&ours.to_bytes()).unwrap();
     qp
 }
 
@@ -51,33 +51,33 @@ fn connect_and_stop<T: marker::Connects>(
     peer: &Child,
     is_first_contact: bool,
 ) -> QueuePair<T> {
-    tell(&peer.line, &qp.endpoint().to_bytes());
-    let theirs = Endpoint::read_from(&peer.line.0).unwrap();
-    peer.line.hear();
+    peer.socket.send_bytes(&qp.endpoint().to_bytes()).unwrap();
+    let theirs = Endpoint::read_from(&peer.socket).unwrap();
+    peer.socket.recv().unwrap();
     if is_first_contact {
-        peer.stop();
+        peer.stop().unwrap();
     }
     let qp = qp.connect_with(&theirs, &hasty()).unwrap();
     if !is_first_contact {
-        peer.stop();
+        peer.stop().unwrap();
     }
     qp
 }
 
 fn resume_later(peer: &Child) {
     thread::sleep(PAUSE);
-    peer.signal(Signal::CONT);
+    peer.signal(Signal::CONT).unwrap();
 }
 
-fn rc_receiver(memory: Memory, line: &Line) {
+fn rc_receiver(memory: Memory, socket: &UnixStream) {
     let mut side = Side::open(memory);
     let exposed = side.buffer(8, 0).expose(Access::all()).unwrap();
-    line.offer(exposed.remote());
-    let mut qp = connect_first(side.pd.qp_builder(&side.cq).build().unwrap(), line);
+    socket.send_bytes(&exposed.remote().to_bytes()).unwrap();
+    let mut qp = connect_first(side.pd.qp_builder(&side.cq).build().unwrap(), socket);
     qp.post_recv(side.buffer(LARGE, 0)).unwrap();
-    line.say(0);
+    socket.send(0).unwrap();
     assert!(is_all(&side.next_buffer(), 1));
-    line.hear();
+    socket.recv().unwrap();
 }
 
 #[test]
@@ -85,8 +85,11 @@ fn reliable_requests_wait_for_a_paused_peer() {
     role("receiver", rc_receiver);
     at_once(Memory::SHARED.into_iter().flat_map(|it| [(it, false), (it, true)]), |case| {
         let (memory, is_first_contact) = case;
-        let (peer, mut side) = (Child::spawn("receiver", memory), Side::open(memory));
-        let (qp, remote) = (side.pd.qp_builder(&side.cq).build().unwrap(), peer.line.accept());
+        let (peer, mut side) = (spawn("receiver", memory), Side::open(memory));
+        let (qp, remote) = (
+            side.pd.qp_builder(&side.cq).build().unwrap(),
+            RemoteMemory::read_from(&peer.socket).unwrap(),
+        );
         let mut qp = connect_and_stop(qp, &peer, is_first_contact);
         qp.post_send(SendRequest::write(7_u64.to_ne_bytes(), remote)).unwrap();
         qp.post_send(SendRequest::fetch_add(side.buffer(8, 0), remote, 2)).unwrap();
@@ -97,35 +100,34 @@ fn reliable_requests_wait_for_a_paused_peer() {
         assert_eq!(side.next_buffer()[..], 7_u64.to_ne_bytes());
         side.succeed();
         assert_eq!(side.next_buffer()[..], 9_u64.to_ne_bytes());
-        peer.line.say(0);
-        peer.join();
+        peer.socket.send(0).unwrap();
+        peer.join().unwrap();
     });
 }
 
 #[test]
 fn xrc_send_waits_for_a_paused_peer() {
-    role("receiver", |memory, line| {
+    role("receiver", |memory, socket| {
         let mut side = Side::open(memory);
         let domain = side.pd.device().create_xrc_domain().unwrap();
         let mut srq = domain.srq_builder(&side.pd, &side.cq, 4).build().unwrap();
         srq.post_recv(side.buffer(8, 0)).unwrap();
-        tell(line, &srq.srq_num().to_be_bytes());
-        let _qp = connect_first(domain.create_qp().unwrap(), line);
-        line.say(0);
+        socket.send(srq.srq_num().into()).unwrap();
+        let _qp = connect_first(domain.create_qp().unwrap(), socket);
+        socket.send(0).unwrap();
         assert_eq!(&side.next_buffer()[..], b"patience");
-        line.hear();
+        socket.recv().unwrap();
     });
     at_once([false, true], |is_first_contact| {
-        let (peer, mut side) =
-            (Child::spawn("receiver", Memory::Private), Side::open(Memory::Private));
-        let srq_num = u32::from_be_bytes([(); 4].map(|()| peer.line.hear()));
+        let (peer, mut side) = (spawn("receiver", Memory::Private), Side::open(Memory::Private));
+        let srq_num = peer.socket.recv().unwrap() as u32;
         let qp = side.pd.qp_builder_for::<XrcSend>(&side.cq).build().unwrap();
         let mut qp = connect_and_stop(qp, &peer, is_first_contact);
         qp.post_send(SendRequest::send(b"patience").via_srq(srq_num)).unwrap();
         resume_later(&peer);
         side.succeed();
-        peer.line.say(0);
-        peer.join();
+        peer.socket.send(0).unwrap();
+        peer.join().unwrap();
     });
 }
 
@@ -133,18 +135,18 @@ fn xrc_send_waits_for_a_paused_peer() {
 fn paused_peer_that_is_killed_fails_the_request_before_its_timeout() {
     role("receiver", rc_receiver);
     at_once([false, true], |is_first_contact| {
-        let (peer, mut side) =
-            (Child::spawn("receiver", Memory::Private), Side::open(Memory::Private));
-        let (qp, _) = (side.pd.qp_builder(&side.cq).build().unwrap(), peer.line.accept());
-        tell(&peer.line, &qp.endpoint().to_bytes());
-        let theirs = Endpoint::read_from(&peer.line.0).unwrap();
+        let (peer, mut side) = (spawn("receiver", Memory::Private), Side::open(Memory::Private));
+        let qp = side.pd.qp_builder(&side.cq).build().unwrap();
+        RemoteMemory::read_from(&peer.socket).unwrap();
+        peer.socket.send_bytes(&qp.endpoint().to_bytes()).unwrap();
+        let theirs = Endpoint::read_from(&peer.socket).unwrap();
         if is_first_contact {
-            peer.stop();
+            peer.stop().unwrap();
         }
-        let options = ConnectOptions::new().timeout(Some(2 * PATIENCE));
+        let options = ConnectOptions::new().timeout(Some(2 * TIMEOUT));
         let mut qp = qp.connect_with(&theirs, &options).unwrap();
         if !is_first_contact {
-            peer.stop();
+            peer.stop().unwrap();
         }
         qp.post_send(SendRequest::send(b"anyone?")).unwrap();
         assert!(side.cq.wait_timeout(PAUSE).unwrap().is_none());
@@ -155,29 +157,31 @@ fn paused_peer_that_is_killed_fails_the_request_before_its_timeout() {
 
 #[test]
 fn paused_peer_that_could_not_answer_anyway_times_out() {
-    role("stranger", |memory, line| {
+    role("stranger", |memory, socket| {
         let side = Side::open(memory);
         let [unready, failed, busy, other] =
             [(); 4].map(|()| side.pd.qp_builder(&side.cq).build().unwrap());
-        [&unready, &failed, &busy].iter().for_each(|qp| tell(line, &qp.endpoint().to_bytes()));
+        [&unready, &failed, &busy]
+            .iter()
+            .for_each(|qp| socket.send_bytes(&qp.endpoint().to_bytes()).unwrap());
         let _busy = busy.connect(&other.endpoint()).unwrap();
-        let mut failed = failed.connect(&Endpoint::read_from(&line.0).unwrap()).unwrap();
+        let mut failed = failed.connect(&Endpoint::read_from(socket).unwrap()).unwrap();
         failed.set_error().unwrap();
-        line.meet();
-        line.hear();
+        socket.barrier().unwrap();
+        socket.recv().unwrap();
     });
-    let (peer, mut side) = (Child::spawn("stranger", Memory::Private), Side::open(Memory::Private));
+    let (peer, mut side) = (spawn("stranger", Memory::Private), Side::open(Memory::Private));
     let pending = [(); 3].map(|()| side.pd.qp_builder(&side.cq).build().unwrap());
-    tell(&peer.line, &pending[1].endpoint().to_bytes());
-    let theirs = [(); 3].map(|()| Endpoint::read_from(&peer.line.0).unwrap());
-    peer.line.meet();
+    peer.socket.send_bytes(&pending[1].endpoint().to_bytes()).unwrap();
+    let theirs = [(); 3].map(|()| Endpoint::read_from(&peer.socket).unwrap());
+    peer.socket.barrier().unwrap();
     let connect = |(qp, to): (QueuePair<_, Pending>, _)| qp.connect_with(to, &hasty()).unwrap();
     let mut qps: Vec<_> = pending.into_iter().zip(&theirs).map(connect).collect();
     // This ends the handshake, however loaded the machine is.
     let mut probe = connect((side.pd.qp_builder(&side.cq).build().unwrap(), &theirs[0]));
     probe.post_send(SendRequest::send(b"")).unwrap();
     assert_eq!(side.next().status(), Status::RetryExceeded);
-    peer.stop();
+    peer.stop().unwrap();
     for qp in &mut qps {
         qp.post_send(SendRequest::send(b"anyone?")).unwrap();
         assert_eq!(side.next().status(), Status::RetryExceeded);
@@ -209,17 +213,16 @@ fn open_for_flood(memory: Memory) -> Side {
 
 #[test]
 fn uc_messages_survive_a_pause_though_the_ring_is_full() {
-    role("receiver", |memory, line| {
+    role("receiver", |memory, socket| {
         let mut side = open_for_flood(memory);
         let qp = side.pd.qp_builder_for::<Uc>(&side.cq).max_recv_wr(FLOOD).build().unwrap();
-        let mut qp = connect_first(qp, line);
+        let mut qp = connect_first(qp, socket);
         post_flood_receives(&side, LARGE, |buffer| qp.post_recv(buffer).unwrap());
-        line.say(0);
+        socket.send(0).unwrap();
         assert_flood_arrives(&mut side, LARGE);
     });
     at_once([false, true], |is_first_contact| {
-        let (peer, mut side) =
-            (Child::spawn("receiver", Memory::Private), Side::open(Memory::Private));
+        let (peer, mut side) = (spawn("receiver", Memory::Private), Side::open(Memory::Private));
         let qp = side.pd.qp_builder_for::<Uc>(&side.cq).build().unwrap();
         let mut qp = connect_and_stop(qp, &peer, is_first_contact);
         let source = side.buffer(LARGE, 1).share();
@@ -229,42 +232,42 @@ fn uc_messages_survive_a_pause_though_the_ring_is_full() {
             side.succeed();
         }
         resume_later(&peer);
-        peer.join();
+        peer.join().unwrap();
     });
 }
 
 #[test]
 fn datagrams_survive_a_pause_and_others_get_theirs_meanwhile() {
-    role("receiver", |memory, line| {
+    role("receiver", |memory, socket| {
         let mut side = open_for_flood(memory);
         let mut qp = side.pd.qp_builder_for::<Ud>(&side.cq).max_recv_wr(FLOOD + 1).build().unwrap();
-        let is_greeted = line.hear() == 1;
+        let is_greeted = socket.recv().unwrap() == 1;
         if is_greeted {
             qp.post_recv(side.buffer(8, 0)).unwrap();
         }
         post_flood_receives(&side, 1024, |buffer| qp.post_recv(buffer).unwrap());
-        tell(line, &qp.address().to_bytes());
+        socket.send_bytes(&qp.address().to_bytes()).unwrap();
         if is_greeted {
             side.succeed();
         }
-        line.say(0);
+        socket.send(0).unwrap();
         assert_flood_arrives(&mut side, 1024);
     });
     at_once([false, true], |is_greeted| {
-        let [(paused, mut side), (running, _)] = [(); 2]
-            .map(|()| (Child::spawn("receiver", Memory::Private), Side::open(Memory::Private)));
+        let [(paused, mut side), (running, _)] =
+            [(); 2].map(|()| (spawn("receiver", Memory::Private), Side::open(Memory::Private)));
         let mut qp = side.pd.qp_builder_for::<Ud>(&side.cq).build().unwrap();
         let ways = [&paused, &running].map(|peer| {
-            peer.line.say(is_greeted.into());
-            let to = side.pd.create_ah(&Address::read_from(&peer.line.0).unwrap()).unwrap();
+            peer.socket.send(is_greeted.into()).unwrap();
+            let to = side.pd.create_ah(&Address::read_from(&peer.socket).unwrap()).unwrap();
             if is_greeted {
                 qp.post_send(SendRequest::send_to(b"hello", &to)).unwrap();
                 side.succeed();
             }
-            peer.line.hear();
+            peer.socket.recv().unwrap();
             to
         });
-        paused.stop();
+        paused.stop().unwrap();
         let source = side.buffer(1024, 1).share();
         for number in 0..FLOOD {
             for to in &ways {
@@ -274,9 +277,9 @@ fn datagrams_survive_a_pause_and_others_get_theirs_meanwhile() {
             side.succeed();
             side.succeed();
         }
-        running.join();
+        running.join().unwrap();
         resume_later(&paused);
-        paused.join();
+        paused.join().unwrap();
     });
 }
 
@@ -287,76 +290,76 @@ fn few_rnr_retries() -> ConnectOptions {
 
 #[test]
 fn pause_of_the_receiver_uses_up_no_rnr_retries() {
-    role("receiver", |memory, line| {
+    role("receiver", |memory, socket| {
         let mut side = Side::open(memory);
-        let mut qp = side.connect(line, few_rnr_retries());
-        line.hear();
+        let mut qp = side.connect(socket, few_rnr_retries());
+        socket.recv().unwrap();
         assert!(side.cq.poll().unwrap().is_none());
         qp.post_recv(side.buffer(8, 0)).unwrap();
         assert_eq!(&side.next_buffer()[..], b"early");
     });
-    let (peer, mut side) = (Child::spawn("receiver", Memory::Private), Side::open(Memory::Private));
-    let mut qp = side.connect(&peer.line, few_rnr_retries());
+    let (peer, mut side) = (spawn("receiver", Memory::Private), Side::open(Memory::Private));
+    let mut qp = side.connect(&peer.socket, few_rnr_retries());
     qp.post_send(SendRequest::send(b"early")).unwrap();
     wait_until(|| qp.counters().unwrap().rnrs, |rnrs| *rnrs > 0);
-    peer.stop();
+    peer.stop().unwrap();
     thread::sleep(PAUSE);
     resume_later(&peer);
-    peer.line.say(0);
+    peer.socket.send(0).unwrap();
     side.succeed();
-    peer.join();
+    peer.join().unwrap();
 }
 
 #[test]
 fn pause_of_the_sender_uses_up_no_rnr_retries() {
-    role("sender", |memory, line| {
+    role("sender", |memory, socket| {
         let mut side = Side::open(memory);
-        let mut qp = side.connect(line, few_rnr_retries());
+        let mut qp = side.connect(socket, few_rnr_retries());
         qp.post_send(SendRequest::send(b"early")).unwrap();
         side.succeed();
     });
-    let (peer, mut side) = (Child::spawn("sender", Memory::Private), Side::open(Memory::Private));
-    let mut qp = side.connect(&peer.line, few_rnr_retries());
+    let (peer, mut side) = (spawn("sender", Memory::Private), Side::open(Memory::Private));
+    let mut qp = side.connect(&peer.socket, few_rnr_retries());
     wait_until(|| qp.counters().unwrap().rnrs, |rnrs| *rnrs > 0);
-    peer.stop();
+    peer.stop().unwrap();
     let start = Instant::now();
     let poll = || (assert!(side.cq.poll().unwrap().is_none()), start.elapsed()).1;
     wait_until(poll, |waited| *waited > 2 * PAUSE);
     qp.post_recv(side.buffer(8, 0)).unwrap();
-    peer.signal(Signal::CONT);
+    peer.signal(Signal::CONT).unwrap();
     assert_eq!(&side.next_buffer()[..], b"early");
-    peer.join();
+    peer.join().unwrap();
 }
 
 #[test]
 fn own_suspension_uses_up_no_retries() {
-    role("sender", |memory, line| {
+    role("sender", |memory, socket| {
         let mut side = Side::open(memory);
         let qp = side.pd.qp_builder(&side.cq).build().unwrap();
-        tell(line, &qp.endpoint().to_bytes());
+        socket.send_bytes(&qp.endpoint().to_bytes()).unwrap();
         let options = ConnectOptions::new().timeout(Some(Duration::from_secs(2))).retry_count(0);
-        let mut qp = qp.connect_with(&Endpoint::read_from(&line.0).unwrap(), &options).unwrap();
+        let mut qp = qp.connect_with(&Endpoint::read_from(socket).unwrap(), &options).unwrap();
         qp.post_send(SendRequest::send(b"at last")).unwrap();
-        line.say(0);
+        socket.send(0).unwrap();
         side.succeed();
     });
     at_once([Memory::Private, Memory::Udp], |memory| {
-        let (peer, mut side) = (Child::spawn("sender", memory), Side::open(memory));
+        let (peer, mut side) = (spawn("sender", memory), Side::open(memory));
         let mut qp = side.pd.qp_builder(&side.cq).build().unwrap();
         qp.post_recv(side.buffer(8, 0)).unwrap();
-        tell(&peer.line, &qp.endpoint().to_bytes());
-        let theirs = Endpoint::read_from(&peer.line.0).unwrap();
-        peer.line.hear();
+        peer.socket.send_bytes(&qp.endpoint().to_bytes()).unwrap();
+        let theirs = Endpoint::read_from(&peer.socket).unwrap();
+        peer.socket.recv().unwrap();
         // Over UDP the waits double, and each of them is to end during a pause.
         for milliseconds in [100, 100, 100, 200, 400, 700, 900] {
             thread::sleep(Duration::from_millis(10));
-            peer.stop();
+            peer.stop().unwrap();
             thread::sleep(Duration::from_millis(milliseconds));
-            peer.signal(Signal::CONT);
+            peer.signal(Signal::CONT).unwrap();
         }
         thread::sleep(Duration::from_millis(10));
         let _qp = qp.connect_with(&theirs, &patient()).unwrap();
-        peer.join();
+        peer.join().unwrap();
         assert_eq!(&side.next_buffer()[..], b"at last");
     });
 }

@@ -1,10 +1,12 @@
 //! Processes that sleep on their completion queues are always woken.
 
+use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyverbs::*;
+use anyverbs_support::Memory;
 
-use crate::child::*;
+use crate::roles::*;
 use crate::side::*;
 
 const ROUNDS: u32 = 2000;
@@ -15,9 +17,9 @@ fn dawdle(round: u32) {
     while start.elapsed() < Duration::from_micros((round % 61).into()) {}
 }
 
-fn play(memory: Memory, line: &Line, serves: bool) {
+fn play(memory: Memory, socket: &UnixStream, serves: bool) {
     let mut side = Side::open(memory);
-    let mut qp = side.connect(line, patient());
+    let mut qp = side.connect(socket, patient());
     let send = |qp: &mut QueuePair, round| {
         dawdle(round);
         qp.post_send(SendRequest::send_with_imm([0; 0], round)).unwrap();
@@ -44,10 +46,10 @@ fn play(memory: Memory, line: &Line, serves: bool) {
 
 #[test]
 fn two_sleepers_play_ping_pong_without_a_lost_wake_up() {
-    role("player", |memory, line| play(memory, line, false));
+    role("player", |memory, socket| play(memory, socket, false));
     for memory in [Memory::Library, Memory::Served, Memory::Udp] {
-        let peer = Child::spawn("player", memory);
-        play(memory, &peer.line, true);
-        peer.join();
+        let peer = spawn("player", memory);
+        play(memory, &peer.socket, true);
+        peer.join().unwrap();
     }
 }

@@ -6,19 +6,21 @@
 mod fence;
 mod pen;
 
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use anyverbs::marker::{Uc, Ud};
 use anyverbs::*;
+use anyverbs_support::{Memory, SocketExt, TIMEOUT};
 use fastrand::Rng;
 use fence::Fenced;
 use pen::Pen;
 use rustix::process::Signal;
 
 use crate::Plan;
-use crate::child::{Child, Line, Role};
-use crate::side::{LONGEST, Memory, Side, patient};
+use crate::role::Role;
+use crate::side::{LONGEST, Side, patient};
 
 const PAYLOAD: u8 = 0x5a;
 const CONNECTIONS: usize = 4;
@@ -41,7 +43,7 @@ struct Traffic {
 }
 
 impl Traffic {
-    fn connect(line: &Line, [memory, seed]: [u64; 2]) -> Result<Self> {
+    fn connect(socket: &UnixStream, [memory, seed]: [u64; 2]) -> Result<Self> {
         let (side, payload) = (Side::open(Memory::nth(memory))?, vec![PAYLOAD; LONGEST]);
         let fenced = || -> Result<Buffer> {
             Ok(match side.memory {
@@ -53,19 +55,19 @@ impl Traffic {
         let (source, exposed) = (fenced()?.share(), fenced()?.expose(Access::all())?);
         let spare = (0..16).map(|_| fenced()).collect::<Result<_>>()?;
 
-        let (options, stream) = (patient().rnr_delay(Duration::ZERO), &line.0);
-        line.send(&exposed.remote().to_bytes())?;
-        let remote = RemoteMemory::read_from(stream)?;
+        let options = patient().rnr_delay(Duration::ZERO);
+        socket.send_bytes(&exposed.remote().to_bytes())?;
+        let remote = RemoteMemory::read_from(socket)?;
         // A connection within the process reads the same tables, as any bystander would.
         let mut reliable = Vec::from(side.pair(&options)?.map(|qp| (qp, exposed.remote())));
         for _ in 0..CONNECTIONS {
-            reliable.push((side.builder().build()?.connect_via_with(stream, &options)?, remote));
+            reliable.push((side.builder().build()?.connect_via_with(socket, &options)?, remote));
         }
         let unreliable =
-            side.pd.qp_builder_for(&side.cq).build()?.connect_via_with(stream, &options)?;
+            side.pd.qp_builder_for(&side.cq).build()?.connect_via_with(socket, &options)?;
         let ud = side.pd.qp_builder_for::<Ud>(&side.cq).build()?;
-        line.send(&ud.address().to_bytes())?;
-        let datagrams = (ud, side.pd.create_ah(&Address::read_from(stream)?)?);
+        socket.send_bytes(&ud.address().to_bytes())?;
+        let datagrams = (ud, side.pd.create_ah(&Address::read_from(socket)?)?);
         let (rng, outcomes) = (Rng::with_seed(seed), [0; 2]);
         Ok(Self { side, rng, reliable, unreliable, datagrams, source, spare, exposed, outcomes })
     }
@@ -104,49 +106,49 @@ impl Traffic {
 }
 
 /// Works for as long as the scribbler does, and then shows that a device opened anew is sound.
-pub(crate) const TARGET: Role = Role("target", |line| {
-    let mut scribbler = Child::spawn(SCRIBBLER, &[line.hear()?, line.hear()?])?;
-    let mut traffic = Traffic::connect(&scribbler.line, line.hear_all()?)?;
+pub(crate) const TARGET: Role = Role("target", |socket| {
+    let scribbler = SCRIBBLER.spawn(&[socket.recv()?, socket.recv()?])?;
+    let mut traffic = Traffic::connect(&scribbler.socket, socket.recv_array()?)?;
     for _ in 0..ROUNDS {
         traffic.round()?;
-        scribbler.line.meet()?;
+        scribbler.socket.barrier()?;
     }
-    let scribbles = scribbler.line.hear()?;
+    let scribbles = scribbler.socket.recv()?;
     traffic.round()?;
 
     // Lanes that only seem to be held must not delay a revocation, whatever their holder does.
-    if line.hear()? == 0 {
+    if socket.recv()? == 0 {
         scribbler.stop()?;
     }
     let Traffic { outcomes, exposed, .. } = { traffic };
     exposed.revoke()?;
     scribbler.signal(Signal::CONT)?;
-    scribbler.line.say(0)?;
+    scribbler.socket.send(0)?;
     scribbler.join()?;
 
     let mut side = Side::open(Memory::Private)?;
     side.check_pair(&mut side.pair(&patient())?)?;
-    [scribbles, outcomes[0], outcomes[1]].into_iter().try_for_each(|figure| line.say(figure))
+    [scribbles, outcomes[0], outcomes[1]].into_iter().try_for_each(|figure| socket.send(figure))
 });
 
-pub(crate) const SCRIBBLER: Role = Role("scribbler", |line| {
-    let mut traffic = Traffic::connect(line, line.hear_all()?)?;
+pub(crate) const SCRIBBLER: Role = Role("scribbler", |socket| {
+    let mut traffic = Traffic::connect(socket, socket.recv_array()?)?;
     let mut pen = Pen::new(traffic.rng.fork())?;
     // Light scribbling lets connections live long, and heavy scribbling makes rare pairs of faults.
     let most = 1 << traffic.rng.u8(1..7);
     for round in 0..ROUNDS {
         traffic.round()?;
-        line.say(0)?;
+        socket.send(0)?;
         if round >= 3 {
             pen.scribble_over_arenas(traffic.rng.usize(..most))?;
         }
-        line.hear()?;
+        socket.recv()?;
     }
     // Its own copies take their addresses from its lanes, so it ends them first.
     traffic.reliable.clear();
     pen.scribble_over_guest_areas()?;
-    line.say(pen.strokes)?;
-    line.hear().map(drop)
+    socket.send(pen.strokes)?;
+    socket.recv().map(drop)
 });
 
 pub(crate) fn run(plan: Plan) -> Result<String> {
@@ -157,9 +159,11 @@ pub(crate) fn run(plan: Plan) -> Result<String> {
         let (theirs, ours) = (kind(), kind());
         let keeps_running = trial % 2;
         let arguments = [theirs as u64, rng.u64(..), ours as u64, rng.u64(..), keeps_running];
-        let mut target = Child::spawn(TARGET, &arguments)?;
-        target.join().with_context(|| format!("trial {trial}, {theirs:?} against {ours:?}"))?;
-        let figures: [u64; 3] = target.line.hear_all()?;
+        let mut target = TARGET.spawn(&arguments)?;
+        target
+            .join_within(TIMEOUT)
+            .with_context(|| format!("trial {trial}, {theirs:?} against {ours:?}"))?;
+        let figures: [u64; 3] = target.socket.recv_array()?;
         totals.iter_mut().zip(figures).for_each(|(total, figure)| *total += figure);
     }
     let [scribbles, successes, errors] = totals;

@@ -10,13 +10,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use anyverbs::pools::{HandleType, Location, Pool};
 use anyverbs::*;
+use anyverbs_support::{Child, Memory, SocketExt, try_wait_until};
 use fastrand::Rng;
 use target::{Call, Kind, Target};
 
 use crate::Plan;
-use crate::child::{Child, Role, wait_until};
 use crate::halt::Halt;
-use crate::side::{Memory, Side, patient};
+use crate::role::Role;
+use crate::side::{Side, patient};
 
 /// The writer writes this much at the target's end, again and again.
 const SPAN: usize = 4 << 20;
@@ -25,17 +26,17 @@ const PAINT: u8 = 0xff;
 const SLOWEST: Duration = Duration::from_millis(50);
 
 /// Takes a connection at a time, writes until it fails, and says so on another connection.
-pub(crate) const WRITER: Role = Role("writer", |line| {
+pub(crate) const WRITER: Role = Role("writer", |socket| {
     let mut side = Side::open(Memory::Library)?;
     let sources = [side.filled(&vec![2; SPAN])?.share(), side.filled(&vec![3; SPAN])?.share()];
-    let mut other = side.builder().build()?.connect_via_with(&line.0, &patient())?;
+    let mut other = side.builder().build()?.connect_via_with(socket, &patient())?;
     let hasty = ConnectOptions::new().timeout(Some(Duration::from_millis(1))).retry_count(0);
     loop {
-        let mut qp = match u16::try_from(line.hear()?)? {
-            0 => side.builder().build()?.connect_via_with(&line.0, &hasty)?,
+        let mut qp = match u16::try_from(socket.recv()?)? {
+            0 => side.builder().build()?.connect_via_with(socket, &hasty)?,
             port => side.builder().build()?.connect_to_with(("127.0.0.1", port), &hasty)?,
         };
-        let remote = RemoteMemory::read_from(&line.0)?;
+        let remote = RemoteMemory::read_from(socket)?;
         for source in sources.iter().cycle() {
             qp.post_send(SendRequest::write(source.clone(), remote))?;
             if side.next()?.status() != Status::Success {
@@ -64,8 +65,8 @@ struct Owner {
 
 impl Owner {
     fn new(rng: Rng) -> Result<Self> {
-        let (side, writer) = (Side::open(Memory::Library)?, Child::spawn(WRITER, &[])?);
-        let other = side.builder().build()?.connect_via_with(&writer.line.0, &patient())?;
+        let (side, writer) = (Side::open(Memory::Library)?, WRITER.spawn(&[])?);
+        let other = side.builder().build()?.connect_via_with(&writer.socket, &patient())?;
         let (listener, bystanders) =
             (side.pd.device().listen("127.0.0.1:0")?, side.pair(&patient())?);
         let slowest = Default::default();
@@ -73,13 +74,13 @@ impl Owner {
     }
 
     fn connect(&self, call: Call) -> Result<QueuePair> {
-        let (qp, line) = (self.side.builder().build()?, &self.writer.line);
+        let (qp, socket) = (self.side.builder().build()?, &self.writer.socket);
         if call == Call::Disconnection {
-            line.say(self.listener.local_addr().port().into())?;
+            socket.send(self.listener.local_addr().port().into())?;
             return Ok(self.listener.accept(qp)?);
         }
-        line.say(0)?;
-        Ok(qp.connect_via_with(&line.0, &patient())?)
+        socket.send(0)?;
+        Ok(qp.connect_via_with(socket, &patient())?)
     }
 
     /// Returns the target, closed again, and how long the call took.
@@ -94,8 +95,8 @@ impl Owner {
         }
         let start = remote.len() as usize - SPAN;
         self.other.post_recv(self.side.buffer(8)?)?;
-        self.writer.line.send(&remote.slice(start..)?.to_bytes())?;
-        wait_until(|| target.read(start + SPAN - 1, 1), |last| matches!(last[0], 2 | 3))?;
+        self.writer.socket.send_bytes(&remote.slice(start..)?.to_bytes())?;
+        try_wait_until(|| target.read(start + SPAN - 1, 1), |last| matches!(last[0], 2 | 3))?;
         thread::sleep(Duration::from_micros(self.rng.u64(..1000)));
 
         let (target, _qp, took) = halt.during(&self.writer, || {

@@ -1,9 +1,9 @@
 //! Links that lose packets, garble them or are cut.
 
 use anyhow::{Result, ensure};
+use anyverbs_support::program;
 
 use super::rig::{LIMIT, MIB, Rig, await_flow, check_intact};
-use crate::child;
 use crate::interop::stage::Way;
 use crate::interop::tally::Outcome;
 use crate::net::{Machine, NETDEV, Veth};
@@ -49,7 +49,7 @@ pub(super) fn send_junk(rig: &Rig, kind: &str) -> Result<()> {
         let flow = await_flow(side)?;
         let mut junk = rig.case(Way::ON_LINK, rig.address(end), "junk", &["junk"])?;
         junk.env("CASE_QPS", flow.trim_start_matches(|it: char| !it.is_ascii_digit()));
-        child::run(&rig.veth.hosts[1 - end].enter(&junk), LIMIT)?.check(|_| Ok(()))?;
+        program::run(&rig.veth.hosts[1 - end].enter(&junk), LIMIT)?.check(|_| Ok(()))?;
     }
     rig.release()?;
     check_intact(stream, BYTES)

@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use anyverbs_support::program::{self, Finished};
 
 use super::rig::Rig;
-use crate::child::{self, Finished};
 use crate::interop::stage::{LIMIT, Way};
 use crate::interop::tools::expect;
 use crate::net::{Machine, NETDEV};
@@ -23,7 +23,7 @@ pub(super) fn unknown_interface(rig: &Rig) -> Result<()> {
     let refused = run(rig, &rig.stage.command(way, "/usr/bin/ibv_devinfo"))?;
     let is_explained = expect(&refused.output, &["absent0", NETDEV], &[]).is_ok();
     let has_failed = refused.code().is_some_and(|code| code != 0);
-    ensure!(has_failed && is_explained, refused.blame("it did not refuse and list the interfaces"));
+    ensure!(has_failed && is_explained, refused.error("it did not refuse and list the interfaces"));
     Ok(())
 }
 
@@ -37,5 +37,5 @@ fn case(rig: &Rig, name: &str) -> Result<Command> {
 }
 
 fn run(rig: &Rig, command: &Command) -> Result<Finished> {
-    child::run(&rig.veth.hosts[0].enter(command), LIMIT)
+    program::run(&rig.veth.hosts[0].enter(command), LIMIT)
 }

@@ -7,8 +7,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
+use anyverbs_support::program::Program;
 
-use crate::child::Child;
 use crate::interop::cases::Case;
 use crate::interop::exchanges::{Device, End, Ends};
 use crate::interop::stage::{DEVICE, Release, Stage, Way};
@@ -97,7 +97,7 @@ impl<'a> Rig<'a> {
 }
 
 /// Waits until data flows, and returns the rest of the line in which the program says so.
-pub(super) fn await_flow(side: &mut Child) -> Result<String> {
+pub(super) fn await_flow(side: &mut Program) -> Result<String> {
     let rest =
         |output: &str| Some(output.split_once("streaming")?.1.split_once('\n')?.0.to_owned());
     side.await_ready("moved any data", |output| rest(output).is_some())?;

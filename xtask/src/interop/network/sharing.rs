@@ -24,8 +24,8 @@ pub(super) fn crowd(rig: &Rig, has_casualties: bool) -> Result<()> {
         casualties.extend([streams.remove(PAIRS - 1), streams.remove(0)]);
         casualties[0].server.suspend()?;
         casualties[0].client.suspend()?;
-        casualties[1].server.stop()?;
-        casualties[1].client.stop()?;
+        casualties[1].server.kill()?;
+        casualties[1].client.kill()?;
     }
     rig.release()?;
     streams.into_iter().try_for_each(|stream| check_intact(stream, BYTES))

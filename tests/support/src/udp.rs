@@ -17,11 +17,12 @@ fn free_port() -> u16 {
     ports.find(|&port| UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).is_ok()).unwrap()
 }
 
-pub(crate) fn port() -> u16 {
+/// The current test's port.
+pub fn port() -> u16 {
     PORT.with(|port| *port)
 }
 
-/// What tells a child the port.
-pub(crate) fn variable() -> [(&'static str, String); 1] {
+/// The variable that passes the port to a child.
+pub fn variable() -> [(&'static str, String); 1] {
     [(VARIABLE, port().to_string())]
 }
