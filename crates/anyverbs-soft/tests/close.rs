@@ -28,13 +28,13 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HEAP_BYTES.fetch_add(layout.size(), Relaxed);
-        // SAFETY: the caller's contract is the same.
+        // SAFETY: `GlobalAlloc::alloc` is only called with a layout of non-zero size.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         HEAP_BYTES.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's contract is the same.
+        // SAFETY: `pointer` came from `alloc` with this layout, and so from `System`.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -82,7 +82,7 @@ unsafe fn connect_to_itself(qp: *mut ibv_qp, ah_attr: ibv_ah_attr) {
     for (qp_state, mask) in
         [(IBV_QPS_INIT, init), (IBV_QPS_RTR, path | responder), (IBV_QPS_RTS, requester)]
     {
-        // SAFETY: the caller's promise.
+        // SAFETY: `qp` is live, and the attributes outlive the call.
         unsafe {
             let (dest_qp_num, path_mtu) = ((*qp).qp_num, IBV_MTU_1024);
             let mut attr =
@@ -99,7 +99,7 @@ unsafe fn connect_to_itself(qp: *mut ibv_qp, ah_attr: ibv_ah_attr) {
 /// # Safety
 /// `context` is open.
 unsafe fn fill(context: *mut ibv_context) -> Leftovers {
-    // SAFETY: the caller's promise, and each object is checked before it is used.
+    // SAFETY: the arguments are live, and each new object is checked for null before its use.
     unsafe {
         let extended =
             &*context.byte_sub(offset_of!(verbs_context, context)).cast::<verbs_context>();
@@ -160,7 +160,7 @@ unsafe fn fill(context: *mut ibv_context) -> Leftovers {
 /// `pd` and `cq` are live, and of one context.
 unsafe fn fill_xrc_domain(pd: *mut ibv_pd, cq: *mut ibv_cq) {
     let file = File::open(std::env::current_exe().unwrap()).unwrap();
-    // SAFETY: the caller's promise, and each object is checked before it is used.
+    // SAFETY: the arguments are live, and each new object is checked for null before its use.
     unsafe {
         let (context, qp_type) = ((*pd).context, IBV_QPT_XRC_RECV);
         let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
@@ -216,7 +216,7 @@ fn has_mapping_at(address: *mut c_void) -> bool {
 
 #[test]
 fn closing_frees_descriptors_memory_and_quotas_of_every_kind_of_object() {
-    // The first round pays for what a process has once.
+    // The first round allocates the per-process state.
     fill_and_close("udp");
     let before = (descriptors(), HEAP_BYTES.load(Relaxed));
     for transport in ["auto", "udp"].repeat(ROUNDS / 2) {

@@ -5,7 +5,7 @@
 enum { THREADS = 4, EACH = 250, TOTAL = THREADS * EACH };
 
 static struct link shared[THREADS];
-static struct ibv_mr *landing;
+static struct ibv_mr *recv_mr;
 static _Atomic int sent[TOTAL], received[TOTAL], completions;
 
 static void in_threads(void *(*work)(void *))
@@ -26,7 +26,7 @@ static void reap(void)
 	for (int i = 0; i < n; i++) {
 		SAME(wc[i].status, IBV_WC_SUCCESS);
 		if (wc[i].opcode == IBV_WC_RECV)
-			received[*(uint64_t *)(landing->addr + wc[i].wr_id * 64 + header())]++;
+			received[*(uint64_t *)(recv_mr->addr + wc[i].wr_id * 64 + header())]++;
 		else
 			sent[wc[i].wr_id]++;
 	}
@@ -43,7 +43,7 @@ static void *send_and_reap(void *thread)
 		struct ibv_sge sge = span(numbers, 8 * i, 8);
 		struct ibv_send_wr wr = message(&sge);
 		*(uint64_t *)at(&sge) = wr.wr_id = (intptr_t)thread * EACH + i;
-		OK(receive(l, wr.wr_id, span(landing, wr.wr_id * 64, 64)));
+		OK(receive(l, wr.wr_id, span(recv_mr, wr.wr_id * 64, 64)));
 		OK(post_on(l, wr));
 		reap();
 	}
@@ -56,7 +56,7 @@ static void check_each_message_counts_once(int links)
 {
 	need_lossless_flood();
 	caps.max_send_wr = caps.max_recv_wr = TOTAL;
-	landing = new_mr(64 * TOTAL, 0, FULL);
+	recv_mr = new_mr(64 * TOTAL, 0, FULL);
 	struct ibv_cq *cq = MADE(ibv_create_cq(ctx, 2 * TOTAL, NULL, NULL, 0));
 	for (int i = 0; i < THREADS; i++)
 		shared[i] = i < links ? connected(unconnected_link(cq, cq)) : shared[0];

@@ -26,7 +26,7 @@ static void setup_watching(void)
 
 enum way { MUNMAP, FREE, BRK, MOVE, SHRINK, MAP_OVER, LAST_PAGE, WAYS };
 
-static struct ibv_mr *doomed_region(enum way way)
+static struct ibv_mr *region_to_unmap(enum way way)
 {
 	mallopt(M_MMAP_THRESHOLD, LONG);
 	uint8_t *mem;
@@ -70,7 +70,7 @@ static void check_stale_keys_reach_nothing(void)
 	for (int i = 0; i < WAYS * 3; i++) {
 		struct link l = crossed_link();
 		struct ibv_sge *word = bytes(8, 1);
-		struct ibv_mr *mr = doomed_region(i / 3);
+		struct ibv_mr *mr = region_to_unmap(i / 3);
 		uint64_t addr = swap((uintptr_t)mr->addr), rkey = swap(mr->rkey);
 		if (child) /* lets the device cache the key */
 			DONE(l, one_sided(ops[i % 3], word, addr, rkey));
@@ -105,7 +105,7 @@ CASE(a_late_message_fails_its_receive, RC, UC, UD, XRC)
 	for (size_t i = 0; i < COUNT(lengths); i++) {
 		struct link l = new_link();
 		struct ibv_sge *source = bytes(lengths[i], 1);
-		struct ibv_mr *mr = doomed_region(MUNMAP);
+		struct ibv_mr *mr = region_to_unmap(MUNMAP);
 		OK(receive(l, 0, whole(mr)));
 		OK(receive(l, 0, whole(mr)));
 		DONE(l, message(source));
@@ -127,7 +127,7 @@ CASE(a_request_cannot_use_a_dead_local_region)
 	setup_watching();
 	for (size_t i = 0; i < COUNT(uses); i++) {
 		struct link l = new_link();
-		struct ibv_mr *mr = doomed_region(MUNMAP), *target = new_mr(LONG, 0, FULL);
+		struct ibv_mr *mr = region_to_unmap(MUNMAP), *target = new_mr(LONG, 0, FULL);
 		struct ibv_sge local = span(mr, 0, uses[i].len);
 		struct ibv_send_wr wr = request(uses[i].op, &local, target, 0);
 		OK(receive(l, 0, whole(target)));
@@ -147,7 +147,7 @@ CASE(a_peer_that_keeps_writing_is_stopped_before_the_unmapping_returns)
 	setup_watching();
 	for (int round = 0; round < 30; round++) {
 		struct link l = crossed_link();
-		struct ibv_mr *mr = doomed_region(MAP_OVER);
+		struct ibv_mr *mr = region_to_unmap(MAP_OVER);
 		struct ibv_send_wr wr = write_to(swap((uintptr_t)mr->addr), swap(mr->rkey), LONG, 1);
 		if (child) {
 			DONE(l, wr);
@@ -174,7 +174,7 @@ CASE(a_stopped_writer_neither_holds_up_the_unmapping_nor_lands_later)
 	setup_watching();
 	for (int round = 0; round < 10; round++) {
 		struct link l = crossed_link();
-		struct ibv_mr *mr = doomed_region(MUNMAP);
+		struct ibv_mr *mr = region_to_unmap(MUNMAP);
 		struct ibv_send_wr wr = write_to(swap((uintptr_t)mr->addr), swap(mr->rkey), LONG, 1);
 		if (!child) {
 			DONE(l, wr);
@@ -207,7 +207,7 @@ CASE(a_long_message_that_is_freed_before_it_is_fetched_fails)
 	for (enum way way = 0; way < WAYS; way++) {
 		struct link l = crossed_link();
 		check_crosses(l);
-		struct ibv_mr *mr = child ? doomed_region(way) : new_mr(LONG, 0, FULL);
+		struct ibv_mr *mr = child ? region_to_unmap(way) : new_mr(LONG, 0, FULL);
 		struct ibv_sge all = whole(mr);
 		if (child) {
 			OK(post_on(l, message(&all)));
@@ -281,7 +281,7 @@ CASE(windows_die_with_their_region_and_it_cannot_be_revived_in_place)
 {
 	setup_watching();
 	struct link l = new_link();
-	struct ibv_mr *mr = doomed_region(LAST_PAGE);
+	struct ibv_mr *mr = region_to_unmap(LAST_PAGE);
 	struct ibv_mw *mw = MADE(ibv_alloc_mw(pd, IBV_MW_TYPE_1));
 	SAME(bind_window(l, mw, mr), IBV_WC_SUCCESS);
 	DONE(l, write_to((uintptr_t)mr->addr, mw->rkey, 64, 1));
@@ -322,7 +322,7 @@ CASE(one_line_says_why)
 	setup_watching();
 	int log = memfd_create("log", 0);
 	SAME(dup2(log, STDERR_FILENO), STDERR_FILENO);
-	struct ibv_mr *mr = doomed_region(FREE);
+	struct ibv_mr *mr = region_to_unmap(FREE);
 	replace(mr, FREE);
 	SAME(lseek(log, 0, SEEK_CUR), 0); /* registration caches do this all the time */
 	for (int i = 0; i < 2; i++)

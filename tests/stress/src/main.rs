@@ -1,7 +1,7 @@
 //! Stress tests of `soft0` through the C ABI. `cargo xtask stress` runs them in a network of their
 //! own.
 
-mod patience;
+mod deadline;
 mod qp;
 mod sequences;
 mod stream;

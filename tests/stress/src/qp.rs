@@ -15,7 +15,7 @@ pub(crate) const REMOTE: u32 =
 pub(crate) const ALL: u32 = IBV_ACCESS_LOCAL_WRITE | REMOTE;
 pub(crate) const QKEY: u32 = 0x1234;
 /// The states from Reset to ReadyToSend.
-pub(crate) const LADDER: [ibv_qp_state; 3] = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
+pub(crate) const CONNECT_STATES: [ibv_qp_state; 3] = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
 
 /// A call that failed: its errno, and the position of `bad_wr` in the chain.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,13 +72,13 @@ impl<'h> Qp<'h> {
     }
 
     pub(crate) fn connect(&self, attr: ibv_qp_attr) -> Result<()> {
-        for state in LADDER {
+        for state in CONNECT_STATES {
             ensure!(self.modify(state, Some(attr)).is_ok(), "cannot connect a queue pair");
         }
         Ok(())
     }
 
-    /// With `attr`, passes what it takes to reach `to` from the rung below on the [`LADDER`].
+    /// With `attr`, passes what moving to `to` needs from the previous of [`CONNECT_STATES`].
     pub(crate) fn modify(
         &self,
         to: ibv_qp_state,

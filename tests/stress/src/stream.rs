@@ -8,7 +8,7 @@ use anyverbs_soft::extensions::Options;
 use anyverbs_sys::*;
 use fastrand::Rng;
 
-use crate::patience::Patience;
+use crate::deadline::Deadline;
 use crate::qp::{self, ALL, Qp};
 use crate::verbs::{Host, Memory, Object, Region};
 
@@ -184,7 +184,7 @@ pub(crate) fn under_faults(seed: u64, count: u64) -> Result<String> {
     let new = |index| Flow { index, seed: rng.u64(..), ..Flow::default() };
     let mut flows: Vec<_> = (0..2 * CONNECTIONS).map(new).collect();
 
-    let (mut left, mut patience) = (count, Patience::new(Patience::AMPLE));
+    let (mut left, mut deadline) = (count, Deadline::new(Deadline::LONG));
     let room = &mut [ibv_wc::default(); 256];
     loop {
         flows.iter_mut().try_for_each(|flow| flow.post(&sides, &mut left))?;
@@ -196,10 +196,10 @@ pub(crate) fn under_faults(seed: u64, count: u64) -> Result<String> {
                 let (number, index) = (wc.wr_id >> 8, wc.wr_id as u8 as usize);
                 let checked = flows[index].check(wc, side, &noise);
                 checked.map_err(|error| anyhow!("message {number} of flow {index}: {error}"))?;
-                patience = Patience::new(Patience::AMPLE);
+                deadline = Deadline::new(Deadline::LONG);
             }
         }
-        ensure!(patience.lasts(), "nothing completes, with {left} messages yet to post");
+        ensure!(deadline.wait(), "nothing completes, with {left} messages yet to post");
     }
     for flow in &flows {
         let word = sides[1 - flow.index % 2].word(flow.index);

@@ -8,7 +8,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use crate::Plan;
 use crate::growth::{MOST_MEMORY, MOST_TIME};
 use crate::role::Role;
-use crate::side::{Side, patient};
+use crate::side::{Side, long_timeouts};
 use crate::usage::{MIB, Usage, cpu_nanoseconds};
 
 const MEMBERS: u64 = 64;
@@ -29,7 +29,7 @@ pub(crate) const MEMBER: Role = Role("member", |socket| {
     let pending = others.clone().map(|_| side.builder().build()).collect::<Result<Vec<_>, _>>()?;
     pending.iter().try_for_each(|qp| socket.send_bytes(&qp.endpoint().to_bytes()))?;
     let connect = |qp: QueuePair<_, _>| -> Result<QueuePair> {
-        Ok(qp.connect_with(&Endpoint::read_from(socket)?, &patient())?)
+        Ok(qp.connect_with(&Endpoint::read_from(socket)?, &long_timeouts())?)
     };
     let mut qps = pending.into_iter().map(connect).collect::<Result<Vec<_>>>()?;
     socket.barrier()?;

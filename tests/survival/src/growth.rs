@@ -6,7 +6,7 @@ use anyverbs_support::{Child, Memory, SocketExt};
 
 use crate::Plan;
 use crate::role::Role;
-use crate::side::{Side, patient};
+use crate::side::{Side, long_timeouts};
 use crate::usage::{MIB, Usage, cpu_nanoseconds};
 
 const REGIONS_EACH: u64 = 10;
@@ -19,7 +19,7 @@ const LEAST_RATE: f64 = 0.8;
 fn grow(side: &mut Side, count: u64) -> Result<impl Sized + use<>> {
     let (mut pairs, mut regions) = (Vec::new(), Vec::new());
     for _ in 0..count / 2 {
-        let mut pair = side.pair(&patient())?;
+        let mut pair = side.pair(&long_timeouts())?;
         side.check_pair(&mut pair)?;
         for _ in 0..2 * REGIONS_EACH {
             let region = side.pd.register(vec![0_u8; 8])?.expose(Access::WRITE)?;
@@ -42,7 +42,7 @@ fn grow(side: &mut Side, count: u64) -> Result<impl Sized + use<>> {
 /// and at last says what the teardown took.
 pub(crate) const GROWER: Role = Role("grower", |socket| {
     let mut side = Side::open(Memory::Private)?;
-    let ([mut from, mut to], mut spare) = (side.pair(&patient())?, Some(side.buffer(8)?));
+    let ([mut from, mut to], mut spare) = (side.pair(&long_timeouts())?, Some(side.buffer(8)?));
     let (count, before, start) = (socket.recv()?, Usage::now()?, cpu_nanoseconds());
     let idle = grow(&mut side, count)?;
     socket.send(cpu_nanoseconds() - start)?;

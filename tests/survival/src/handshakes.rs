@@ -12,7 +12,7 @@ use rustix::process::Signal;
 
 use crate::Plan;
 use crate::role::Role;
-use crate::side::{Side, patient};
+use crate::side::{Side, long_timeouts};
 use crate::usage::{self, Usage};
 
 const GREETING: &[u8] = b"hello";
@@ -24,8 +24,8 @@ pub(crate) const CALLER: Role = Role("caller", |socket| {
     qp.post_recv(side.buffer(GREETING.len())?)?;
     socket.send_bytes(&qp.endpoint().to_bytes())?;
     let mut qp = match u16::try_from(socket.recv()?)? {
-        0 => qp.connect_with(&Endpoint::read_from(socket)?, &patient())?,
-        port => qp.connect_to_with(("127.0.0.1", port), &patient())?,
+        0 => qp.connect_with(&Endpoint::read_from(socket)?, &long_timeouts())?,
+        port => qp.connect_to_with(("127.0.0.1", port), &long_timeouts())?,
     };
     qp.post_send(SendRequest::send(GREETING))?;
     side.check_exchange(GREETING)?;
@@ -33,7 +33,7 @@ pub(crate) const CALLER: Role = Role("caller", |socket| {
 });
 
 #[derive(Clone, Copy, Debug)]
-enum Fate {
+enum Scenario {
     /// Stopped while the server connects, and killed so.
     NeverAnswers,
     /// The same, but it runs for a moment first, and so may answer.
@@ -68,25 +68,25 @@ impl Server {
     }
 
     /// Returns the client's queue pair number.
-    fn abandon(&self, fate: Fate, moment: Duration) -> Result<u32> {
+    fn abandon(&self, scenario: Scenario, moment: Duration) -> Result<u32> {
         let (client, theirs, qp) = self.admit()?;
-        match fate {
-            Fate::NeverAnswers | Fate::AnswersLate | Fate::AnswersNobody => {
+        match scenario {
+            Scenario::NeverAnswers | Scenario::AnswersLate | Scenario::AnswersNobody => {
                 client.stop()?;
-                let mut qp = Some(qp.connect_with(&theirs, &patient())?);
-                qp.take_if(|_| matches!(fate, Fate::AnswersNobody));
-                if !matches!(fate, Fate::NeverAnswers) {
+                let mut qp = Some(qp.connect_with(&theirs, &long_timeouts())?);
+                qp.take_if(|_| matches!(scenario, Scenario::AnswersNobody));
+                if !matches!(scenario, Scenario::NeverAnswers) {
                     client.signal(Signal::CONT)?;
                 }
                 thread::sleep(moment);
                 drop(client);
             }
-            Fate::CallsInVain => {
+            Scenario::CallsInVain => {
                 self.invite(&client, Some(qp.endpoint()))?;
                 thread::sleep(moment);
                 drop(client);
             }
-            Fate::LeavesItsRequest => {
+            Scenario::LeavesItsRequest => {
                 self.invite(&client, None)?;
                 let request = self.listener.next_request(TIMEOUT)?.context("no request comes")?;
                 drop(client);
@@ -104,7 +104,7 @@ impl Server {
         self.invite(&client, (!by_address).then(|| qp.endpoint()))?;
         let mut qp = match by_address {
             true => self.listener.accept(qp)?,
-            false => qp.connect_with(&theirs, &patient())?,
+            false => qp.connect_with(&theirs, &long_timeouts())?,
         };
         qp.post_send(SendRequest::send(GREETING))?;
         self.side.check_exchange(GREETING)?;
@@ -115,7 +115,7 @@ impl Server {
 }
 
 pub(crate) fn run(plan: Plan) -> Result<String> {
-    use Fate::*;
+    use Scenario::*;
     let (trials, mut rng) = (if plan.is_quick { 10 } else { 300 }, Rng::with_seed(plan.seed));
     let side = Side::open(Memory::Library)?;
     let mut server = Server { listener: side.pd.device().listen("127.0.0.1:0")?, side };
@@ -124,9 +124,9 @@ pub(crate) fn run(plan: Plan) -> Result<String> {
 
     let fates = [NeverAnswers, AnswersLate, AnswersNobody, CallsInVain, LeavesItsRequest];
     let (mut abandoned, mut repeats) = (Vec::new(), 0);
-    for (trial, fate) in fates.into_iter().cycle().take(trials).enumerate() {
-        let (moment, name) = (rng.u64(..4000), || format!("trial {trial}, {fate:?}"));
-        abandoned.push(server.abandon(fate, Duration::from_micros(moment)).with_context(name)?);
+    for (trial, scenario) in fates.into_iter().cycle().take(trials).enumerate() {
+        let (moment, name) = (rng.u64(..4000), || format!("trial {trial}, {scenario:?}"));
+        abandoned.push(server.abandon(scenario, Duration::from_micros(moment)).with_context(name)?);
         let healthy = server.serve(rng.bool()).context("a healthy client fails");
         repeats += usize::from(abandoned.contains(&healthy.with_context(name)?));
     }

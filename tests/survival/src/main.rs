@@ -66,7 +66,7 @@ const ROLES: [Role; 14] = [
     growth::GROWER,
     crowd::MEMBER,
     stranger::CLIENT,
-    stranger::KNOCKER,
+    stranger::PROBER,
     stranger::SQUATTER,
 ];
 

@@ -13,7 +13,7 @@ use anyverbs_support::{Memory, try_wait_until};
 use rustix::process::Resource;
 
 use crate::Plan;
-use crate::side::{Side, patient};
+use crate::side::{Side, long_timeouts};
 use crate::usage::{self, MIB, Usage};
 
 const NO_DESCRIPTORS: &[&str] = &["ulimit -n", "Too many open files"];
@@ -31,7 +31,7 @@ fn kept<T: 'static>(made: T) -> Proof {
 }
 
 fn connect(side: &Side) -> anyverbs::Result<Proof> {
-    let mut pair = side.pair(&patient())?;
+    let mut pair = side.pair(&long_timeouts())?;
     Ok(Box::new(move |side| side.check_pair(&mut pair)))
 }
 

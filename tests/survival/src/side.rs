@@ -8,7 +8,7 @@ use anyverbs::*;
 use anyverbs_support::{Memory, TIMEOUT};
 
 /// Options under which no amount of load makes a live peer time out.
-pub(crate) fn patient() -> ConnectOptions {
+pub(crate) fn long_timeouts() -> ConnectOptions {
     ConnectOptions::new().timeout(Some(Duration::from_secs(8))).rnr_retry(None)
 }
 

@@ -11,13 +11,13 @@ use rustix::process::Signal;
 
 use crate::Plan;
 use crate::role::Role;
-use crate::side::{LONGEST, Side, Stream, TEXT, patient};
+use crate::side::{LONGEST, Side, Stream, TEXT, long_timeouts};
 use crate::usage::{MIB, Usage};
 
 const BYSTANDERS: usize = 2;
 const RECEIVES: usize = 12;
 /// What the hub puts in memory that it has taken back. No message has this byte.
-const PAINT: u8 = 0xff;
+const MARKER: u8 = 0xff;
 /// Tables keep the pages of their first thousand entries, and `malloc` keeps what it likes.
 const SHARED_SLACK: u64 = MIB / 4;
 const PRIVATE_SLACK: u64 = 4 * MIB;
@@ -27,7 +27,7 @@ fn join_hub(socket: &UnixStream) -> Result<(Side, Stream, SharedBuffer)> {
     let (text, mut qp) = (side.filled(&TEXT)?.share(), side.builder().build()?);
     qp.post_recvs(side.buffer(2 * LONGEST)?.into_chunks(LONGEST))?;
     socket.send_bytes(&qp.endpoint().to_bytes())?;
-    let qp = qp.connect_with(&Endpoint::read_from(socket)?, &patient())?;
+    let qp = qp.connect_with(&Endpoint::read_from(socket)?, &long_timeouts())?;
     Ok((side, Stream::new(qp), text))
 }
 
@@ -74,7 +74,7 @@ pub(crate) const STREAMER: Role = Role("streamer", |socket| {
 });
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Fate {
+enum Scenario {
     Killed,
     /// Stopped, and continued as if nothing had happened.
     Paused,
@@ -100,7 +100,7 @@ impl Hub {
         let peer = role.spawn(&[self.side.memory as u64])?;
         let qp = self.side.pd.qp_builder(&self.side.cq).max_send_wr(8).srq(&self.srq).build()?;
         let ours = qp.endpoint();
-        let qp = qp.connect_with(&Endpoint::read_from(&peer.socket)?, &patient())?;
+        let qp = qp.connect_with(&Endpoint::read_from(&peer.socket)?, &long_timeouts())?;
         peer.socket.send_bytes(&ours.to_bytes())?;
         self.streams.push(Stream::new(qp));
         Ok(peer)
@@ -151,7 +151,7 @@ impl Hub {
     }
 
     /// Works until two more messages have come from each of the first `count` peers.
-    fn hear_from(&mut self, count: usize) -> Result<()> {
+    fn recv_from(&mut self, count: usize) -> Result<()> {
         let goals: Vec<_> = self.streams[..count].iter().map(|it| it.received + 2).collect();
         self.work_until("messages", |hub| {
             Ok(hub.streams.iter().zip(&goals).all(|(stream, &goal)| stream.received >= goal))
@@ -168,13 +168,13 @@ impl Hub {
         Ok(buffers)
     }
 
-    fn trial(&mut self, fate: Fate, rng: &mut Rng) -> Result<()> {
-        let (paint, mut victim) = (vec![PAINT; LONGEST], self.admit(STREAMER)?);
+    fn trial(&mut self, scenario: Scenario, rng: &mut Rng) -> Result<()> {
+        let (marker, mut victim) = (vec![MARKER; LONGEST], self.admit(STREAMER)?);
         let exposed = self.side.buffer(LONGEST)?.expose(Access::READ | Access::WRITE)?;
         victim.socket.send_bytes(&exposed.remote().to_bytes())?;
         victim.socket.send(rng.u64(..))?;
         self.has_victim_failed = false;
-        // Some are struck while they connect.
+        // Some are signalled while they connect.
         if rng.u8(..5) > 0 {
             self.work_until("the first message", |hub| Ok(hub.streams[BYSTANDERS].received > 0))?;
         }
@@ -182,31 +182,31 @@ impl Hub {
         self.work_until("the moment", |_| Ok(Instant::now() >= moment))?;
         ensure!(!self.has_victim_failed, "the connection failed by itself");
 
-        if fate == Fate::Killed { victim.signal(Signal::KILL) } else { victim.stop() }?;
-        if fate == Fate::Paused {
-            self.hear_from(BYSTANDERS)?;
+        if scenario == Scenario::Killed { victim.signal(Signal::KILL) } else { victim.stop() }?;
+        if scenario == Scenario::Paused {
+            self.recv_from(BYSTANDERS)?;
             victim.signal(Signal::CONT)?;
-            self.hear_from(BYSTANDERS + 1)?;
+            self.recv_from(BYSTANDERS + 1)?;
             victim.signal(Signal::KILL)?;
         }
-        let mut taken = if fate == Fate::Drained { self.drain_last()? } else { Vec::new() };
+        let mut taken = if scenario == Scenario::Drained { self.drain_last()? } else { Vec::new() };
         // The victim may have had every receive, and the bystanders need one.
         self.srq.post_recvs(taken.drain(taken.len().min(RECEIVES - 1)..))?;
         taken.push(exposed.revoke()?);
-        taken.iter_mut().for_each(|buffer| buffer.copy_from_slice(&paint));
-        self.hear_from(BYSTANDERS)?;
+        taken.iter_mut().for_each(|buffer| buffer.copy_from_slice(&marker));
+        self.recv_from(BYSTANDERS)?;
         victim.signal(Signal::CONT)?;
-        match fate {
-            Fate::Revoked => self.work_until("a refusal", |_| victim.try_join())?,
-            Fate::Drained => self.hear_from(BYSTANDERS)?,
-            // Over UDP, or before the two have met, only the patient retries would tell.
+        match scenario {
+            Scenario::Revoked => self.work_until("a refusal", |_| victim.try_join())?,
+            Scenario::Drained => self.recv_from(BYSTANDERS)?,
+            // Over UDP, or before the two have met, only the long retries would notice.
             _ if self.side.memory == Memory::Udp || self.streams[BYSTANDERS].received == 0 => {}
             _ => self.work_until("word of the death", |hub| Ok(hub.has_victim_failed))?,
         }
         drop(victim);
-        ensure!(taken.iter().all(|buffer| buffer[..] == paint), "a write landed late");
+        ensure!(taken.iter().all(|buffer| buffer[..] == marker), "a write landed late");
         taken.pop();
-        if fate != Fate::Drained {
+        if scenario != Scenario::Drained {
             taken = self.drain_last()?;
         }
         Ok(self.srq.post_recvs(taken)?)
@@ -222,14 +222,20 @@ fn run_on(memory: Memory, trials: usize, rng: &mut Rng) -> Result<(u64, u64)> {
     let mut hub = Hub { side, srq, text, streams, has_victim_failed: false, messages: 0 };
     // A device keeps its UDP socket from the first connection on.
     let alone = Usage::now()?.mappings;
-    drop(hub.side.pair(&patient())?);
+    drop(hub.side.pair(&long_timeouts())?);
     try_wait_until(Usage::now, |now| now.mappings == alone)?;
     let (room, before) = (hub.srq.recv_room(), Usage::now()?);
 
     let bystanders = (0..BYSTANDERS).map(|_| hub.admit(ECHO)).collect::<Result<Vec<_>>>()?;
-    let fates = [Fate::Killed, Fate::Paused, Fate::Killed, Fate::Revoked, Fate::Drained];
-    for (trial, fate) in fates.into_iter().cycle().take(trials).enumerate() {
-        hub.trial(fate, rng).with_context(|| format!("trial {trial}, {fate:?}"))?;
+    let fates = [
+        Scenario::Killed,
+        Scenario::Paused,
+        Scenario::Killed,
+        Scenario::Revoked,
+        Scenario::Drained,
+    ];
+    for (trial, scenario) in fates.into_iter().cycle().take(trials).enumerate() {
+        hub.trial(scenario, rng).with_context(|| format!("trial {trial}, {scenario:?}"))?;
     }
     for bystander in bystanders.into_iter().rev() {
         drop(bystander);

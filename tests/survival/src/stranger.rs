@@ -1,4 +1,4 @@
-//! Another user's process knocks at our sockets, and takes their names before we can.
+//! Another user's process connects to our sockets, and takes their names before we can.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -16,7 +16,7 @@ use rustix::process::Resource;
 
 use crate::Plan;
 use crate::role::Role;
-use crate::side::{Side, patient};
+use crate::side::{Side, long_timeouts};
 use crate::usage;
 
 const NOBODY: u32 = 65534;
@@ -36,7 +36,7 @@ fn unix_socket(kind: SocketType, flags: SocketFlags) -> Result<OwnedFd> {
 
 /// Asks every range's listener for its memory in every layout version. Says how many answers came,
 /// and how many of them were grants.
-pub(crate) const KNOCKER: Role = Role("knocker", |socket| {
+pub(crate) const PROBER: Role = Role("prober", |socket| {
     let [hello, request, grant] = [1, 2, 3].map(u16::to_ne_bytes);
     let (mut answers, mut grants) = (0, 0);
     for name in names()?.iter().filter(|name| name.starts_with("anyverbs/range/")) {
@@ -117,11 +117,11 @@ impl<'a> Party<'a> {
             Some(listener) => listener
                 .next_request(TIMEOUT)?
                 .context("nobody came")?
-                .accept_with(qp, &patient())?,
+                .accept_with(qp, &long_timeouts())?,
             None => {
                 let rival = self.side.pd.device().listen(LISTENER).map_err(|error| error.kind());
                 ensure!(rival.err() == Some(ErrorKind::AddressInUse), "two have the same port");
-                qp.connect_to_with(LISTENER, &patient())?
+                qp.connect_to_with(LISTENER, &long_timeouts())?
             }
         };
         swap(&mut self.side, qp)
@@ -146,7 +146,7 @@ impl<'a> Party<'a> {
         }
 
         let mut udp = Side::open(Memory::Udp)?;
-        let qp = udp.builder().build()?.connect_via_with(self.socket, &patient())?;
+        let qp = udp.builder().build()?.connect_via_with(self.socket, &long_timeouts())?;
         let packets = swap(&mut udp, qp)?;
         self.socket.barrier()?;
         Ok((connection, domain, member, packets))
@@ -190,7 +190,7 @@ fn foresee(seen: &BTreeSet<String>, earlier: [u64; 2], ranges: [u64; 2]) -> BTre
             let mut parts: Vec<_> =
                 name.split('/').map(|part| if is_range(part) { &range } else { part }).collect();
             foreseen.extend([name.clone(), parts.join("/")]);
-            // Turns are too brief to be seen, and the wildcard is a listener's rival.
+            // Locks are held too briefly to be seen, and the wildcard conflicts with a listener.
             parts.pop();
             foreseen.extend(["0", "turn", "0.0.0.0"].map(|last| parts.join("/") + "/" + last));
         }
@@ -206,8 +206,8 @@ pub(crate) fn run(plan: Plan) -> Result<String> {
     let (earlier, seen) = session(
         |_| Ok(()),
         || {
-            ensure!(spawn(KNOCKER, &[])?.socket.recv()? == 0, "a stranger got an answer");
-            let [_, grants] = KNOCKER.spawn(&[])?.socket.recv_array()?;
+            ensure!(spawn(PROBER, &[])?.socket.recv()? == 0, "a stranger got an answer");
+            let [_, grants] = PROBER.spawn(&[])?.socket.recv_array()?;
             ensure!(grants == 2, "the same requests got our own user {grants} grants");
             names()
         },

@@ -15,7 +15,7 @@ use crate::workspace;
 const SKIPPED: i32 = 77;
 
 /// What a case may lack on soft0, which has every feature that one asks for.
-const EXCUSES: [&str; 4] = [
+const ALLOWED_SKIPS: [&str; 4] = [
     "a link that loses nothing of a flood",
     "a host with an IPv6 address",
     "a connection over UDP lives in one process",
@@ -52,7 +52,7 @@ pub(super) fn check(stage: &Stage, quick: bool, tally: &mut Tally) -> Result<()>
                 let outcome =
                     case.run(stage.isolated(way, &stage.command(way, program))?, DEVICE)?;
                 if let Outcome::Skipped(reason) = &outcome {
-                    let is_excused = EXCUSES.iter().any(|excuse| reason.ends_with(excuse));
+                    let is_excused = ALLOWED_SKIPS.iter().any(|excuse| reason.ends_with(excuse));
                     ensure!(is_excused, "it {reason}, which {DEVICE} should have");
                 }
                 Ok(outcome)

@@ -7,9 +7,9 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::stage::{self, LIMIT, Stage, Way};
-use super::tools::{COMPLAINTS, expect};
+use super::tools::{WARNINGS, expect};
 use super::{guest, perftest, vm};
-use crate::net::{Door, Machine, Pair, Route, next_port};
+use crate::net::{ListenPort, Machine, Pair, Route, next_port};
 
 /// One side's device.
 #[derive(Clone, Copy)]
@@ -76,7 +76,7 @@ impl Ends<'_> {
             ))
         });
         for side in self.route().serve_and_call(sides, LIMIT)? {
-            side.check(|output| expect(output, &["\n20 iters in"], &COMPLAINTS))?;
+            side.check(|output| expect(output, &["\n20 iters in"], &WARNINGS))?;
         }
         Ok(())
     }
@@ -95,8 +95,8 @@ impl Ends<'_> {
             command
         });
         sides[1].arg(self.address.to_string());
-        let door = if uses_cm { Door::Cm(port) } else { Door::Tcp(port) };
-        let [server, client] = self.route().start(door, sides, LIMIT)?.finish()?;
+        let listen_port = if uses_cm { ListenPort::Cm(port) } else { ListenPort::Tcp(port) };
+        let [server, client] = self.route().start(listen_port, sides, LIMIT)?.finish()?;
         server.check(|_| Ok(()))?;
         client.check(|output| perftest::expect_rows(output, &[size], ITERATIONS))
     }
@@ -122,7 +122,7 @@ impl Ends<'_> {
             command.args(arguments[side].split(' ')).arg(address.to_string());
             anyhow::Ok(command)
         };
-        self.route().start(Door::Cm(address.port()), [side(0)?, side(1)?], LIMIT)
+        self.route().start(ListenPort::Cm(address.port()), [side(0)?, side(1)?], LIMIT)
     }
 
     /// One of librdmacm's programs.
@@ -130,7 +130,7 @@ impl Ends<'_> {
         let sides = [0, 1].map(|side| {
             self.ends[side].command(&format!("{} {}", program.lines[side], self.address))
         });
-        self.route().start(Door::Cm(program.port), sides, LIMIT)?.expect(program.success)
+        self.route().start(ListenPort::Cm(program.port), sides, LIMIT)?.expect(program.success)
     }
 }
 

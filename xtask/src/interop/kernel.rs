@@ -17,7 +17,7 @@ const OVER_IPV4: [(&str, Exchange); 10] = [
     ("ib_write_bw", |ends| ends.bandwidth("write", false)),
     ("ib_read_bw", |ends| ends.bandwidth("read", false)),
     ("ib_atomic_bw", |ends| ends.bandwidth("atomic", false)),
-    // These give up after half a second, so they come when the VM has translated its driver.
+    // These give up after half a second, so they run once QEMU has translated the driver.
     ("ibv_rc_pingpong", |ends| ends.pingpong("rc")),
     ("ibv_uc_pingpong", |ends| ends.pingpong("uc")),
     ("ibv_ud_pingpong", |ends| ends.pingpong("ud")),

@@ -8,7 +8,7 @@ use anyverbs_support::program::{self, Finished};
 
 use super::stage::{DEVICE, LIMIT, Stage, Way};
 use super::tally::Tally;
-use crate::net::{Door, Family, Machine, NETDEV, Route, Veth, next_port};
+use crate::net::{Family, ListenPort, Machine, NETDEV, Route, Veth, next_port};
 use crate::workspace;
 
 /// `ucx_perftest`'s tests, with a size and a count. The sizes reach its eager and rendezvous forms.
@@ -138,7 +138,7 @@ fn libfabric(stage: &Stage, span: Span, (endpoint, monitor): (&str, &str)) -> Re
         });
         sides[0].arg("-B").arg(port.to_string());
         sides[1].arg("-P").arg(port.to_string()).arg(route.address.to_string());
-        let sides = route.start(Door::Tcp(port), sides, LIMIT)?.finish()?;
+        let sides = route.start(ListenPort::Tcp(port), sides, LIMIT)?.finish()?;
         check_sides(&sides, span, 2 * size * COUNT)?;
     }
     Ok(())

@@ -40,7 +40,7 @@ const PINGPONGS: [(&str, &[&str]); 5] = [
 ];
 
 /// What a pingpong prints when it carries on in spite of a fault.
-pub(super) const COMPLAINTS: [&str; 3] = ["invalid data", "Couldn't prefetch", "Couldn't destroy"];
+pub(super) const WARNINGS: [&str; 3] = ["invalid data", "Couldn't prefetch", "Couldn't destroy"];
 
 /// With [`RECEIVES`], enough that each side must post receives afresh.
 const EXCHANGES: &str = "100";
@@ -132,7 +132,7 @@ impl Tools<'_> {
             .envs([("ANYVERBS_STRICT", "1"), ("ANYVERBS_STATS", "1")]);
         let [server, client] =
             Route::within(self.stage.host()?).serve_and_call([side()?, client], LIMIT)?;
-        server.check(|output| expect(output, &["\n200 iters in"], &COMPLAINTS))?;
+        server.check(|output| expect(output, &["\n200 iters in"], &WARNINGS))?;
         client.check(|output| expect(output, &["udp", "200   819200"], &["still alive"]))?;
         if !Path::new(TSHARK).exists() {
             return Ok(Outcome::Passed("without tshark to read the trace".into()));
@@ -162,7 +162,7 @@ impl Tools<'_> {
             vec![if self.way.is_infiniband { "0004" } else { "GID ::ffff:127.0.0.1" }, &end];
         wanted.extend(line.contains(" -t").then_some("Average receive completion clock cycles"));
         for side in Route::within(self.stage.host()?).serve_and_call([side()?, side()?], LIMIT)? {
-            side.check(|output| expect(output, &wanted, &COMPLAINTS))?;
+            side.check(|output| expect(output, &wanted, &WARNINGS))?;
         }
         Ok(())
     }

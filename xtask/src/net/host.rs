@@ -10,7 +10,7 @@ use anyverbs_support::program::{self, Program};
 use rustix::process::geteuid;
 
 use super::route::lists_listener;
-use super::{ADMIN_PATH, Door, Family, Lack, Machine, NETDEV, ROCE_PORT};
+use super::{ADMIN_PATH, Family, Lack, ListenPort, Machine, NETDEV, ROCE_PORT};
 
 /// For a command that sets the network up.
 const LIMIT: Duration = Duration::from_secs(60);
@@ -127,11 +127,13 @@ impl Machine for Host {
         program::under(nsenter.split_whitespace(), command)
     }
 
-    fn is_open(&self, door: Door) -> bool {
-        match door {
-            Door::Tcp(port) => lists_listener(&(self.table("tcp") + &self.table("tcp6")), port),
+    fn is_listening(&self, listen_port: ListenPort) -> bool {
+        match listen_port {
+            ListenPort::Tcp(port) => {
+                lists_listener(&(self.table("tcp") + &self.table("tcp6")), port)
+            }
             // soft0 listens on an abstract socket that is named after the port.
-            Door::Cm(port) => {
+            ListenPort::Cm(port) => {
                 let marks = [" 00010000 ", "/cm/", &format!("/{port}/")];
                 self.table("unix").lines().any(|line| marks.iter().all(|mark| line.contains(mark)))
             }

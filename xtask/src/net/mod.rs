@@ -10,7 +10,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub(crate) use host::Host;
-pub(crate) use route::{Door, Machine, Pair, Route, next_port};
+pub(crate) use route::{ListenPort, Machine, Pair, Route, next_port};
 pub(crate) use tap::{GUEST_END, HOST_END, Tap};
 pub(crate) use veth::Veth;
 

@@ -1,6 +1,6 @@
 //! Running programs in the VM from outside it, through an agent that listens on the tap.
 //!
-//! A request is a line of JSON with the program's words. The answer, once the program has ended,
+//! A request is a line of JSON with the command line. The answer, once the program has ended,
 //! is one with its status and output. Hanging up ends the program.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -17,16 +17,16 @@ use super::tap::GUEST_END;
 
 /// What the agent prints once it takes requests.
 pub(super) const READY: &str = "the agent listens";
-/// Whoever asks has a limit of their own.
+/// The client has a time limit of its own.
 const LIMIT: Duration = Duration::from_secs(600);
 /// Looking more often would take the VM's one slow core from the program.
-const GLANCE: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 fn address() -> SocketAddr {
     (Family::V4.address(GUEST_END), 19999).into()
 }
 
-/// The agent's whole life.
+/// The agent's main loop.
 pub(crate) fn serve() -> Result<()> {
     let listener = TcpListener::bind(address())?;
     println!("{READY}");
@@ -41,7 +41,7 @@ fn answer(mut stream: &TcpStream) -> Result<()> {
     let words: Vec<String> = serde_json::from_str(&read_line(stream)?)?;
     let (program, arguments) = words.split_first().context("the request names no program")?;
     let mut child = Program::spawn(Command::new(program).args(arguments), LIMIT)?;
-    stream.set_read_timeout(Some(GLANCE))?;
+    stream.set_read_timeout(Some(POLL_INTERVAL))?;
     let mut is_wanted =
         || stream.read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
     while child.is_running()? && is_wanted() {}

@@ -16,7 +16,7 @@ const PORTS: Range<u16> = 20000..30000;
 
 /// Where a server waits for its client.
 #[derive(Clone, Copy)]
-pub(crate) enum Door {
+pub(crate) enum ListenPort {
     Tcp(u16),
     /// A port of the RDMA connection manager.
     Cm(u16),
@@ -26,8 +26,8 @@ pub(crate) enum Door {
 pub(crate) trait Machine {
     /// `command`, to be run there.
     fn enter(&self, command: &Command) -> Command;
-    /// Looks the door up, as a server would take a trial connection for its client.
-    fn is_open(&self, door: Door) -> bool;
+    /// Looks the port up, as a server would take a trial connection for its client.
+    fn is_listening(&self, listen_port: ListenPort) -> bool;
 }
 
 /// The server's machine and the client's, and the address by which the client knows the server.
@@ -52,11 +52,16 @@ impl<'a> Route<'a> {
         Self { machines: [&veth.hosts[0], &veth.hosts[1]], address: veth.family.address(0) }
     }
 
-    /// Starts the server, and the client once the server's door is open.
-    pub(crate) fn start(self, door: Door, sides: [Command; 2], limit: Duration) -> Result<Pair> {
+    /// Starts the server, and the client once the server listens.
+    pub(crate) fn start(
+        self,
+        listen_port: ListenPort,
+        sides: [Command; 2],
+        limit: Duration,
+    ) -> Result<Pair> {
         let spawn = |side: usize| Program::spawn(&self.machines[side].enter(&sides[side]), limit);
         let mut server = spawn(0)?;
-        server.await_ready("listened", |_| self.machines[0].is_open(door))?;
+        server.await_ready("listened", |_| self.machines[0].is_listening(listen_port))?;
         Ok(Pair { server, client: spawn(1)? })
     }
 
@@ -67,7 +72,7 @@ impl<'a> Route<'a> {
             side.args(["-p", &port.to_string()]);
         }
         sides[1].arg(self.address.to_string());
-        self.start(Door::Tcp(port), sides, limit)
+        self.start(ListenPort::Tcp(port), sides, limit)
     }
 
     /// Runs both to their ends, and returns the server and then the client.

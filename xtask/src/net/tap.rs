@@ -8,7 +8,7 @@ use anyhow::Result;
 use anyverbs_support::program::{self, Program};
 
 use super::route::lists_listener;
-use super::{Door, Family, Host, Machine, NETDEV, remote};
+use super::{Family, Host, ListenPort, Machine, NETDEV, remote};
 use crate::workspace;
 
 pub(crate) const HOST_END: usize = 0;
@@ -74,12 +74,12 @@ impl Machine for Tap {
         self.host.enter(ask.arg(command.get_program()).args(command.get_args()))
     }
 
-    fn is_open(&self, door: Door) -> bool {
-        match door {
-            Door::Tcp(port) => self
+    fn is_listening(&self, listen_port: ListenPort) -> bool {
+        match listen_port {
+            ListenPort::Tcp(port) => self
                 .run("cat /proc/net/tcp /proc/net/tcp6")
                 .is_ok_and(|it| lists_listener(&it, port)),
-            Door::Cm(port) => {
+            ListenPort::Cm(port) => {
                 let ids = self.run(&format!("rdma resource show cm_id src-port {port}"));
                 ids.is_ok_and(|ids| ids.contains("state LISTEN"))
             }

@@ -97,7 +97,7 @@ fn armed_queue_raises_one_event_with_its_context_though_nobody_polls() {
             b.recv(id, &[]).unwrap();
             a.post(request(id, IBV_WR_SEND), &[]).unwrap();
         }
-        assert!(is_readable(fields(channel).fd, PATIENCE));
+        assert!(is_readable(fields(channel).fd, TIMEOUT));
         let mut event = (null_mut(), null_mut());
         minus_one(verb!(ibv_get_cq_event(channel, &mut event.0, &mut event.1))).unwrap();
         verb!(ibv_ack_cq_events(cq.0, 1));

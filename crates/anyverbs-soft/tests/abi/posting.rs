@@ -22,7 +22,7 @@ fn sends_are_refused_until_ready_to_send_and_receives_until_init() {
 }
 
 #[test]
-fn full_queues_take_a_prefix_and_blame_the_first_request_left_out() {
+fn full_queues_take_a_prefix_and_set_bad_wr_to_the_first_request_left_out() {
     on_every_path(|rig| {
         let (a, b) = rig.pair();
         let mut sends: Vec<_> = (0..10).map(|id| request(id, IBV_WR_SEND)).collect();

@@ -22,7 +22,7 @@ macro_rules! verb {
 }
 
 /// How long a test waits for something that must happen.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) const REMOTE: u32 =
     IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
@@ -79,7 +79,7 @@ pub(crate) fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = attempt() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "nothing happened");
+        assert!(start.elapsed() < TIMEOUT, "nothing happened");
         thread::yield_now();
     }
 }
@@ -127,7 +127,7 @@ impl Rig {
         self.create_qp(&mut self.cq(64).init_attr()).unwrap()
     }
 
-    /// Attributes for every step of connecting to `peer`, with timeouts that never strike.
+    /// Attributes for every step of connecting to `peer`, with timeouts that never expire.
     pub(crate) fn path_to(&self, peer: Qp) -> ibv_qp_attr {
         let mut attr = ibv_qp_attr {
             port_num: 1,
@@ -179,7 +179,7 @@ impl Rig {
     /// The next asynchronous event, acknowledged, and the address of its object.
     #[track_caller]
     pub(crate) fn event(&self) -> (ibv_event_type, usize) {
-        assert!(is_readable(fields(self.context).async_fd, PATIENCE), "no event came");
+        assert!(is_readable(fields(self.context).async_fd, TIMEOUT), "no event came");
         let mut event = ibv_async_event::default();
         minus_one(verb!(ibv_get_async_event(self.context, &mut event))).unwrap();
         verb!(ibv_ack_async_event(&mut event));

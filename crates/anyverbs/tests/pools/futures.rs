@@ -18,9 +18,9 @@ fn each_connected(test: impl AsyncFn(&ProtectionDomain, pools::Location, Connect
             let connector = Connector::new(pd).unwrap().max_send_wr(4).max_recv_wr(1);
             let (listener, options) = (connector.listen("127.0.0.1:0").await.unwrap(), options());
             let accept = async { connector.accept_with(listener.next_request().await?, &options) };
-            let dial = connector.connect_with(listener.local_addr(), &options);
-            let (a, b) = tokio::try_join!(dial, accept).unwrap();
-            tokio::time::timeout(PATIENCE, test(pd, location, a, b)).await.unwrap();
+            let connect = connector.connect_with(listener.local_addr(), &options);
+            let (a, b) = tokio::try_join!(connect, accept).unwrap();
+            tokio::time::timeout(TIMEOUT, test(pd, location, a, b)).await.unwrap();
         });
     });
 }
@@ -64,10 +64,10 @@ fn cancelled_transfer_keeps_its_memory_until_the_pages_in_flight_are_done() {
         let (ours, theirs) = (filled(pd, location, &pattern(LEN, 2)), zeroed(pd, location, LEN));
         // The second message finds no receive, and holds up all that follows.
         a.send(b"first").await.unwrap();
-        tokio::time::timeout(GLANCE, a.send(b"second")).await.unwrap_err();
+        tokio::time::timeout(SHORT_WAIT, a.send(b"second")).await.unwrap_err();
         let pages = (0..100).map(|page| (2 * page, page));
         let request = PagedRequest::write(ours.range(..), theirs.remote(), PAGE, pages.clone());
-        tokio::time::timeout(GLANCE, a.transfer_pages(request.notify(1))).await.unwrap_err();
+        tokio::time::timeout(SHORT_WAIT, a.transfer_pages(request.notify(1))).await.unwrap_err();
         let ours = refused(ours.deregister(), ErrorKind::Busy, "3 ranges");
 
         drop(b.recv().await.unwrap());

@@ -11,9 +11,9 @@ use anyverbs::*;
 use anyverbs_support::udp;
 
 /// How long to wait for what must happen. Only a failing test waits it out.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 /// How long to watch for what must not happen.
-pub(crate) const GLANCE: Duration = Duration::from_millis(20);
+pub(crate) const SHORT_WAIT: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Way {
@@ -112,7 +112,7 @@ impl<T: PointToPoint> Side<T> {
 
 #[track_caller]
 pub(crate) fn next(cq: &mut CompletionQueue) -> Completion {
-    cq.wait_timeout(PATIENCE).unwrap().expect("no completion came")
+    cq.wait_timeout(TIMEOUT).unwrap().expect("no completion came")
 }
 
 /// Bytes that are never zero, with a prime period so that a misplaced block shows.

@@ -138,7 +138,9 @@ fn page_that_fails_gives_the_buffer_back_and_tells_nobody() {
         let kind = ErrorKind::Completion(Status::RemoteAccess);
         let buffers = refused(transfer(&mut a, request.notify(1)), kind, "WRITE");
         assert_eq!((buffers.len(), a.qp.send_room()), (1, 16));
-        assert!(b.cq.wait_timeout(GLANCE).unwrap().is_none_or(|it| it.status() == Status::Flushed));
+        assert!(
+            b.cq.wait_timeout(SHORT_WAIT).unwrap().is_none_or(|it| it.status() == Status::Flushed)
+        );
     });
 }
 

@@ -45,7 +45,7 @@ fn no_byte_lands_after_deregistration_though_the_writer_was_stopped() {
         writer.socket.send_bytes(&memory.remote().to_bytes()).unwrap();
         let (last, start) = (memory.allocation().slice(LEN - 1..).unwrap(), Instant::now());
         while last.to_vec().unwrap() != [1] {
-            assert!(start.elapsed() < PATIENCE, "nothing was written");
+            assert!(start.elapsed() < TIMEOUT, "nothing was written");
             thread::sleep(Duration::from_micros(100 + 170 * trial));
         }
         writer.stop().unwrap();

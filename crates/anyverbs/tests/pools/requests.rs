@@ -10,7 +10,7 @@ use anyverbs::*;
 
 use crate::harness::*;
 
-/// Around the short cuts, a fragment, a staged batch and a chunk.
+/// Around the fast paths, a fragment, a staged batch and a chunk.
 const LENS: [usize; 7] = [1, 48, 4097, 32 << 10, 256 << 10, (256 << 10) + 1, (2 << 20) + 77];
 
 fn framed(bytes: &[u8]) -> Vec<u8> {

@@ -27,7 +27,7 @@ pub(crate) fn take_all_descriptors() -> Vec<File> {
 }
 
 fn options() -> ConnectOptions {
-    patient().handshake_timeout(TIMEOUT)
+    long_timeouts().handshake_timeout(TIMEOUT)
 }
 
 /// Says whether it was admitted, and if so answers one message.
@@ -173,7 +173,7 @@ fn completion_channel_closes_its_descriptor_at_once_after_traffic() {
         let (to_sender, to_receiver) = (sender.endpoint(), receiver.endpoint());
         let mut sender = sender.connect(&to_receiver).unwrap();
         let _receiver = receiver.connect(&to_sender).unwrap();
-        // It finds no receive, so the service thread keeps time for it.
+        // It finds no receive, so the service thread runs its RNR timer.
         sender.post_send(SendRequest::send(b"waits")).unwrap();
         let path = format!("/proc/self/fd/{}", channel.as_fd().as_raw_fd());
         drop((sender, cq, channel));

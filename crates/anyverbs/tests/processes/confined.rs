@@ -60,7 +60,7 @@ pub(crate) fn refuse_rseq() {
 /// Moves checked data both ways by every kind of transfer. Both processes call it.
 fn exchange(memory: Memory, socket: &UnixStream, once_connected: fn()) {
     let mut side = Side::open(memory);
-    let mut qp = side.connect(socket, patient());
+    let mut qp = side.connect(socket, long_timeouts());
     once_connected();
     let exposed = side.buffer(LEN, 0).expose(Access::all()).unwrap();
     socket.send_bytes(&exposed.remote().to_bytes()).unwrap();

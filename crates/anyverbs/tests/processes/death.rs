@@ -13,20 +13,20 @@ use crate::side::*;
 
 const LARGE: usize = 4 << 20;
 const BATCH: usize = 4;
-const TIMEOUT: Duration = Duration::from_secs(2);
+const ACK_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRIES: u8 = 3;
 
 fn bounded(memory: Memory) -> ConnectOptions {
-    // Over UDP only the retries tell of a death, so many short ones share the time.
+    // Over UDP a death shows only when the retries run out, so there are many short ones.
     let (timeout, retries) =
-        if let Memory::Udp = memory { (TIMEOUT / 8, 7) } else { (TIMEOUT, RETRIES) };
+        if let Memory::Udp = memory { (ACK_TIMEOUT / 8, 7) } else { (ACK_TIMEOUT, RETRIES) };
     ConnectOptions::new().timeout(Some(timeout)).retry_count(retries)
 }
 
 /// Offers memory and takes messages until it is killed.
 fn sink(memory: Memory, socket: &UnixStream) {
     let mut side = Side::open(memory);
-    let mut qp = side.connect(socket, patient());
+    let mut qp = side.connect(socket, long_timeouts());
     let exposed = side.buffer(LARGE, 0).expose(Access::all()).unwrap();
     qp.post_recv(side.buffer(LARGE, 0)).unwrap();
     socket.send_bytes(&exposed.remote().to_bytes()).unwrap();
@@ -68,7 +68,7 @@ fn assert_stream_fails(make: fn(Buffer, RemoteMemory) -> SendRequest<'static>) {
             }
             killer.join().unwrap()
         });
-        assert!(killed.elapsed() <= TIMEOUT * (u32::from(RETRIES) + 1));
+        assert!(killed.elapsed() <= ACK_TIMEOUT * (u32::from(RETRIES) + 1));
 
         statuses.extend(round());
         let mut failures = statuses.into_iter().skip_while(|status| *status == Status::Success);
@@ -96,7 +96,8 @@ fn peer_killed_in_a_stream_of_sends_fails_one_and_flushes_the_rest() {
 fn sender_killed_mid_message_completes_no_partial_receive() {
     role("sender", |memory, socket| {
         let mut side = Side::open(memory);
-        let (mut qp, source) = (side.connect(socket, patient()), side.buffer(LARGE, 1).share());
+        let (mut qp, source) =
+            (side.connect(socket, long_timeouts()), side.buffer(LARGE, 1).share());
         loop {
             qp.post_send(SendRequest::send(source.clone())).unwrap();
             side.succeed();
@@ -171,7 +172,7 @@ fn killed_peer_leaves_no_socket_and_costs_us_no_descriptor() {
 fn send_to_a_stopped_receiver_times_out_over_udp() {
     role("sink", sink);
     let (peer, mut side) = (spawn("sink", Memory::Udp), Side::open(Memory::Udp));
-    let options = ConnectOptions::new().timeout(Some(TIMEOUT / 8)).retry_count(1);
+    let options = ConnectOptions::new().timeout(Some(ACK_TIMEOUT / 8)).retry_count(1);
     let mut qp = side.connect(&peer.socket, options);
     RemoteMemory::read_from(&peer.socket).unwrap();
     peer.stop().unwrap();
@@ -184,7 +185,7 @@ fn send_to_a_stopped_receiver_times_out_over_udp() {
 fn send_succeeds_though_the_receiver_exits_the_moment_it_has_the_message() {
     role("receiver", |memory, socket| {
         let mut side = Side::open(memory);
-        let mut qp = side.connect(socket, patient());
+        let mut qp = side.connect(socket, long_timeouts());
         qp.post_recv(side.buffer(LARGE, 0)).unwrap();
         let tidies_up = socket.recv().unwrap() == 1;
         socket.send(0).unwrap();
@@ -197,11 +198,11 @@ fn send_succeeds_though_the_receiver_exits_the_moment_it_has_the_message() {
     for memory in Memory::ALL {
         for (len, trial) in [8, LARGE].into_iter().flat_map(|len| (0..4).map(move |it| (len, it))) {
             let (peer, mut side) = (spawn("receiver", memory), Side::open(memory));
-            let mut qp = side.connect(&peer.socket, patient());
+            let mut qp = side.connect(&peer.socket, long_timeouts());
             let message = side.buffer(len, 1);
             peer.socket.send(trial % 2).unwrap();
             peer.socket.recv().unwrap();
-            // Asleep, it is woken by its service thread, which it may then outrun.
+            // Once it sleeps, its service thread wakes it, and it may exit before that is done.
             thread::sleep(Duration::from_millis(2));
             qp.post_send(SendRequest::send(message)).unwrap();
             // Half the time we look only when the receiver is long gone.
@@ -216,7 +217,7 @@ fn send_succeeds_though_the_receiver_exits_the_moment_it_has_the_message() {
 fn send_succeeds_though_the_receiver_exits_while_the_next_one_is_being_placed() {
     role("receiver", |memory, socket| {
         let mut side = Side::open(memory);
-        let mut qp = side.connect(socket, patient());
+        let mut qp = side.connect(socket, long_timeouts());
         qp.post_recvs([side.buffer(8, 0), side.buffer(LARGE, 0)]).unwrap();
         socket.barrier().unwrap();
         let _message = side.next_buffer();
@@ -224,7 +225,7 @@ fn send_succeeds_though_the_receiver_exits_while_the_next_one_is_being_placed() 
     });
     for memory in Memory::ALL.into_iter().flat_map(|memory| [memory; 10]) {
         let (peer, mut side) = (spawn("receiver", memory), Side::open(memory));
-        let mut qp = side.connect(&peer.socket, patient());
+        let mut qp = side.connect(&peer.socket, long_timeouts());
         let messages = [8, LARGE].map(|len| SendRequest::send(side.buffer(len, 1)).signaled(true));
         peer.socket.barrier().unwrap();
         thread::sleep(Duration::from_millis(2));

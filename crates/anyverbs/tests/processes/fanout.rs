@@ -83,7 +83,7 @@ fn serve(mut side: Side, domain: &XrcDomain, socket: &UnixStream) {
 fn host(memory: Memory, socket: &UnixStream) {
     let side = Side::open(memory);
     let domain = open_domain(&side);
-    let qp = domain.create_qp().unwrap().connect_via_with(socket, &patient()).unwrap();
+    let qp = domain.create_qp().unwrap().connect_via_with(socket, &long_timeouts()).unwrap();
     socket.send(qp.qp_num().into()).unwrap();
     serve(side, &domain, socket);
 }
@@ -107,7 +107,7 @@ fn one_connection_reaches_every_process_that_opened_the_domains_file() {
             (["host", "guest"].map(|role| spawn(role, memory)), Side::open(memory));
         let [to_host, to_guest] = servers.each_ref().map(|server| &server.socket);
         let qp = side.pd.qp_builder_for::<XrcSend>(&side.cq).build().unwrap();
-        let mut qp = qp.connect_via_with(to_host, &patient()).unwrap();
+        let mut qp = qp.connect_via_with(to_host, &long_timeouts()).unwrap();
         to_guest.send(to_host.recv().unwrap()).unwrap();
         for server in &servers {
             let (number, remote) = (

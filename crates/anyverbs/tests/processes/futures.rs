@@ -38,7 +38,7 @@ fn server(memory: Memory, socket: &UnixStream) {
     });
 }
 
-async fn dial(connector: Connector, peer: &Child) -> Connection {
+async fn connect(connector: Connector, peer: &Child) -> Connection {
     let mut port = [0; 2];
     (&peer.socket).read_exact(&mut port).unwrap();
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, u16::from_be_bytes(port)));
@@ -53,7 +53,7 @@ fn process_that_awaits_a_message_never_runs_until_it_comes() {
     for memory in [Memory::Library, Memory::Udp] {
         let peer = spawn("server", memory);
         run(async {
-            let server = dial(connector(memory), &peer).await;
+            let server = connect(connector(memory), &peer).await;
             wait_until_still(&peer);
             server.send(b"wake up").await.unwrap();
             assert_eq!(server.recv().await.unwrap()[..], *b"wake up");
@@ -72,7 +72,7 @@ fn killed_peer_wakes_tasks_that_only_receive() {
         let peer = spawn("server", memory);
         let errors = run(async {
             let connector = connector(memory).timeout(Some(Duration::from_millis(100)));
-            let server = dial(connector.keepalive(keepalive), &peer).await;
+            let server = connect(connector.keepalive(keepalive), &peer).await;
             let (first, second, ()) =
                 tokio::join!(server.recv(), server.recv(), async { drop(peer) });
             [first.unwrap_err(), second.unwrap_err()]

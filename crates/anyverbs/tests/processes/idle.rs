@@ -71,7 +71,7 @@ pub(crate) fn wait_until_still(peer: &Child) {
 fn idle_connected_process_never_runs() {
     role("idler", |memory, socket| {
         let mut side = Side::open(memory);
-        let mut qp = side.connect(socket, patient());
+        let mut qp = side.connect(socket, long_timeouts());
         let traffic = Traffic::new(&side, socket);
         traffic.run(&mut side, &mut qp);
         qp.post_recv(side.buffer(8, 0)).unwrap();
@@ -80,7 +80,7 @@ fn idle_connected_process_never_runs() {
     });
     for memory in Memory::ALL {
         let (peer, mut side) = (spawn("idler", memory), Side::open(memory));
-        let mut qp = side.connect(&peer.socket, patient());
+        let mut qp = side.connect(&peer.socket, long_timeouts());
         let traffic = Traffic::new(&side, &peer.socket);
         traffic.run(&mut side, &mut qp);
         peer.socket.barrier().unwrap();
@@ -100,8 +100,8 @@ fn resident_kib() -> usize {
 /// Connects many queue pairs and uses each. Both processes call it, and the child measures.
 fn crowd(memory: Memory, socket: &UnixStream, measures: bool) {
     let mut side = Side::open(memory);
-    // The first connection pays for what there is once per peer.
-    let mut first = side.connect(socket, patient());
+    // The first connection allocates the per-peer state.
+    let mut first = side.connect(socket, long_timeouts());
     let traffic = Traffic::new(&side, socket);
     traffic.run(&mut side, &mut first);
     let (kib, fds) = (resident_kib(), open_descriptors());
@@ -113,7 +113,7 @@ fn crowd(memory: Memory, socket: &UnixStream, measures: bool) {
         }
         socket.barrier().unwrap();
     };
-    let mut qps: Vec<_> = (0..CROWD).map(|_| side.connect(socket, patient())).collect();
+    let mut qps: Vec<_> = (0..CROWD).map(|_| side.connect(socket, long_timeouts())).collect();
     check();
     qps.iter_mut().for_each(|qp| traffic.run(&mut side, qp));
     check();

@@ -157,7 +157,7 @@ fn a_refusal_under_mlockall_names_the_limit() {
 /// Receives long messages, each from a buffer of its own, until an empty one comes.
 fn sink(memory: Memory, socket: &UnixStream) {
     let mut side = Side::open(memory);
-    let (mut qp, mut buffer) = (side.connect(socket, patient()), side.buffer(4096, 0));
+    let (mut qp, mut buffer) = (side.connect(socket, long_timeouts()), side.buffer(4096, 0));
     let (before, mut most) = (arena_mappings(), 0);
     for count in 0.. {
         qp.post_recv(buffer).unwrap();
@@ -170,7 +170,7 @@ fn sink(memory: Memory, socket: &UnixStream) {
     }
     assert!((100..=mapping_budget() + 2).contains(&most), "{most} mappings");
     socket.barrier().unwrap();
-    // The peer's inbox may be mapped since.
+    // The peer's RX segment may have been mapped meanwhile.
     wait_until(arena_mappings, |now| *now <= before + 1);
     socket.barrier().unwrap();
 }
@@ -183,7 +183,7 @@ fn mapping_budget() -> usize {
 fn a_peers_buffers_are_mapped_within_a_budget_and_only_until_they_are_freed() {
     role("sink", sink);
     let (peer, mut side) = (spawn("sink", Memory::Library), Side::open(Memory::Library));
-    let mut qp = side.connect(&peer.socket, patient());
+    let mut qp = side.connect(&peer.socket, long_timeouts());
     let mut send = |count| {
         qp.post_send(SendRequest::send(side.buffer(4096, count as u8))).unwrap();
         side.next_buffer()

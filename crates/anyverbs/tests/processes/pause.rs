@@ -1,4 +1,4 @@
-//! A process that is paused is waited for, and does not blame its peer for its own pause.
+//! A process that is paused is waited for, and does not time out because of its own pause.
 
 use std::os::unix::net::UnixStream;
 use std::thread;
@@ -12,14 +12,14 @@ use rustix::process::Signal;
 use crate::roles::*;
 use crate::side::*;
 
-/// Several times what [`hasty`] allows, and more than an unreliable sender waits for room.
+/// Several times what [`short_timeout`] allows, and more than an unreliable sender waits for room.
 const PAUSE: Duration = Duration::from_millis(900);
 /// More than a ring has slots.
 const FLOOD: u32 = 700;
 const LARGE: usize = 1 << 20;
 
 /// The least timeout, and no retry.
-fn hasty() -> ConnectOptions {
+fn short_timeout() -> ConnectOptions {
     ConnectOptions::new().timeout(Some(Duration::from_millis(1))).retry_count(0)
 }
 
@@ -40,7 +40,7 @@ fn connect_first<T: marker::Connects>(
     socket: &UnixStream,
 ) -> QueuePair<T> {
     let ours = qp.endpoint();
-    let qp = qp.connect_with(&Endpoint::read_from(socket).unwrap(), &patient()).unwrap();
+    let qp = qp.connect_with(&Endpoint::read_from(socket).unwrap(), &long_timeouts()).unwrap();
     socket.send_bytes(&ours.to_bytes()).unwrap();
     qp
 }
@@ -57,7 +57,7 @@ fn connect_and_stop<T: marker::Connects>(
     if is_first_contact {
         peer.stop().unwrap();
     }
-    let qp = qp.connect_with(&theirs, &hasty()).unwrap();
+    let qp = qp.connect_with(&theirs, &short_timeout()).unwrap();
     if !is_first_contact {
         peer.stop().unwrap();
     }
@@ -115,7 +115,7 @@ fn xrc_send_waits_for_a_paused_peer() {
         socket.send(srq.srq_num().into()).unwrap();
         let _qp = connect_first(domain.create_qp().unwrap(), socket);
         socket.send(0).unwrap();
-        assert_eq!(&side.next_buffer()[..], b"patience");
+        assert_eq!(&side.next_buffer()[..], b"resumed!");
         socket.recv().unwrap();
     });
     at_once([false, true], |is_first_contact| {
@@ -123,7 +123,7 @@ fn xrc_send_waits_for_a_paused_peer() {
         let srq_num = peer.socket.recv().unwrap() as u32;
         let qp = side.pd.qp_builder_for::<XrcSend>(&side.cq).build().unwrap();
         let mut qp = connect_and_stop(qp, &peer, is_first_contact);
-        qp.post_send(SendRequest::send(b"patience").via_srq(srq_num)).unwrap();
+        qp.post_send(SendRequest::send(b"resumed!").via_srq(srq_num)).unwrap();
         resume_later(&peer);
         side.succeed();
         peer.socket.send(0).unwrap();
@@ -175,7 +175,8 @@ fn paused_peer_that_could_not_answer_anyway_times_out() {
     peer.socket.send_bytes(&pending[1].endpoint().to_bytes()).unwrap();
     let theirs = [(); 3].map(|()| Endpoint::read_from(&peer.socket).unwrap());
     peer.socket.barrier().unwrap();
-    let connect = |(qp, to): (QueuePair<_, Pending>, _)| qp.connect_with(to, &hasty()).unwrap();
+    let connect =
+        |(qp, to): (QueuePair<_, Pending>, _)| qp.connect_with(to, &short_timeout()).unwrap();
     let mut qps: Vec<_> = pending.into_iter().zip(&theirs).map(connect).collect();
     // This ends the handshake, however loaded the machine is.
     let mut probe = connect((side.pd.qp_builder(&side.cq).build().unwrap(), &theirs[0]));
@@ -285,7 +286,7 @@ fn datagrams_survive_a_pause_and_others_get_theirs_meanwhile() {
 
 /// Retries for 1.3 s in all.
 fn few_rnr_retries() -> ConnectOptions {
-    patient().rnr_retry(Some(2)).rnr_delay(Duration::from_millis(655))
+    long_timeouts().rnr_retry(Some(2)).rnr_delay(Duration::from_millis(655))
 }
 
 #[test]
@@ -358,7 +359,7 @@ fn own_suspension_uses_up_no_retries() {
             peer.signal(Signal::CONT).unwrap();
         }
         thread::sleep(Duration::from_millis(10));
-        let _qp = qp.connect_with(&theirs, &patient()).unwrap();
+        let _qp = qp.connect_with(&theirs, &long_timeouts()).unwrap();
         peer.join().unwrap();
         assert_eq!(&side.next_buffer()[..], b"at last");
     });

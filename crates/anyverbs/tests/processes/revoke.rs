@@ -1,4 +1,5 @@
-//! Once a revocation, Error, Reset or destruction has returned, no byte lands, whatever the writer was doing.
+//! Once a revocation, Error, Reset or destruction has returned, no byte lands, whatever the writer
+//! was doing.
 
 use std::cell::RefCell;
 use std::os::unix::net::UnixStream;
@@ -25,7 +26,7 @@ const TRIALS: u64 = 6;
 fn writer(memory: Memory, socket: &UnixStream) {
     let mut side = Side::open(memory);
     let (mut qp, remote) =
-        (side.connect(socket, patient()), RemoteMemory::read_from(socket).unwrap());
+        (side.connect(socket, long_timeouts()), RemoteMemory::read_from(socket).unwrap());
     let source = side.buffer(LEN, 1).share();
     loop {
         qp.post_send(SendRequest::write(source.clone(), remote)).unwrap();
@@ -45,7 +46,7 @@ fn assert_nothing_lands(before: impl Fn(&Child), after: impl Fn(Child)) {
 fn assert_nothing_lands_in(kinds: &[Memory], before: impl Fn(&Child), after: impl Fn(Child)) {
     for (memory, trial) in kinds.iter().flat_map(|&it| (0..TRIALS).map(move |n| (it, n))) {
         let (peer, side) = (spawn("writer", memory), Side::open(memory));
-        let _qp = side.connect(&peer.socket, patient());
+        let _qp = side.connect(&peer.socket, long_timeouts());
         let exposed = side.buffer(LEN, 0).expose(Access::WRITE).unwrap();
         peer.socket.send_bytes(&exposed.remote().to_bytes()).unwrap();
         wait_until(|| exposed.atomic_u64(LEN - 8).load(Relaxed), |word| *word != 0);
@@ -126,12 +127,12 @@ fn no_byte_lands_from_a_stopped_writer_whose_glibc_has_no_rseq() {
 }
 
 #[test]
-fn no_byte_lands_in_a_pool_however_a_stopped_writer_is_shut_out() {
+fn no_byte_lands_in_a_pool_however_a_stopped_writer_loses_access() {
     role("writer", |memory, socket| {
         let mut side = Side::open(memory);
-        let hasty = ConnectOptions::new().timeout(Some(Duration::from_millis(5)));
+        let short_timeout = ConnectOptions::new().timeout(Some(Duration::from_millis(5)));
         let (mut qp, remote) =
-            (side.connect(socket, hasty), RemoteMemory::read_from(socket).unwrap());
+            (side.connect(socket, short_timeout), RemoteMemory::read_from(socket).unwrap());
         let source = side.buffer(LEN, 1).share();
         while qp.post_send(SendRequest::write(source.clone(), remote)).is_ok()
             && side.next().result().is_ok()
@@ -140,7 +141,8 @@ fn no_byte_lands_in_a_pool_however_a_stopped_writer_is_shut_out() {
     let pool = Pool::new(Location::Host, LEN, HandleType::None).unwrap();
     for way in ["deregister", "error", "reset", "destroy"].repeat(2) {
         let (peer, mut side) = (spawn("writer", Memory::Library), Side::open(Memory::Library));
-        let (mut qp, memory) = (side.connect(&peer.socket, patient()), pool.alloc(LEN).unwrap());
+        let (mut qp, memory) =
+            (side.connect(&peer.socket, long_timeouts()), pool.alloc(LEN).unwrap());
         let registration = side.pd.register_allocation(&memory, Access::WRITE).unwrap();
         peer.socket.send_bytes(&registration.remote().to_bytes()).unwrap();
         let last_byte = || {
@@ -170,7 +172,7 @@ fn each_atomic_of_a_stopped_peer_counts_before_the_revocation_or_fails() {
     role("adder", |memory, socket| {
         let mut side = Side::open(memory);
         let (mut qp, remote) =
-            (side.connect(socket, patient()), RemoteMemory::read_from(socket).unwrap());
+            (side.connect(socket, long_timeouts()), RemoteMemory::read_from(socket).unwrap());
         let result = side.buffer(8, 0).expose(Access::WRITE).unwrap();
         let add = |_: &u64| {
             qp.post_send(SendRequest::fetch_add(result.range(..), remote, 1)).unwrap();
@@ -180,7 +182,7 @@ fn each_atomic_of_a_stopped_peer_counts_before_the_revocation_or_fails() {
     });
     for _ in 0..4 * TRIALS {
         let (peer, side) = (spawn("adder", Memory::Library), Side::open(Memory::Library));
-        let _qp = side.connect(&peer.socket, patient());
+        let _qp = side.connect(&peer.socket, long_timeouts());
         let exposed = side.buffer(8, 0).expose(Access::ATOMIC).unwrap();
         peer.socket.send_bytes(&exposed.remote().to_bytes()).unwrap();
         wait_until(|| exposed.atomic_u64(0).load(Relaxed), |word| *word != 0);

@@ -10,7 +10,7 @@ use anyverbs_support::{Memory, udp};
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Options under which no amount of load makes a live peer time out.
-pub(crate) fn patient() -> ConnectOptions {
+pub(crate) fn long_timeouts() -> ConnectOptions {
     ConnectOptions::new().timeout(Some(Duration::from_secs(8)))
 }
 

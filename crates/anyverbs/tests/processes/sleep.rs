@@ -19,7 +19,7 @@ fn dawdle(round: u32) {
 
 fn play(memory: Memory, socket: &UnixStream, serves: bool) {
     let mut side = Side::open(memory);
-    let mut qp = side.connect(socket, patient());
+    let mut qp = side.connect(socket, long_timeouts());
     let send = |qp: &mut QueuePair, round| {
         dawdle(round);
         qp.post_send(SendRequest::send_with_imm([0; 0], round)).unwrap();

@@ -42,11 +42,11 @@ fn group(service: u32) -> Address {
 fn client(memory: Memory, socket: &UnixStream) {
     drop_root();
     let mut side = Side::open(memory);
-    let qp = side.connect(socket, patient());
+    let qp = side.connect(socket, long_timeouts());
     exchange(&mut side, qp, socket);
     for _ in 0..2 {
         let address = ("127.0.0.1", socket.recv().unwrap() as u16);
-        let qp = side.pd.create_qp(&side.cq).unwrap().connect_to_with(address, &patient());
+        let qp = side.pd.create_qp(&side.cq).unwrap().connect_to_with(address, &long_timeouts());
         exchange(&mut side, qp.unwrap(), socket);
     }
     let mut qp = side.pd.qp_builder_for::<Ud>(&side.cq).build().unwrap();
@@ -66,13 +66,13 @@ fn service(memory: Memory, _: &UnixStream) {
     drop_root();
 
     let (mut late, socket) = (Side::open(memory), &client.socket);
-    let qp = late.connect(socket, patient());
+    let qp = late.connect(socket, long_timeouts());
     exchange(&mut late, qp, socket);
     let late_listener = late.pd.device().listen("127.0.0.1:0").unwrap();
     for (side, listener) in [(&mut late, late_listener), (&mut early, early_listener)] {
         socket.send(listener.local_addr().port().into()).unwrap();
         let request = listener.next_request(TIMEOUT).unwrap().unwrap();
-        let qp = request.accept_with(side.pd.create_qp(&side.cq).unwrap(), &patient());
+        let qp = request.accept_with(side.pd.create_qp(&side.cq).unwrap(), &long_timeouts());
         exchange(side, qp.unwrap(), socket);
     }
     let datagram = datagrams.wait_timeout(TIMEOUT).unwrap().unwrap();

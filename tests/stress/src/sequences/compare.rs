@@ -7,15 +7,15 @@ use anyverbs_sys::*;
 
 use super::model::{Due, Model};
 use super::subject::{Base, Subject};
-use crate::patience::Patience;
+use crate::deadline::Deadline;
 use crate::qp::immediate;
 
 impl Subject<'_> {
     /// Compares the completions, the states and the memory after a step.
     pub(super) fn compare(&self, model: &mut Model, limit: Duration) -> Result<()> {
-        let patience = Patience::new(limit);
+        let deadline = Deadline::new(limit);
         while let Some(due) = model.ends.iter().flat_map(|end| &end.due).find_map(|it| it.front()) {
-            ensure!(patience.lasts(), "this completion did not come: {due:?}");
+            ensure!(deadline.wait(), "this completion did not come: {due:?}");
             let sends =
                 |side: usize| model.ends[side..].iter().step_by(2).any(|it| !it.due[0].is_empty());
             let senders = [sends(0), sends(1)];
@@ -31,7 +31,7 @@ impl Subject<'_> {
         loop {
             (0..2).try_for_each(|side| self.poll(model, side))?;
             match self.compare_states(model).and_then(|()| self.compare_memory(model)) {
-                Err(_) if patience.lasts() => {}
+                Err(_) if deadline.wait() => {}
                 outcome => return outcome,
             }
         }

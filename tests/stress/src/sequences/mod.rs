@@ -20,7 +20,7 @@ use self::choose::{Chooser, Layout};
 use self::model::{Model, Side};
 use self::situation::Situation;
 use self::subject::{Base, Subject};
-use crate::patience::Patience;
+use crate::deadline::Deadline;
 use crate::verbs::Host;
 
 /// So many sequences meet every situation many times over.
@@ -61,16 +61,21 @@ pub(crate) fn on_soft_roce(seeds: Range<u64>) -> Result<String> {
     run(&[Base::pair(&[open()?, open()?], false)?], seeds, Situation::on_soft_roce)
 }
 
-type Excuses = fn(Situation) -> Option<&'static str>;
+type KnownDeviations = fn(Situation) -> Option<&'static str>;
 
-fn run(routes: &[[Base; 2]], seeds: Range<u64>, excuses: Excuses) -> Result<String> {
+fn run(
+    routes: &[[Base; 2]],
+    seeds: Range<u64>,
+    known_deviations: KnownDeviations,
+) -> Result<String> {
     let mut noise = vec![0; Layout::LARGEST.len + 4096];
     Rng::with_seed(0).fill(&mut noise);
     let (count, mut tally) = (seeds.end - seeds.start, Tally::default());
     let mut failures = 0;
     for seed in seeds {
         let bases = &routes[(seed % routes.len() as u64) as usize];
-        if let Err(error) = take_sequence(bases, Rng::with_seed(seed), &noise, excuses, &mut tally)
+        if let Err(error) =
+            take_sequence(bases, Rng::with_seed(seed), &noise, known_deviations, &mut tally)
         {
             println!("--seed {seed} --count 1 repeats this:\n{error:#}\n");
             failures += 1;
@@ -94,7 +99,7 @@ fn take_sequence(
     bases: &[Base; 2],
     mut rng: Rng,
     noise: &[u8],
-    excuses: Excuses,
+    known_deviations: KnownDeviations,
     tally: &mut Tally,
 ) -> Result<()> {
     let setup = &choose::setup(&mut rng);
@@ -109,15 +114,15 @@ fn take_sequence(
     let (mut chooser, mut history) = (Chooser::new(rng, setup), Vec::new());
     while let Some(step) = chooser.step(&mut model) {
         let due = model.take(&step);
-        let excuse = model.met.iter().copied().find_map(excuses);
+        let deviation = model.met.iter().copied().find_map(known_deviations);
         let outcome = subject.take(&step).and_then(|returned| {
             ensure!(returned == due, "the call returned {returned:?}, not {due:?}");
-            subject.compare(&mut model, if excuse.is_some() { BRIEF } else { Patience::AMPLE })
+            subject.compare(&mut model, if deviation.is_some() { BRIEF } else { Deadline::LONG })
         });
         history.push(step);
         tally.steps += 1;
         tally.met.extend(&model.met);
-        match (outcome, excuse) {
+        match (outcome, deviation) {
             (Ok(()), _) => {}
             (Err(_), Some(how)) => {
                 *tally.departures.entry(how).or_default() += 1;

@@ -10,8 +10,8 @@ use anyverbs_sys::*;
 use libc::{EINVAL, ENOMEM};
 
 use super::situation::Situation;
-use super::step::{ENDS, Receive, Region, Request, Setup, Step, Terms, total};
-use crate::qp::{LADDER, Refusal};
+use super::step::{ConnAttrs, ENDS, Receive, Region, Request, Setup, Step, total};
+use crate::qp::{CONNECT_STATES, Refusal};
 
 pub(super) struct Model<'a> {
     pub(super) setup: &'a Setup,
@@ -33,7 +33,7 @@ pub(super) struct Side {
 
 pub(super) struct End {
     pub(super) state: ibv_qp_state,
-    pub(super) terms: Terms,
+    pub(super) attrs: ConnAttrs,
     /// Whether it has dropped a UC WRITE of several packets for want of a receive.
     pub(super) has_cut_message: bool,
     /// The id of the last request that was held in SQD.
@@ -49,10 +49,10 @@ pub(super) struct End {
 
 impl Default for End {
     fn default() -> Self {
-        let (terms, last_held, sends, receives, due) = Default::default();
+        let (attrs, last_held, sends, receives, due) = Default::default();
         Self {
             state: IBV_QPS_RESET,
-            terms,
+            attrs,
             has_cut_message: false,
             last_held,
             fenced: BTreeSet::new(),
@@ -67,7 +67,7 @@ impl Default for End {
 #[derive(Debug, Default)]
 pub(super) struct Due {
     pub(super) id: u64,
-    /// Any one of these, as a request with two flaws may fail of either.
+    /// Any one of these, as a request with two errors may fail of either.
     pub(super) statuses: Vec<ibv_wc_status>,
     pub(super) opcode: Option<ibv_wc_opcode>,
     pub(super) len: Option<usize>,
@@ -88,10 +88,11 @@ impl Model<'_> {
         self.met.clear();
         self.sides.iter_mut().for_each(|side| side.undefined.clear());
         let outcome = match *step {
-            Step::Connect { pair, terms, rungs } => {
-                for (end, rungs) in (2 * pair..).zip(rungs) {
+            Step::Connect { pair, attrs, steps } => {
+                for (end, steps) in (2 * pair..).zip(steps) {
                     self.enter(end, IBV_QPS_RESET);
-                    (self.ends[end].state, self.ends[end].terms) = (LADDER[rungs - 1], terms);
+                    (self.ends[end].state, self.ends[end].attrs) =
+                        (CONNECT_STATES[steps - 1], attrs);
                 }
                 Ok(())
             }
@@ -134,7 +135,7 @@ impl Model<'_> {
     }
 
     /// Why `end` would refuse a request that comes after `ahead` more in its chain.
-    pub(super) fn objection(
+    pub(super) fn refusal_reason(
         &self,
         end: usize,
         request: &Request,
@@ -161,7 +162,7 @@ impl Model<'_> {
         if request.verb.is_atomic() && !request.target.at.is_multiple_of(8) {
             self.meet(Situation::MisalignedPost);
         }
-        self.objection(end, request, 0).map_or(Ok(()), Err)?;
+        self.refusal_reason(end, request, 0).map_or(Ok(()), Err)?;
         self.ends[end].sends.push_back(request.clone());
         if matches!(self.ends[end].state, IBV_QPS_SQE | IBV_QPS_ERR) {
             self.meet(Situation::SendAfterError);

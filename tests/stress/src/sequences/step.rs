@@ -140,14 +140,14 @@ pub(super) struct Receive {
 
 /// The attributes of a connection, which are the same at both ends.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Terms {
+pub(super) struct ConnAttrs {
     pub(super) access: u32,
     pub(super) mtu: u32,
     pub(super) psn: u32,
     pub(super) fetches: u8,
     pub(super) rnr_retry: u8,
     /// Whether its timeout is short. One end of such a pair never gets beyond Init.
-    pub(super) is_doomed: bool,
+    pub(super) times_out: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -155,8 +155,8 @@ pub(super) enum Step {
     /// Resets both ends of a pair, and takes each so many states up from there.
     Connect {
         pair: usize,
-        terms: Terms,
-        rungs: [usize; 2],
+        attrs: ConnAttrs,
+        steps: [usize; 2],
     },
     Modify {
         end: usize,

@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use anyverbs_sys::*;
 
 use super::choose::Layout;
-use super::step::{ENDS, MAX_SGE, Piece, Request, Setup, Step, Terms};
-use crate::patience::Patience;
-use crate::qp::{self, LADDER, Qp, Refusal};
+use super::step::{ConnAttrs, ENDS, MAX_SGE, Piece, Request, Setup, Step};
+use crate::deadline::Deadline;
+use crate::qp::{self, CONNECT_STATES, Qp, Refusal};
 use crate::verbs::{Host, Memory, Object, Region};
 
 /// No region has this key.
@@ -45,9 +45,9 @@ impl<'h> Base<'h> {
         let (qp, cq) = &self.sweeper;
         let request = qp::request(0, IBV_WR_RDMA_WRITE, (0, 0), [0; 2]);
         ensure!(qp.post_sends([(request, &[][..])]).is_ok(), "an empty WRITE is refused");
-        let (patience, room) = (Patience::new(Patience::AMPLE), &mut [ibv_wc::default()]);
+        let (deadline, room) = (Deadline::new(Deadline::LONG), &mut [ibv_wc::default()]);
         while cq.poll(room)?.is_empty() {
-            ensure!(patience.lasts(), "an empty WRITE on another queue pair does not complete");
+            ensure!(deadline.wait(), "an empty WRITE on another queue pair does not complete");
         }
         ensure!(room[0].status == IBV_WC_SUCCESS, "an empty WRITE on another queue pair failed");
         Ok(())
@@ -65,13 +65,13 @@ pub(super) struct Subject<'a> {
     keys: [Vec<(u32, u32)>; 2],
     pub(super) bases: &'a [Base<'a>; 2],
     pub(super) cap: ibv_qp_cap,
-    terms: [Terms; ENDS / 2],
+    attrs: [ConnAttrs; ENDS / 2],
 }
 
 impl<'a> Subject<'a> {
     pub(super) fn new(bases: &'a [Base<'a>; 2], setup: &Setup) -> Result<Self> {
-        let (qps, srqs, cqs, regions, keys, cap, terms) = Default::default();
-        let mut this = Self { qps, srqs, cqs, regions, keys, bases, cap, terms };
+        let (qps, srqs, cqs, regions, keys, cap, attrs) = Default::default();
+        let mut this = Self { qps, srqs, cqs, regions, keys, bases, cap, attrs };
         let mut shared_depth = None;
         for (side, Base { host, memory, .. }) in bases.iter().enumerate() {
             for _ in 0..if setup.has_one_cq { 1 } else { 2 } {
@@ -117,15 +117,15 @@ impl<'a> Subject<'a> {
     /// Returns what the call returned.
     pub(super) fn take(&mut self, step: &Step) -> Result<Result<(), Refusal>> {
         Ok(match *step {
-            Step::Connect { pair, terms, rungs } => {
-                self.terms[pair] = terms;
+            Step::Connect { pair, attrs, steps } => {
+                self.attrs[pair] = attrs;
                 for qp in &self.qps[2 * pair..][..2] {
                     ensure!(qp.modify(IBV_QPS_RESET, None).is_ok(), "cannot reset a queue pair");
                 }
                 self.bases.iter().try_for_each(Base::sweep)?;
-                (2 * pair..).zip(rungs).try_for_each(|(end, rungs)| {
+                (2 * pair..).zip(steps).try_for_each(|(end, steps)| {
                     let climb = |&to| self.qps[end].modify(to, Some(self.attributes(end)));
-                    LADDER[..rungs].iter().try_for_each(climb)
+                    CONNECT_STATES[..steps].iter().try_for_each(climb)
                 })
             }
             Step::Modify { end, to } => {
@@ -152,18 +152,18 @@ impl<'a> Subject<'a> {
     }
 
     fn attributes(&self, end: usize) -> ibv_qp_attr {
-        let (terms, usual) = (self.terms[end / 2], self.qps[end].path_to(&self.qps[end ^ 1]));
+        let (attrs, usual) = (self.attrs[end / 2], self.qps[end].path_to(&self.qps[end ^ 1]));
         ibv_qp_attr {
-            qp_access_flags: terms.access,
-            path_mtu: ibv_mtu(terms.mtu),
-            rq_psn: terms.psn,
-            sq_psn: terms.psn,
-            max_rd_atomic: terms.fetches,
-            max_dest_rd_atomic: terms.fetches,
-            rnr_retry: terms.rnr_retry,
-            timeout: if terms.is_doomed { 4 } else { usual.timeout },
+            qp_access_flags: attrs.access,
+            path_mtu: ibv_mtu(attrs.mtu),
+            rq_psn: attrs.psn,
+            sq_psn: attrs.psn,
+            max_rd_atomic: attrs.fetches,
+            max_dest_rd_atomic: attrs.fetches,
+            rnr_retry: attrs.rnr_retry,
+            timeout: if attrs.times_out { 4 } else { usual.timeout },
             // Soft-RoCE takes 7 for no limit.
-            retry_cnt: if terms.is_doomed { 2 } else { usual.retry_cnt },
+            retry_cnt: if attrs.times_out { 2 } else { usual.retry_cnt },
             ..usual
         }
     }

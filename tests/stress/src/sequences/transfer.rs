@@ -8,9 +8,9 @@ use super::step::{GRH, Piece, Request, Verb, total};
 use crate::qp::QKEY;
 
 /// Why a request did not succeed.
-enum Halt {
+enum Failure {
     Waits,
-    /// The initiator finds the flaw itself.
+    /// The initiator finds the error itself.
     Local(ibv_wc_status),
     /// Only a reliable initiator learns of this.
     Lost(ibv_wc_status),
@@ -46,7 +46,7 @@ impl Side {
     }
 
     /// Leaves the first `len` bytes of `list` undefined.
-    fn spoil(&mut self, list: &[Piece], mut len: usize) {
+    fn mark_undefined(&mut self, list: &[Piece], mut len: usize) {
         for piece in list {
             self.undefined.push(piece.at..piece.at + piece.len.min(len));
             len = len.saturating_sub(piece.len);
@@ -72,10 +72,10 @@ impl Model<'_> {
             }
 
             let statuses = match self.carry_out(end, &request) {
-                Err(Halt::Waits) => return self.ends[end].sends.push_front(request),
-                Err(Halt::Local(status)) => vec![status],
-                Err(Halt::Lost(status)) if is_reliable => vec![status],
-                Err(Halt::Refused(statuses)) if is_reliable => {
+                Err(Failure::Waits) => return self.ends[end].sends.push_front(request),
+                Err(Failure::Local(status)) => vec![status],
+                Err(Failure::Lost(status)) if is_reliable => vec![status],
+                Err(Failure::Refused(statuses)) if is_reliable => {
                     self.enter(request.to, IBV_QPS_ERR);
                     statuses
                 }
@@ -85,7 +85,7 @@ impl Model<'_> {
                 }
             };
             if request.verb.fetches() && self.sides[end % 2].allows_list_of(&request) {
-                self.sides[end % 2].spoil(&request.list, usize::MAX);
+                self.sides[end % 2].mark_undefined(&request.list, usize::MAX);
             }
             self.ends[end].due[0].push_back(Due::new(request.id, &statuses));
             self.enter(end, if is_reliable { IBV_QPS_ERR } else { IBV_QPS_SQE });
@@ -105,16 +105,16 @@ impl Model<'_> {
     /// A WRITE's bytes may land before it turns out that there is no receive for its immediate.
     pub(super) fn leave_unfinished(&mut self, request: &Request) {
         if request.verb == Verb::WriteWithImm {
-            self.sides[request.to % 2].spoil(&[request.target], usize::MAX);
+            self.sides[request.to % 2].mark_undefined(&[request.target], usize::MAX);
         }
     }
 
-    fn halt<T>(&mut self, situation: Situation, halt: Halt) -> Result<T, Halt> {
+    fn fail<T>(&mut self, situation: Situation, fail: Failure) -> Result<T, Failure> {
         self.meet(situation);
-        Err(halt)
+        Err(fail)
     }
 
-    fn carry_out(&mut self, end: usize, request: &Request) -> Result<(), Halt> {
+    fn carry_out(&mut self, end: usize, request: &Request) -> Result<(), Failure> {
         let &Request { verb, to, target, ref list, .. } = request;
         self.reach(end, request)?;
         if self.ends[to].has_cut_message {
@@ -127,13 +127,12 @@ impl Model<'_> {
             self.leave_unfinished(request);
             self.ends[to].has_cut_message |= self.setup.qp_type == IBV_QPT_UC
                 && verb == Verb::WriteWithImm
-                && target.len > 128 << self.ends[end].terms.mtu;
-            return match (self.setup.qp_type, self.ends[end].terms.rnr_retry) {
-                (IBV_QPT_RC, 7) => self.halt(Situation::WaitsForReceive, Halt::Waits),
-                (IBV_QPT_RC, _) => {
-                    self.halt(Situation::RnrRetriesExceeded, Halt::Lost(IBV_WC_RNR_RETRY_EXC_ERR))
-                }
-                _ => self.halt(Situation::Dropped, Halt::Lost(IBV_WC_RNR_RETRY_EXC_ERR)),
+                && target.len > 128 << self.ends[end].attrs.mtu;
+            return match (self.setup.qp_type, self.ends[end].attrs.rnr_retry) {
+                (IBV_QPT_RC, 7) => self.fail(Situation::WaitsForReceive, Failure::Waits),
+                (IBV_QPT_RC, _) => self
+                    .fail(Situation::RnrRetriesExceeded, Failure::Lost(IBV_WC_RNR_RETRY_EXC_ERR)),
+                _ => self.fail(Situation::Dropped, Failure::Lost(IBV_WC_RNR_RETRY_EXC_ERR)),
             };
         }
         if target.len == 0 {
@@ -151,32 +150,32 @@ impl Model<'_> {
     }
 
     /// Checks that a request can leave, and that somebody listens.
-    fn reach(&mut self, end: usize, request: &Request) -> Result<(), Halt> {
+    fn reach(&mut self, end: usize, request: &Request) -> Result<(), Failure> {
         let (qp_type, peer) = (self.setup.qp_type, self.ends[request.to].state);
-        let (lost, is_datagram) = (Halt::Lost(IBV_WC_RETRY_EXC_ERR), qp_type == IBV_QPT_UD);
+        let (lost, is_datagram) = (Failure::Lost(IBV_WC_RETRY_EXC_ERR), qp_type == IBV_QPT_UD);
         if is_datagram && total(&request.list) > self.port_mtu {
-            self.halt(Situation::DatagramTooLong, Halt::Local(IBV_WC_LOC_LEN_ERR))
+            self.fail(Situation::DatagramTooLong, Failure::Local(IBV_WC_LOC_LEN_ERR))
         } else if !request.verb.fetches() && !self.sides[end % 2].allows_list_of(request) {
-            self.halt(Situation::BadSource, Halt::Local(IBV_WC_LOC_PROT_ERR))
+            self.fail(Situation::BadSource, Failure::Local(IBV_WC_LOC_PROT_ERR))
         } else if matches!(peer, IBV_QPS_RESET | IBV_QPS_INIT | IBV_QPS_ERR) {
             self.leave_unfinished(request);
             match qp_type {
-                IBV_QPT_UC | IBV_QPT_UD => self.halt(Situation::Dropped, lost),
-                _ if self.ends[end].terms.is_doomed => self.halt(Situation::RetriesExceeded, lost),
-                _ => self.halt(Situation::WaitsForPeer, Halt::Waits),
+                IBV_QPT_UC | IBV_QPT_UD => self.fail(Situation::Dropped, lost),
+                _ if self.ends[end].attrs.times_out => self.fail(Situation::RetriesExceeded, lost),
+                _ => self.fail(Situation::WaitsForPeer, Failure::Waits),
             }
         } else if is_datagram && request.qkey != QKEY {
-            self.halt(Situation::WrongQkey, lost)
+            self.fail(Situation::WrongQkey, lost)
         } else {
             Ok(())
         }
     }
 
-    /// The target's objections to a one-sided request, with the status that each would give.
-    pub(super) fn flaws(&self, request: &Request) -> Vec<(Situation, ibv_wc_status)> {
+    /// The target's reasons to refuse a one-sided request, with the status that each would give.
+    pub(super) fn errors(&self, request: &Request) -> Vec<(Situation, ibv_wc_status)> {
         let &Request { verb, to, target, .. } = request;
         let is_allowed = self.sides[to % 2].allows(&[target], verb.access());
-        let is_forbidden = verb.access() & !self.ends[to].terms.access != 0;
+        let is_forbidden = verb.access() & !self.ends[to].attrs.access != 0;
         let checks = [
             (is_forbidden, Situation::ForbiddenByQp, IBV_WC_REM_INV_REQ_ERR),
             (verb.is_atomic() && target.at % 8 != 0, Situation::Misaligned, IBV_WC_REM_INV_REQ_ERR),
@@ -185,20 +184,20 @@ impl Model<'_> {
         checks.into_iter().filter(|check| check.0).map(|check| (check.1, check.2)).collect()
     }
 
-    fn admit(&mut self, request: &Request) -> Result<(), Halt> {
-        let (situations, statuses): (Vec<_>, Vec<_>) = self.flaws(request).into_iter().unzip();
+    fn admit(&mut self, request: &Request) -> Result<(), Failure> {
+        let (situations, statuses): (Vec<_>, Vec<_>) = self.errors(request).into_iter().unzip();
         self.met.extend(situations);
         if request.verb == Verb::WriteWithImm && !statuses.is_empty() {
             self.meet(Situation::ImmediateRefused);
         }
-        if statuses.is_empty() { Ok(()) } else { Err(Halt::Refused(statuses)) }
+        if statuses.is_empty() { Ok(()) } else { Err(Failure::Refused(statuses)) }
     }
 
-    fn fetch(&mut self, end: usize, request: &Request) -> Result<(), Halt> {
+    fn fetch(&mut self, end: usize, request: &Request) -> Result<(), Failure> {
         let &Request { verb, to, target, operands: [first, second], ref list, .. } = request;
         if !self.sides[end % 2].allows_list_of(request) {
-            self.sides[to % 2].spoil(&[target], if verb.is_atomic() { 8 } else { 0 });
-            return self.halt(Situation::BadLanding, Halt::Local(IBV_WC_LOC_PROT_ERR));
+            self.sides[to % 2].mark_undefined(&[target], if verb.is_atomic() { 8 } else { 0 });
+            return self.fail(Situation::BadLanding, Failure::Local(IBV_WC_LOC_PROT_ERR));
         }
         let bytes = self.sides[to % 2].gather(&[target]);
         self.sides[end % 2].scatter(list, &bytes);
@@ -215,7 +214,7 @@ impl Model<'_> {
     }
 
     /// Gives a message the oldest receive.
-    fn deliver(&mut self, end: usize, request: &Request, bytes: Vec<u8>) -> Result<(), Halt> {
+    fn deliver(&mut self, end: usize, request: &Request, bytes: Vec<u8>) -> Result<(), Failure> {
         let &Request { verb, to, .. } = request;
         let receive = self.receives(to).pop_front().expect("there is a receive");
         let header = if self.setup.qp_type == IBV_QPT_UD { GRH } else { 0 };
@@ -225,14 +224,14 @@ impl Model<'_> {
         let is_usable = placed == 0 || side.allows(&receive.list, IBV_ACCESS_LOCAL_WRITE);
         let is_short = placed > total(&receive.list);
         if is_short || !is_usable {
-            side.spoil(&receive.list, if is_usable { placed } else { 0 });
+            side.mark_undefined(&receive.list, if is_usable { placed } else { 0 });
             let (mut here, mut there) = (Vec::new(), Vec::new());
             for (_, situation, local, remote) in [
                 (is_short, Situation::ShortReceive, IBV_WC_LOC_LEN_ERR, IBV_WC_REM_INV_REQ_ERR),
                 (!is_usable, Situation::BadReceive, IBV_WC_LOC_PROT_ERR, IBV_WC_REM_OP_ERR),
             ]
             .into_iter()
-            .filter(|flaw| flaw.0)
+            .filter(|error| error.0)
             {
                 self.meet(situation);
                 here.push(local);
@@ -240,10 +239,10 @@ impl Model<'_> {
             }
             self.ends[to].due[1].push_back(Due::new(receive.id, &here));
             self.enter(to, IBV_QPS_ERR);
-            return Err(Halt::Refused(there));
+            return Err(Failure::Refused(there));
         }
         side.scatter(&receive.list, &[vec![0; header], bytes].concat()[..placed]);
-        side.spoil(&receive.list, header);
+        side.mark_undefined(&receive.list, header);
         self.meet(Situation::Delivered);
         self.ends[to].due[1].push_back(Due {
             opcode: Some(if verb.access() == 0 { IBV_WC_RECV } else { IBV_WC_RECV_RDMA_WITH_IMM }),

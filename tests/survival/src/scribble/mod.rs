@@ -1,10 +1,10 @@
 //! A connected peer writes nonsense over all that it shares with its target.
 //!
-//! The target's requests may fail. But it must not crash or hang, and the *fences* around its
+//! The target's requests may fail. But it must not crash or hang, and the guard bytes around its
 //! registered memory must be neither written nor read.
 
-mod fence;
-mod pen;
+mod guard;
+mod scribbler;
 
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -14,13 +14,13 @@ use anyverbs::marker::{Uc, Ud};
 use anyverbs::*;
 use anyverbs_support::{Memory, SocketExt, TIMEOUT};
 use fastrand::Rng;
-use fence::Fenced;
-use pen::Pen;
+use guard::Guarded;
 use rustix::process::Signal;
+use scribbler::Scribbler;
 
 use crate::Plan;
 use crate::role::Role;
-use crate::side::{LONGEST, Side, patient};
+use crate::side::{LONGEST, Side, long_timeouts};
 
 const PAYLOAD: u8 = 0x5a;
 const CONNECTIONS: usize = 4;
@@ -45,17 +45,17 @@ struct Traffic {
 impl Traffic {
     fn connect(socket: &UnixStream, [memory, seed]: [u64; 2]) -> Result<Self> {
         let (side, payload) = (Side::open(Memory::nth(memory))?, vec![PAYLOAD; LONGEST]);
-        let fenced = || -> Result<Buffer> {
+        let guarded = || -> Result<Buffer> {
             Ok(match side.memory {
                 // A peer has all of the library's memory anyway.
                 Memory::Library => side.filled(&payload)?,
-                _ => side.pd.register(Fenced::new(&payload))?,
+                _ => side.pd.register(Guarded::new(&payload))?,
             })
         };
-        let (source, exposed) = (fenced()?.share(), fenced()?.expose(Access::all())?);
-        let spare = (0..16).map(|_| fenced()).collect::<Result<_>>()?;
+        let (source, exposed) = (guarded()?.share(), guarded()?.expose(Access::all())?);
+        let spare = (0..16).map(|_| guarded()).collect::<Result<_>>()?;
 
-        let options = patient().rnr_delay(Duration::ZERO);
+        let options = long_timeouts().rnr_delay(Duration::ZERO);
         socket.send_bytes(&exposed.remote().to_bytes())?;
         let remote = RemoteMemory::read_from(socket)?;
         // A connection within the process reads the same tables, as any bystander would.
@@ -96,7 +96,7 @@ impl Traffic {
         while let Some(completion) = self.side.cq.poll()? {
             self.outcomes[usize::from(completion.status() != Status::Success)] += 1;
             for mut buffer in completion.into_buffers() {
-                ensure!(!Fenced::shows_in(&buffer), "a fence was read");
+                ensure!(!Guarded::shows_in(&buffer), "a guard was read");
                 buffer.set_len(buffer.capacity());
                 spare.extend((buffer.len() == LONGEST).then_some(buffer));
             }
@@ -116,7 +116,7 @@ pub(crate) const TARGET: Role = Role("target", |socket| {
     let scribbles = scribbler.socket.recv()?;
     traffic.round()?;
 
-    // Lanes that only seem to be held must not delay a revocation, whatever their holder does.
+    // Access slots that only seem busy must not delay a revocation, even if the peer is stopped.
     if socket.recv()? == 0 {
         scribbler.stop()?;
     }
@@ -127,27 +127,27 @@ pub(crate) const TARGET: Role = Role("target", |socket| {
     scribbler.join()?;
 
     let mut side = Side::open(Memory::Private)?;
-    side.check_pair(&mut side.pair(&patient())?)?;
+    side.check_pair(&mut side.pair(&long_timeouts())?)?;
     [scribbles, outcomes[0], outcomes[1]].into_iter().try_for_each(|figure| socket.send(figure))
 });
 
 pub(crate) const SCRIBBLER: Role = Role("scribbler", |socket| {
     let mut traffic = Traffic::connect(socket, socket.recv_array()?)?;
-    let mut pen = Pen::new(traffic.rng.fork())?;
+    let mut scribbler = Scribbler::new(traffic.rng.fork())?;
     // Light scribbling lets connections live long, and heavy scribbling makes rare pairs of faults.
     let most = 1 << traffic.rng.u8(1..7);
     for round in 0..ROUNDS {
         traffic.round()?;
         socket.send(0)?;
         if round >= 3 {
-            pen.scribble_over_arenas(traffic.rng.usize(..most))?;
+            scribbler.scribble_over_arenas(traffic.rng.usize(..most))?;
         }
         socket.recv()?;
     }
-    // Its own copies take their addresses from its lanes, so it ends them first.
+    // Its own copies take their addresses from its access slots, so it ends them first.
     traffic.reliable.clear();
-    pen.scribble_over_guest_areas()?;
-    socket.send(pen.strokes)?;
+    scribbler.scribble_over_access_slots()?;
+    socket.send(scribbler.writes)?;
     socket.recv().map(drop)
 });
 

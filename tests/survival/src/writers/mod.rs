@@ -17,24 +17,25 @@ use target::{Call, Kind, Target};
 use crate::Plan;
 use crate::halt::Halt;
 use crate::role::Role;
-use crate::side::{Side, patient};
+use crate::side::{Side, long_timeouts};
 
 /// The writer writes this much at the target's end, again and again.
 const SPAN: usize = 4 << 20;
 /// What the owner puts there. No WRITE has this byte.
-const PAINT: u8 = 0xff;
+const MARKER: u8 = 0xff;
 const SLOWEST: Duration = Duration::from_millis(50);
 
 /// Takes a connection at a time, writes until it fails, and says so on another connection.
 pub(crate) const WRITER: Role = Role("writer", |socket| {
     let mut side = Side::open(Memory::Library)?;
     let sources = [side.filled(&vec![2; SPAN])?.share(), side.filled(&vec![3; SPAN])?.share()];
-    let mut other = side.builder().build()?.connect_via_with(socket, &patient())?;
-    let hasty = ConnectOptions::new().timeout(Some(Duration::from_millis(1))).retry_count(0);
+    let mut other = side.builder().build()?.connect_via_with(socket, &long_timeouts())?;
+    let short_timeout =
+        ConnectOptions::new().timeout(Some(Duration::from_millis(1))).retry_count(0);
     loop {
         let mut qp = match u16::try_from(socket.recv()?)? {
-            0 => side.builder().build()?.connect_via_with(socket, &hasty)?,
-            port => side.builder().build()?.connect_to_with(("127.0.0.1", port), &hasty)?,
+            0 => side.builder().build()?.connect_via_with(socket, &short_timeout)?,
+            port => side.builder().build()?.connect_to_with(("127.0.0.1", port), &short_timeout)?,
         };
         let remote = RemoteMemory::read_from(socket)?;
         for source in sources.iter().cycle() {
@@ -66,9 +67,9 @@ struct Owner {
 impl Owner {
     fn new(rng: Rng) -> Result<Self> {
         let (side, writer) = (Side::open(Memory::Library)?, WRITER.spawn(&[])?);
-        let other = side.builder().build()?.connect_via_with(&writer.socket, &patient())?;
+        let other = side.builder().build()?.connect_via_with(&writer.socket, &long_timeouts())?;
         let (listener, bystanders) =
-            (side.pd.device().listen("127.0.0.1:0")?, side.pair(&patient())?);
+            (side.pd.device().listen("127.0.0.1:0")?, side.pair(&long_timeouts())?);
         let slowest = Default::default();
         Ok(Self { side, rng, listener, writer, other, bystanders, trials: 0, torn: 0, slowest })
     }
@@ -80,12 +81,12 @@ impl Owner {
             return Ok(self.listener.accept(qp)?);
         }
         socket.send(0)?;
-        Ok(qp.connect_via_with(socket, &patient())?)
+        Ok(qp.connect_via_with(socket, &long_timeouts())?)
     }
 
     /// Returns the target, closed again, and how long the call took.
     fn trial(&mut self, mut target: Target, halt: Halt, call: Call) -> Result<(Target, Duration)> {
-        let (mut qp, paint) = (self.connect(call)?, vec![PAINT; SPAN]);
+        let (mut qp, marker) = (self.connect(call)?, vec![MARKER; SPAN]);
         let remote;
         (remote, target) = target.open(call, &mut self.side, &mut qp)?;
         if let (Target::Registration(it), Call::Deregistration) = (&target, call) {
@@ -102,17 +103,17 @@ impl Owner {
         let (target, _qp, took) = halt.during(&self.writer, || {
             self.torn += u32::from(target.read(start, 1)? != target.read(start + SPAN - 1, 1)?);
             let begun = Instant::now();
-            let (mut target, qp) = target.shut_out(call, &mut self.side, qp)?;
+            let (mut target, qp) = target.end_access(call, &mut self.side, qp)?;
             let took = begun.elapsed();
-            target.write(start, &paint)?;
+            target.write(start, &marker)?;
             self.side.check_pair(&mut self.bystanders).context("a bystander is harmed")?;
             Ok((target, qp, took))
         })?;
 
         self.side.next()?.result().context("the writer's other connection is harmed")?;
         let bytes = target.read(start, SPAN)?;
-        let late = || bytes.iter().filter(|&&byte| byte != PAINT).count();
-        ensure!(bytes == paint, "{} bytes landed late", late());
+        let late = || bytes.iter().filter(|&&byte| byte != MARKER).count();
+        ensure!(bytes == marker, "{} bytes landed late", late());
         self.trials += 1;
         Ok((target.close()?, took))
     }
@@ -146,7 +147,7 @@ pub(crate) fn run(plan: Plan) -> Result<String> {
     ensure!(*torn > 0, "no writer stood still in the middle of a WRITE");
     ensure!(plan.is_quick || *took < SLOWEST, "{slowest} took {took:.1?}");
     Ok(format!(
-        "{trials} writers shut out under {halts:?}, {torn} of them in mid-WRITE, no late byte; \
+        "{trials} writers lose access under {halts:?}, {torn} of them in mid-WRITE, no late byte; \
          the slowest call took {took:.1?} ({slowest}){skipped}"
     ))
 }

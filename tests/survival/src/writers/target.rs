@@ -106,7 +106,7 @@ impl Target {
     }
 
     /// Makes `call` and no other. Returns what is left of `qp` too, to be dropped later.
-    pub(super) fn shut_out(
+    pub(super) fn end_access(
         mut self,
         call: Call,
         side: &mut Side,

@@ -14,7 +14,7 @@ const PATH_MTU: u64 = 1024;
 const BYTES: u64 = 8 * MIB;
 
 /// What is done to one packet in 200 each, in nft's words. Offsets count bits from the UDP header.
-const DAMAGE: [&str; 7] = [
+const CORRUPTIONS: [&str; 7] = [
     // The opcode, the queue pair, the sequence number, and a WRITE's or READ's address.
     "@th,64,8 set 0x0a",
     "@th,120,8 set 0x5a",
@@ -37,7 +37,7 @@ pub(super) fn lose(rig: &Rig, kind: &str, bytes: u64, percent: u64) -> Result<Ou
         "the firewall saw whole batches: {seen:?}, and dropped {dropped:?}"
     );
     let share = dropped.packets as f64 / seen.packets as f64 * 100.0;
-    // Chance strays this far less than once in a million runs, even of the shortest stream.
+    // By chance the share is outside this range less than once in a million runs.
     ensure!((0.4..1.7).contains(&(share / percent as f64)), "{share:.2}% of packets were dropped");
     let cost = seen.packets as f64 / needed as f64;
     Ok(Outcome::Passed(format!("{} dropped, and {cost:.2} sent for each needed", dropped.packets)))
@@ -57,12 +57,12 @@ pub(super) fn send_junk(rig: &Rig, kind: &str) -> Result<()> {
 
 pub(super) fn garble(rig: &Rig, kind: &str) -> Result<Outcome> {
     rig.veth.split_batches()?;
-    let rules = DAMAGE.map(|damage| format!("numgen random mod 200 < 1 {damage} counter"));
+    let rules = CORRUPTIONS.map(|damage| format!("numgen random mod 200 < 1 {damage} counter"));
     // The kernel lets nobody in a user namespace change packets.
     rig.veth.filter("nftables, and root to alter packets", &rules)?;
     rig.stream(kind, BYTES)?;
     let end = usize::from(kind == "reads");
-    let damaged = rig.veth.counters::<{ DAMAGE.len() }>(end)?.map(|counter| counter.packets);
+    let damaged = rig.veth.counters::<{ CORRUPTIONS.len() }>(end)?.map(|counter| counter.packets);
     ensure!(!damaged.contains(&0), "some kind of damage was never done: {damaged:?}");
     let (damaged, caught) = (damaged.iter().sum::<u64>(), rig.veth.hosts[end].bad_checksums()?);
     ensure!(

@@ -1,4 +1,4 @@
-//! Settings that cannot work, and errors that must name the cause and the way out.
+//! Settings that cannot work, and errors that must name the cause and the fix.
 
 use std::process::Command;
 

@@ -63,7 +63,7 @@ impl<'a> Rig<'a> {
         Route::across(&self.veth).start_on_tcp([side(0)?, side(1)?], LIMIT)
     }
 
-    /// One side of a stream that idles along until [`Self::release`], and then moves `bytes`.
+    /// One side of a stream that runs slowly until [`Self::release`], and then moves `bytes`.
     pub(super) fn stream_side(
         &self,
         way: Way,

@@ -11,21 +11,21 @@ const BYTES: u64 = 4 * MIB;
 const PAIRS: usize = 16;
 
 /// No stream gets past the gate until all of them flow.
-pub(super) fn crowd(rig: &Rig, has_casualties: bool) -> Result<()> {
+pub(super) fn crowd(rig: &Rig, kills_some: bool) -> Result<()> {
     let kinds = STREAMS.iter().cycle().take(PAIRS);
     let mut streams =
         kinds.map(|kind| rig.start_stream(kind, BYTES)).collect::<Result<Vec<_>>>()?;
     for stream in &mut streams {
         await_flow(&mut stream.client)?;
     }
-    let mut casualties = Vec::new();
-    if has_casualties {
+    let mut killed = Vec::new();
+    if kills_some {
         // When the first socket on a port closes, the kernel moves the last into its place.
-        casualties.extend([streams.remove(PAIRS - 1), streams.remove(0)]);
-        casualties[0].server.suspend()?;
-        casualties[0].client.suspend()?;
-        casualties[1].server.kill()?;
-        casualties[1].client.kill()?;
+        killed.extend([streams.remove(PAIRS - 1), streams.remove(0)]);
+        killed[0].server.suspend()?;
+        killed[0].client.suspend()?;
+        killed[1].server.kill()?;
+        killed[1].client.kill()?;
     }
     rig.release()?;
     streams.into_iter().try_for_each(|stream| check_intact(stream, BYTES))

@@ -1,4 +1,4 @@
-//! Choosing a sequence: mostly sound steps, some flawed ones, and none whose outcome the
+//! Choosing a sequence: mostly sound steps, some invalid ones, and none whose outcome the
 //! specification leaves to timing.
 
 mod sends;
@@ -124,13 +124,13 @@ impl Chooser {
     }
 
     fn connect(&mut self, model: &Model, pair: usize) -> Step {
-        let mut rungs = [3, 3];
+        let mut steps = [3, 3];
         if self.one_in(6) {
-            rungs[self.rng.usize(..2)] = self.rng.usize(1..3);
+            steps[self.rng.usize(..2)] = self.rng.usize(1..3);
         }
         // Nothing says which of two waiting senders gets a shared receive.
         let may_wait = !(model.setup.has_srq && pair == 1 || self.one_in(4));
-        let terms = Terms {
+        let attrs = ConnAttrs {
             access: if self.one_in(10) { self.rng.u32(..) & REMOTE } else { REMOTE },
             mtu: self.rng.u32(IBV_MTU_256.0..=IBV_MTU_1024.0),
             // Half of the connections count past the last number.
@@ -138,9 +138,9 @@ impl Chooser {
                 - if self.rng.bool() { self.rng.u32(..20) } else { self.rng.u32(..1 << 24) },
             fetches: [1, 2, 16][self.rng.usize(..3)],
             rnr_retry: if may_wait { 7 } else { self.one_in(4).into() },
-            is_doomed: rungs.contains(&1) && self.one_in(8),
+            times_out: steps.contains(&1) && self.one_in(8),
         };
-        Step::Connect { pair, terms, rungs }
+        Step::Connect { pair, attrs, steps }
     }
 
     fn modify(&mut self, model: &Model, end: usize, onwards: bool) -> Step {
@@ -155,7 +155,7 @@ impl Chooser {
         let to = match (own.state, to) {
             // Ends start anew only together, or their PSNs would disagree.
             (IBV_QPS_RESET, IBV_QPS_INIT) => IBV_QPS_RTR,
-            (IBV_QPS_INIT, IBV_QPS_RTR) if own.terms.is_doomed => IBV_QPS_RTS,
+            (IBV_QPS_INIT, IBV_QPS_RTR) if own.attrs.times_out => IBV_QPS_RTS,
             // Nothing says which requests had begun, and so go on.
             (IBV_QPS_RTS, IBV_QPS_SQD) if !own.sends.is_empty() => IBV_QPS_ERR,
             _ => to,

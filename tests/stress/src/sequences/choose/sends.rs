@@ -36,7 +36,7 @@ impl Chooser {
             if earlier.into_iter().any(|earlier| needs_fence(model, end, earlier, &request)) {
                 request.flags |= IBV_SEND_FENCE;
             }
-            let is_refused = model.objection(end, &request, chain.len()).is_some();
+            let is_refused = model.refusal_reason(end, &request, chain.len()).is_some();
             // Only a later completion shows that an unsignaled request is done.
             if let Some(last) = chain.last_mut().filter(|_| !is_refused && !may_wait)
                 && self.rng.bool()
@@ -55,12 +55,12 @@ impl Chooser {
     /// A request that is malformed only if it finds room behind `ahead` more in its chain.
     fn request(&mut self, model: &Model, end: usize, to: usize, ahead: usize) -> Request {
         let (qp_type, cap) = (model.setup.qp_type, model.cap);
-        let flaw = model.ends[end].sends.is_empty().then(|| self.rng.u8(..150));
-        let flaw = flaw.filter(|_| ahead < cap.max_send_wr as usize).unwrap_or(u8::MAX);
-        let suitable = VERBS.into_iter().filter(|verb| flaw == 0 || verb.suits(qp_type));
+        let error = model.ends[end].sends.is_empty().then(|| self.rng.u8(..150));
+        let error = error.filter(|_| ahead < cap.max_send_wr as usize).unwrap_or(u8::MAX);
+        let suitable = VERBS.into_iter().filter(|verb| error == 0 || verb.suits(qp_type));
         let verb = self.rng.choice(suitable.collect::<Vec<_>>()).expect("a SEND always suits");
         let (region, entries) = (self.region(), self.entries());
-        let (len, entries) = match flaw {
+        let (len, entries) = match error {
             _ if verb.is_atomic() => (8, 1),
             1 if !verb.fetches() => (cap.max_inline_data as usize + 1, 1),
             2..5 if qp_type == IBV_QPT_UD => (model.port_mtu + 1, entries),
@@ -70,12 +70,12 @@ impl Chooser {
         let is_too_long = qp_type == IBV_QPT_UD && len > model.port_mtu;
         let region = if is_too_long { MAIN } else { region };
         let mut list = self.list(verb.fetches().then_some(end % 2), region, len, entries);
-        if flaw == 5 {
+        if error == 5 {
             let piece = Piece { region, at: 0, len: 1 };
             list = vec![piece; cap.max_send_sge as usize + 1];
         }
         let fits = len <= cap.max_inline_data as usize && self.one_in(3);
-        let is_inline = !verb.fetches() && (flaw == 1 || fits);
+        let is_inline = !verb.fetches() && (error == 1 || fits);
 
         // Few places, so that requests often meet.
         let room = self.layout.window.saturating_sub(len);
@@ -101,20 +101,20 @@ impl Chooser {
         }
     }
 
-    /// Mends a flaw wherever devices may find it at different moments, to different effect.
+    /// Removes an error wherever devices may find it at different moments, to different effect.
     fn disambiguate(&mut self, model: &Model, end: usize, request: &mut Request, may_wait: bool) {
-        let is_flawed_there = !model.flaws(request).is_empty();
+        let fails_at_target = !model.errors(request).is_empty();
         // Its key may be checked before or after a receive is taken.
         if request.verb == Verb::WriteWithImm
-            && is_flawed_there
+            && fails_at_target
             && (may_wait || model.setup.has_srq)
         {
             request.verb = Verb::Write;
         }
         // A fetch's list may be checked before it leaves, or when the answer comes.
         let is_answered = matches!(model.ends[request.to].state, IBV_QPS_RTR | IBV_QPS_RTS);
-        let is_moot = request.verb.fetches() && (is_flawed_there || may_wait || !is_answered);
-        // The first packets of a long message may leave before the flaw is found.
+        let is_moot = request.verb.fetches() && (fails_at_target || may_wait || !is_answered);
+        // The first packets of a long message may leave before the error is found.
         let is_partial = request.list.iter().any(|piece| piece.region == super::NARROW)
             && (request.target.len > PACKET || request.verb.fetches());
         if !model.sides[end % 2].allows_list_of(request) && (is_moot || is_partial) {

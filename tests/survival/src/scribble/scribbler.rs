@@ -8,32 +8,32 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use rustix::fs::{SeekFrom, seek};
 
-use super::{Fenced, PAYLOAD};
+use super::{Guarded, PAYLOAD};
 use crate::usage;
 
 const PAGE: usize = 4096;
 const LINE: usize = 64;
 
-pub(super) struct Pen {
+pub(super) struct Scribbler {
     rng: Rng,
     arenas: Vec<File>,
     /// The pages that hold more than payload, by arena and offset.
     pages: Vec<(usize, u64)>,
     /// Words that were seen: keys, offsets, addresses and the like.
     words: Vec<u64>,
-    pub(super) strokes: u64,
+    pub(super) writes: u64,
 }
 
 fn is_alive(line: &[u8]) -> bool {
     line != [0; LINE] && line[..4] != [PAYLOAD; 4] && line[..4] != [1; 4]
 }
 
-impl Pen {
+impl Scribbler {
     pub(super) fn new(rng: Rng) -> Result<Self> {
         let open = |path| File::options().read(true).write(true).open(path);
         let arenas = usage::arenas()?.into_iter().map(open).collect::<Result<Vec<_>, _>>()?;
         ensure!(arenas.len() > 1, "the target's arena is not among the descriptors");
-        Ok(Self { rng, arenas, pages: Vec::new(), words: vec![0], strokes: 0 })
+        Ok(Self { rng, arenas, pages: Vec::new(), words: vec![0], writes: 0 })
     }
 
     fn survey(&mut self) -> Result<()> {
@@ -43,7 +43,7 @@ impl Pen {
             while let Ok(offset) = seek(arena, SeekFrom::Data(next)) {
                 arena.read_exact_at(&mut page, offset)?;
                 if page != [PAYLOAD; PAGE] && page.chunks(LINE).any(is_alive) {
-                    ensure!(!page.chunks(LINE).any(Fenced::shows_in), "a fence was read");
+                    ensure!(!page.chunks(LINE).any(Guarded::shows_in), "a guard was read");
                     self.pages.push((index, offset));
                 }
                 next = offset + PAGE as u64;
@@ -97,16 +97,17 @@ impl Pen {
             };
             let bytes: Vec<_> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
             self.arenas[arena].write_all_at(&bytes, start + at as u64)?;
-            self.strokes += 1;
+            self.writes += 1;
         }
         Ok(())
     }
 
-    /// They are mapped, but have no descriptor. The lanes come first, and then the list of inboxes.
-    pub(super) fn scribble_over_guest_areas(&mut self) -> Result<()> {
+    /// They are mapped, but have no descriptor. The access slots come first, and then the list of
+    /// RX segments.
+    pub(super) fn scribble_over_access_slots(&mut self) -> Result<()> {
         let memory = File::options().read(true).write(true).open("/proc/self/mem")?;
         let (areas, mut used) = (usage::mappings("memfd:anyverbs-lanes")?, [0; 2 * PAGE]);
-        ensure!(!areas.is_empty(), "no guest area is among the mappings");
+        ensure!(!areas.is_empty(), "no mapping holds access slots");
         for Range { start, .. } in areas {
             // The peer may have left meanwhile.
             if memory.read_exact_at(&mut used, start).is_err() {
@@ -119,7 +120,7 @@ impl Pen {
                 let near = self.rng.choice(&alive).copied().filter(|_| self.rng.bool());
                 let index = near.unwrap_or_else(|| self.rng.usize(..words.len()));
                 let (word, at) = (self.mutate(words[index]), start + 8 * index as u64);
-                self.strokes += u64::from(memory.write_at(&word.to_ne_bytes(), at).is_ok());
+                self.writes += u64::from(memory.write_at(&word.to_ne_bytes(), at).is_ok());
             }
         }
         Ok(())

@@ -3,14 +3,14 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-pub(crate) struct Patience {
+pub(crate) struct Deadline {
     since: Instant,
     limit: Duration,
 }
 
-impl Patience {
+impl Deadline {
     /// For something that must happen, however loaded the machine is.
-    pub(crate) const AMPLE: Duration = Duration::from_secs(20);
+    pub(crate) const LONG: Duration = Duration::from_secs(20);
     /// A poller's own work is done by then, and a peer that does not poll has been woken.
     const SPIN: Duration = Duration::from_micros(150);
 
@@ -18,8 +18,8 @@ impl Patience {
         Self { since: Instant::now(), limit }
     }
 
-    /// Lets a moment pass. Returns false once the time is up.
-    pub(crate) fn lasts(&self) -> bool {
+    /// Sleeps briefly once spinning is over. Returns false after the deadline.
+    pub(crate) fn wait(&self) -> bool {
         let waited = self.since.elapsed();
         if waited > Self::SPIN {
             thread::sleep(waited / 16);
