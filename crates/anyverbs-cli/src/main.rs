@@ -36,7 +36,7 @@ enum Command {
     BenchPeer,
     /// The second process of `doctor`
     #[command(hide = true, subcommand)]
-    DoctorPeer(doctor::Errand),
+    DoctorPeer(doctor::ProbeCommand),
 }
 
 fn main() -> ExitCode {
@@ -53,7 +53,7 @@ fn main() -> ExitCode {
         Command::Completions(args) => Ok(manual::completions(&args)),
         Command::Man(args) => manual::write_pages(&args).map(|()| Vec::new()),
         Command::BenchPeer => bench::serve().map(|()| Vec::new()),
-        Command::DoctorPeer(errand) => errand.run().map(|()| Vec::new()),
+        Command::DoctorPeer(probe) => probe.run().map(|()| Vec::new()),
     };
     let printed = report.and_then(|report| match io::stdout().write_all(&report) {
         // The reader, such as `head`, has all that it wants.

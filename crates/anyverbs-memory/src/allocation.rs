@@ -61,9 +61,9 @@ impl Allocation {
             _ if pointer.addr().checked_add(len).is_none() => {
                 Err(Error::invalid("the range passes the end of the address space"))
             }
-            // SAFETY: the caller vouches for the range.
+            // SAFETY: the range is host memory that stays valid while `owner` lives.
             Location::Host => Ok(Memory::Host(unsafe { Pages::foreign(pointer, len) })),
-            // SAFETY: as above.
+            // SAFETY: the range stays allocated while `owner` lives, and the backing holds that.
             gpu => Ok(Memory::Gpu(unsafe { Block::foreign(Gpu::open(gpu)?, pointer, len)? })),
         };
         let memory =

@@ -36,7 +36,7 @@ pub(crate) struct Pages {
 
 // SAFETY: the pages belong to no thread, and no reference to them is ever made.
 unsafe impl Send for Pages {}
-// SAFETY: as above.
+// SAFETY: shared access only copies through raw pointers, and never makes a reference.
 unsafe impl Sync for Pages {}
 
 /// What `EAGAIN` from `mmap` means.

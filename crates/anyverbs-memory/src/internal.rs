@@ -49,6 +49,6 @@ pub fn bounds(range: impl RangeBounds<usize>, len: usize) -> Range<usize> {
 pub unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
     type Copy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
     static MEMMOVE: Copy = libc::memmove;
-    // SAFETY: the static is a valid pointer, and the caller vouches for the ranges.
+    // SAFETY: the static is a valid pointer, and both ranges are mapped for `len` bytes.
     unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
 }

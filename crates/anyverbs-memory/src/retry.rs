@@ -45,7 +45,7 @@ fn run() {
     loop {
         thread::sleep(pause);
         pause = (2 * pause).min(LONGEST_PAUSE);
-        // Not under the lock, since dropping one object can be refused for the next.
+        // Outside the lock, since a release can call `retry_later` for another object.
         let releases = mem::take(&mut lock(&WAITING).releases);
         let refused: Vec<_> = releases.into_iter().filter_map(try_once).collect();
         let mut waiting = lock(&WAITING);

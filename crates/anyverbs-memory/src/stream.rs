@@ -12,7 +12,7 @@ use crate::{Allocation, Error, Location, Result};
 
 /// A queue of copies on one GPU, with the pinned *staging* memory that they go through.
 ///
-/// Copies run in order. To fill some staging memory while other is copied, take turns between
+/// Copies run in order. To fill one staging buffer while another is copied, alternate between
 /// two streams. Any thread may use a stream.
 pub struct Stream {
     /// Shared only when the stream is dropped while the GPU may still use them.

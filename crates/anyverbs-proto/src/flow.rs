@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::frame::Fields;
 
-/// The values of [`Rule::class`], in the order in which they get their turn.
+/// The values of [`Rule::class`], in the order in which they are tried.
 pub mod class {
     /// Takes what it matches.
     pub const NORMAL: u8 = 0;

@@ -1,4 +1,4 @@
-//! Automatic path migration: what a queue pair does on hearing from its peer.
+//! Automatic path migration: how a queue pair reacts to its peer's migration state.
 //!
 //! Each packet says whether its sender is in the Migrated state. That arms a queue pair whose peer
 //! has an alternate path too, and makes an armed one follow its peer there.

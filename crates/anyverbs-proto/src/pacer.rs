@@ -5,19 +5,19 @@ use std::time::Duration;
 
 /// The burst that is allowed unless one is asked for.
 const USUAL_BURST: Duration = Duration::from_millis(1);
-/// The most lateness that is made up for.
+/// The longest delay whose tokens are kept.
 const LONGEST_LAG: Duration = Duration::from_millis(100);
 
 /// A token bucket. Bytes go once their time has passed, counted from any fixed moment.
 ///
-/// Timers are coarse and threads wait for cores, so time by which a waiting send was late is made
-/// up for. Time with nothing to send earns no more than one burst.
+/// Timers are coarse and threads wait for cores, so a send that ran late keeps the tokens of that
+/// delay. Idle time adds at most one burst of tokens.
 #[derive(Clone, Copy, Debug)]
 pub struct Pacer {
     kilobits: NonZeroU32,
     burst: Duration,
-    /// When all that was sent had been paid for.
-    paid_until: Duration,
+    /// The time by which the rate allows all that has been sent.
+    busy_until: Duration,
     /// The time that was left over after the last send.
     lag: Duration,
     due: Option<Duration>,
@@ -27,7 +27,7 @@ impl Pacer {
     /// Paces at `kilobits` a second, with bursts of `burst` bytes. Zero asks for the usual burst.
     pub fn new(kilobits: NonZeroU32, burst: u32) -> Self {
         let zero = Duration::ZERO;
-        let pacer = Self { kilobits, burst: USUAL_BURST, paid_until: zero, lag: zero, due: None };
+        let pacer = Self { kilobits, burst: USUAL_BURST, busy_until: zero, lag: zero, due: None };
         if burst == 0 { pacer } else { Self { burst: pacer.time_for(burst.into()), ..pacer } }
     }
 
@@ -35,15 +35,15 @@ impl Pacer {
         Duration::from_nanos(bytes.saturating_mul(8_000_000).div_ceil(self.kilobits.get().into()))
     }
 
-    /// Pays for `bytes`, or returns false if they must wait until [`due`](Self::due).
+    /// Takes tokens for `bytes`, or returns false if they must wait until [`due`](Self::due).
     pub fn pay(&mut self, bytes: u64, now: Duration) -> bool {
         let cost = self.time_for(bytes);
         let credit = if self.due.is_some() { cost + LONGEST_LAG } else { self.lag };
-        self.paid_until = self.paid_until.max(now.saturating_sub(credit.max(self.burst)));
-        let end = self.paid_until + cost;
+        self.busy_until = self.busy_until.max(now.saturating_sub(credit.max(self.burst)));
+        let end = self.busy_until + cost;
         self.due = (end > now).then_some(end);
         if self.due.is_none() {
-            (self.paid_until, self.lag) = (end, now - end);
+            (self.busy_until, self.lag) = (end, now - end);
         }
         self.due.is_none()
     }

@@ -41,7 +41,7 @@ pub unsafe fn ibv_post_send(
     wr: *mut ibv_send_wr,
     bad_wr: *mut *mut ibv_send_wr,
 ) -> c_int {
-    // SAFETY: the caller's contract; every provider has this operation.
+    // SAFETY: `qp` and its context are live, and every provider sets this operation.
     unsafe { (*(*qp).context).ops.post_send.unwrap_unchecked()(qp, wr, bad_wr) }
 }
 
@@ -52,7 +52,7 @@ pub unsafe fn ibv_post_recv(
     wr: *mut ibv_recv_wr,
     bad_wr: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: the caller's contract; every provider has this operation.
+    // SAFETY: `qp` and its context are live, and every provider sets this operation.
     unsafe { (*(*qp).context).ops.post_recv.unwrap_unchecked()(qp, wr, bad_wr) }
 }
 
@@ -63,21 +63,21 @@ pub unsafe fn ibv_post_srq_recv(
     wr: *mut ibv_recv_wr,
     bad_wr: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: the caller's contract; a provider that made the queue has this operation.
+    // SAFETY: `srq` and its context are live, and a provider that makes SRQs sets this operation.
     unsafe { (*(*srq).context).ops.post_srq_recv.unwrap_unchecked()(srq, wr, bad_wr) }
 }
 
 /// Takes up to `num_entries` completions.
 #[inline]
 pub unsafe fn ibv_poll_cq(cq: *mut ibv_cq, num_entries: c_int, wc: *mut ibv_wc) -> c_int {
-    // SAFETY: the caller's contract; every provider has this operation.
+    // SAFETY: `cq` and its context are live, and every provider sets this operation.
     unsafe { (*(*cq).context).ops.poll_cq.unwrap_unchecked()(cq, num_entries, wc) }
 }
 
 /// Asks for an event on the queue's channel at its next completion.
 #[inline]
 pub unsafe fn ibv_req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
-    // SAFETY: the caller's contract; every provider has this operation.
+    // SAFETY: `cq` and its context are live, and every provider sets this operation.
     unsafe { (*(*cq).context).ops.req_notify_cq.unwrap_unchecked()(cq, solicited_only) }
 }
 
@@ -92,7 +92,7 @@ pub unsafe fn ibv_create_cq_ex(
     context: *mut ibv_context,
     attr: *mut ibv_cq_init_attr_ex,
 ) -> *mut ibv_cq_ex {
-    // SAFETY: the caller's contract.
+    // SAFETY: `context` is open, and `attr` is valid for the call.
     unsafe { extended_op!(context, create_cq_ex).map_or_else(unsupported, |op| op(context, attr)) }
 }
 
@@ -101,13 +101,13 @@ pub unsafe fn ibv_create_qp_ex(
     context: *mut ibv_context,
     attr: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
-    // SAFETY: the caller's contract.
+    // SAFETY: `context` is open, and `attr` is valid for the call.
     unsafe { extended_op!(context, create_qp_ex).map_or_else(unsupported, |op| op(context, attr)) }
 }
 
 /// Opens another handle to a queue pair of an XRC domain.
 pub unsafe fn ibv_open_qp(context: *mut ibv_context, attr: *mut ibv_qp_open_attr) -> *mut ibv_qp {
-    // SAFETY: the caller's contract.
+    // SAFETY: `context` is open, and `attr` is valid for the call.
     unsafe { extended_op!(context, open_qp).map_or_else(unsupported, |op| op(context, attr)) }
 }
 
@@ -116,13 +116,13 @@ pub unsafe fn ibv_open_xrcd(
     context: *mut ibv_context,
     attr: *mut ibv_xrcd_init_attr,
 ) -> *mut ibv_xrcd {
-    // SAFETY: the caller's contract.
+    // SAFETY: `context` is open, and `attr` is valid for the call.
     unsafe { extended_op!(context, open_xrcd).map_or_else(unsupported, |op| op(context, attr)) }
 }
 
 /// Closes an XRC domain.
 pub unsafe fn ibv_close_xrcd(xrcd: *mut ibv_xrcd) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `xrcd` and its context are live, so its table of operations is readable.
     unsafe { extended_op!((*xrcd).context, close_xrcd).map_or(libc::EOPNOTSUPP, |op| op(xrcd)) }
 }
 
@@ -131,13 +131,13 @@ pub unsafe fn ibv_create_srq_ex(
     context: *mut ibv_context,
     attr: *mut ibv_srq_init_attr_ex,
 ) -> *mut ibv_srq {
-    // SAFETY: the caller's contract.
+    // SAFETY: `context` is open, and `attr` is valid for the call.
     unsafe { extended_op!(context, create_srq_ex).map_or_else(unsupported, |op| op(context, attr)) }
 }
 
 /// Reads the number by which XRC senders name a shared receive queue.
 pub unsafe fn ibv_get_srq_num(srq: *mut ibv_srq, srq_num: *mut u32) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `srq` and its context are live, and `srq_num` is valid for the call.
     unsafe {
         extended_op!((*srq).context, get_srq_num).map_or(libc::EOPNOTSUPP, |op| op(srq, srq_num))
     }
@@ -150,7 +150,7 @@ pub unsafe fn ibv_post_srq_ops(
     op: *mut ibv_ops_wr,
     bad_op: *mut *mut ibv_ops_wr,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `srq` and its context are live, and `op` and `bad_op` are valid for the call.
     unsafe {
         let Some(post) = extended_op!((*srq).context, post_srq_ops) else {
             bad_op.write(op);
@@ -165,7 +165,7 @@ pub unsafe fn ibv_modify_qp_rate_limit(
     qp: *mut ibv_qp,
     attr: *mut ibv_qp_rate_limit_attr,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `qp` and its context are live, and `attr` is valid for the call.
     unsafe {
         extended_op!((*qp).context, modify_qp_rate_limit)
             .map_or(libc::EOPNOTSUPP, |op| op(qp, attr))
@@ -174,7 +174,7 @@ pub unsafe fn ibv_modify_qp_rate_limit(
 
 /// Steers packets to a queue pair. The flow's specifications follow `attr` in memory.
 pub unsafe fn ibv_create_flow(qp: *mut ibv_qp, attr: *mut ibv_flow_attr) -> *mut ibv_flow {
-    // SAFETY: the caller's contract.
+    // SAFETY: `qp` and its context are live, and `attr` is valid for the call.
     unsafe {
         extended_op!((*qp).context, ibv_create_flow).map_or_else(unsupported, |op| op(qp, attr))
     }
@@ -182,7 +182,7 @@ pub unsafe fn ibv_create_flow(qp: *mut ibv_qp, attr: *mut ibv_flow_attr) -> *mut
 
 /// Ends a flow.
 pub unsafe fn ibv_destroy_flow(flow: *mut ibv_flow) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `flow` and its context are live, so its table of operations is readable.
     unsafe {
         extended_op!((*flow).context, ibv_destroy_flow).map_or(libc::EOPNOTSUPP, |op| op(flow))
     }
@@ -190,19 +190,19 @@ pub unsafe fn ibv_destroy_flow(flow: *mut ibv_flow) -> c_int {
 
 /// Allocates a memory window.
 pub unsafe fn ibv_alloc_mw(pd: *mut ibv_pd, type_: ibv_mw_type) -> *mut ibv_mw {
-    // SAFETY: the caller's contract.
+    // SAFETY: `pd` and its context are live, and the operation is checked for null.
     unsafe { (*(*pd).context).ops.alloc_mw.map_or_else(unsupported, |op| op(pd, type_)) }
 }
 
 /// Unbinds a memory window, and frees it.
 pub unsafe fn ibv_dealloc_mw(mw: *mut ibv_mw) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `mw` and its context are live, and the operation is checked for null.
     unsafe { (*(*mw).context).ops.dealloc_mw.map_or(libc::EOPNOTSUPP, |op| op(mw)) }
 }
 
 /// Posts a request to bind a window of type 1, and stores the window's next key in it.
 pub unsafe fn ibv_bind_mw(qp: *mut ibv_qp, mw: *mut ibv_mw, bind: *mut ibv_mw_bind) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `qp`, `mw` and `bind` are live, and so is the MR unless it is null.
     unsafe {
         let ibv_mw_bind_info { mr, addr, length, .. } = (*bind).bind_info;
         if (*mw).type_ != IBV_MW_TYPE_1 || (mr.is_null() && (addr, length) != (0, 0)) {
@@ -225,7 +225,7 @@ pub unsafe fn ibv_query_rt_values_ex(
     context: *mut ibv_context,
     values: *mut ibv_values_ex,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `context` is open, and `values` is valid for the call.
     unsafe {
         extended_op!(context, query_rt_values).map_or(libc::EOPNOTSUPP, |op| op(context, values))
     }
@@ -237,7 +237,7 @@ pub unsafe fn ibv_query_device_ex(
     context: *mut ibv_context,
     attr: *mut ibv_device_attr_ex,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `context` is open and belongs to `verbs`, and `attr` is writable.
     unsafe {
         attr.write(ibv_device_attr_ex::default());
         let extended = extended_op!(context, query_device_ex)
@@ -258,7 +258,7 @@ pub unsafe fn ibv_query_port(
     port_num: u8,
     attr: *mut ibv_port_attr,
 ) -> c_int {
-    // SAFETY: the caller's contract.
+    // SAFETY: `context` is open and belongs to `verbs`, and `attr` is writable.
     unsafe {
         attr.write(ibv_port_attr::default());
         match extended_op!(context, query_port) {

@@ -33,7 +33,7 @@ pub(crate) unsafe fn load<T>(
     name: &OsStr,
     resolve: fn(&Library) -> Result<T, &'static str>,
 ) -> Result<T, LoadError> {
-    // SAFETY: the caller's promise.
+    // SAFETY: opening runs only the library's initializers, which must be sound to run.
     let library = unsafe { Library::open(Some(name), RTLD_NOW | RTLD_LOCAL) }
         .map_err(|error| LoadError::Open(error.to_string()))?;
     let table = resolve(&library).map_err(|symbol| LoadError::MissingSymbol {
@@ -112,7 +112,7 @@ macro_rules! table {
                     )*
                     Ok(table)
                 };
-                // SAFETY: the caller's promise.
+                // SAFETY: this function too requires that the initializers are sound to run.
                 unsafe { $crate::table::load(library.as_ref(), resolve) }
             }
         }

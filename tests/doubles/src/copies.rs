@@ -101,7 +101,7 @@ impl Runtime {
             Work::Download { device, host, len } => {
                 let ((file, offset), host) =
                     (at(device, len), ptr::with_exposed_provenance_mut(host));
-                // SAFETY: as above.
+                // SAFETY: the caller of the copy keeps the memory, and leaves it alone, until now.
                 file.read_exact_at(unsafe { slice::from_raw_parts_mut(host, len) }, offset)
                     .unwrap();
             }

@@ -35,7 +35,7 @@ fn call(vendor: Vendor, body: impl FnOnce(&mut Runtime) -> Result) -> u32 {
 /// # Safety
 /// `out` is null or writable.
 unsafe fn put<T>(out: *mut T, value: T) -> Result {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: `out` is not null here, and so is writable.
     valid(!out.is_null()).map(|()| unsafe { out.write(value) })
 }
 

@@ -80,7 +80,7 @@ impl Runtime {
         acquire()?;
         valid(kind == 1)?;
         let fd = match self.is_hip() && *HIP_VERSION < 70_100_000 {
-            // SAFETY: the caller vouches for it.
+            // SAFETY: for HIP before 7.1, `os_handle` points to a descriptor.
             true => unsafe { *os_handle.cast() },
             false => os_handle.addr() as RawFd,
         };

@@ -9,7 +9,7 @@ use anyverbs::pools::HandleType::{self, PosixFileDescriptor};
 use anyverbs::pools::{Allocator, ErrorKind, Location, Pool};
 use anyverbs::{Access, Device};
 
-use super::errand::{self, WORD};
+use super::probe::{self, WORD};
 use super::{Check, Status};
 
 const REPAIR: &str = "check that the runtime matches the kernel's driver, and that this user may \
@@ -38,7 +38,7 @@ pub(super) fn check(devices: &[String], has_card: bool) -> Vec<Check> {
 fn runtime(name: &str, first: Location, driver: &str) -> Check {
     match first.query().map(|info| info.runtime_version.unwrap_or_default()) {
         Ok((major, minor)) => Check::ok(name, format_args!("version {major}.{minor}")),
-        // Many a desktop has the driver for its screen alone, so this is never a problem.
+        // Many desktops have the driver only for their display, so this is never a problem.
         Err(error) if Path::new(driver).exists() || error.kind() != ErrorKind::NotFound => {
             Check::failed(name, Status::Warning, error, REPAIR)
         }
@@ -71,7 +71,7 @@ fn share(gpu: Location, allocator: Allocator) -> Result<()> {
     memory.write_at(0, &WORD)?;
     let (ours, theirs) = UnixStream::pair()?;
     memory.export()?.send(&ours)?;
-    errand::send(&["reverse"], OwnedFd::from(theirs).into())?;
+    probe::run_in_child(&["reverse"], OwnedFd::from(theirs).into())?;
     ensure!(memory.to_vec()?.iter().rev().eq(&WORD), "the importer's write did not arrive");
     Ok(())
 }

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{Check, Status, errand};
+use super::{Check, Status, probe};
 
 pub(super) fn locked_memory(has_card: bool) -> Check {
     let is_exempt =
@@ -32,11 +32,11 @@ fn judge_limit(limit: Option<u64>, has_card: bool) -> Check {
     }
 }
 
-/// A child reads its parent, which Yama refuses just as it does between strangers.
+/// A child reads its parent, which Yama refuses just as it does between unrelated processes.
 pub(super) fn process_vm() -> Check {
     const NAME: &str = "process_vm";
-    let (pid, address) = (process::id().to_string(), errand::WORD.as_ptr().addr().to_string());
-    let Err(error) = errand::send(&["read", &pid, &address], Stdio::null()) else {
+    let (pid, address) = (process::id().to_string(), probe::WORD.as_ptr().addr().to_string());
+    let Err(error) = probe::run_in_child(&["read", &pid, &address], Stdio::null()) else {
         return Check::ok(NAME, "processes can copy to and from each other's private memory");
     };
     let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();

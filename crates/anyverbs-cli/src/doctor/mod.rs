@@ -1,16 +1,16 @@
 //! `anyverbs doctor`: tries what RDMA needs on this machine, and gives the fix for each problem.
 
 mod devices;
-mod errand;
 mod gpus;
 mod machine;
+mod probe;
 
 use std::fmt::{Display, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use anyverbs::Device;
-pub(crate) use errand::Errand;
+pub(crate) use probe::ProbeCommand;
 use serde_json::{Value, json};
 
 use crate::network::Network;
@@ -51,7 +51,7 @@ impl Check {
         Self { status, fix: Some(fix.to_string()), ..Self::ok(name, finding) }
     }
 
-    /// Many errors end in their way out, after a semicolon. `fix` is for the others.
+    /// Many errors end in advice, after a semicolon. `fix` is for the others.
     fn failed(name: impl Display, status: Status, error: impl Display, fix: &str) -> Self {
         let sentence = format!("{error:#}");
         let (finding, fix) = sentence.rsplit_once("; ").unwrap_or((&sentence, fix));

@@ -14,7 +14,7 @@ use super::private;
 
 const PREFIX: &str = "preload-";
 
-/// Returns the libraries' paths in the order of loading, from the first place that is fit.
+/// Returns the libraries' paths in the order of loading, from the first usable folder.
 pub(super) fn install() -> Result<Vec<PathBuf>> {
     ensure!(!LIBRARIES.is_empty(), "this build has no library to preload, as that needs glibc");
     let mut faults = String::new();

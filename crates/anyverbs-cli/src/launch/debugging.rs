@@ -45,8 +45,8 @@ fn read_fault(spec: &str) -> Result<FaultFlag, fault::BadFault> {
 }
 
 impl Debugging {
-    /// The options with which to try the settings: what would fail the trial, or print, is left
-    /// out.
+    /// The options for a test opening that checks the settings. Faults that would fail it, and the
+    /// log, are left out.
     pub(super) fn apply(&self, options: DeviceOptions) -> Result<DeviceOptions> {
         let mut faults: Vec<_> = self.fault.iter().map(|flag| flag.fault).collect();
         if faults.is_empty() {

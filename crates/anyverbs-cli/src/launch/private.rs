@@ -27,8 +27,8 @@ pub(super) fn resolve(path: &Path) -> io::Result<PathBuf> {
 /// Checks a resolved path from the root down, and makes what is missing. The folder and its parent
 /// must be the user's alone.
 pub(super) fn make_folder(folder: &Path) -> Result<()> {
-    // In a user namespace, root's files belong to an unmapped user, as every stranger's do. That
-    // owner is believed only as far down as no stranger could have made the folder.
+    // In a user namespace, root's files belong to an unmapped user, as other users' do. That
+    // owner is trusted only down to the first folder in which another user can create one.
     let mut system = Some(fs::metadata("/")?.uid());
     let steps: Vec<_> = folder.ancestors().enumerate().collect();
     for (height, step) in steps.into_iter().rev() {

@@ -52,7 +52,7 @@ impl Options {
         let flags: Vec<_> = flags.chain(self.debugging.variables()?).collect();
         let mut names =
             network::VARIABLES.iter().chain(&fabric::VARIABLES).chain(&debugging::VARIABLES);
-        // soft0 itself judges the flags and the variables, if there are any.
+        // soft0 itself checks the flags and the variables, if there are any.
         if !flags.is_empty() || names.any(|name| env::var_os(name).is_some()) {
             let options = self.debugging.apply(self.fabric.apply(self.network.options()))?;
             options.name("soft0").gid_index(0).api(Api::Auto).open()?;
@@ -99,7 +99,7 @@ fn preload(old: &OsStr, ours: &[PathBuf]) -> OsString {
     entries.join(OsStr::new(":"))
 }
 
-/// Ours goes first, since the last word on an option counts.
+/// Ours goes first, since the last value of an option wins.
 fn asan_options(old: &OsStr) -> OsString {
     match old.as_bytes() {
         [] => OsStr::from_bytes(ASAN_OPTION).into(),

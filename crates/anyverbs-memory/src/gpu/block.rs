@@ -74,7 +74,7 @@ impl Block {
     /// If the range is this GPU's, it stays allocated until the result is dropped.
     pub(crate) unsafe fn foreign(gpu: &'static Gpu, start: *mut u8, len: usize) -> Result<Self> {
         let (start, _entered) = (start.addr() as Address, gpu.enter()?);
-        // A range may span allocations that are mapped side by side, so only its ends are judged.
+        // A range may span allocations that are mapped side by side, so only its ends are checked.
         for (end, address) in [("first", start), ("last", start + (len as u64 - 1))] {
             let attribute = |attribute| {
                 // SAFETY: both attributes are of four bytes, and any address may be asked about.

@@ -49,13 +49,14 @@ macro_rules! functions {
 
             $(
                 /// # Safety
-                /// That of the C function.
+                /// The arguments are valid for the C function, as the vendor's header describes it.
                 #[allow(dead_code, reason = "`check` calls two of the fields directly")]
                 pub(super) unsafe fn $name(
                     &'static self,
                     $($arg: $type),*
                 ) -> Result<(), super::failure::Failure> {
-                    // SAFETY: the caller keeps the function's rules.
+                    // SAFETY: the pointer has the header's type, the runtime is never unloaded, and
+                    // the caller passes arguments that the C function accepts.
                     let status = self.$name.map(|function| unsafe { function($($arg),*) });
                     self.check(self.vendor.pick(stringify!($hip), stringify!($cuda)), status)
                 }

@@ -64,7 +64,7 @@ unsafe fn out_fd(call: impl FnOnce(*mut c_void) -> Result<(), Failure>) -> Resul
     if fd < 0 {
         return Err(Error::new(ErrorKind::OutOfResources, "the runtime could open no descriptor"));
     }
-    // SAFETY: the caller vouches for it.
+    // SAFETY: `call` succeeded, so the descriptor is open and has no other owner.
     let fd = unsafe { OwnedFd::from_raw_fd(fd) };
     fcntl_setfd(&fd, FdFlags::CLOEXEC).map_err(Error::os)?;
     Ok(fd)

@@ -15,7 +15,7 @@ pub(crate) struct Queue {
 
 // SAFETY: both runtimes let any number of threads use a stream.
 unsafe impl Send for Queue {}
-// SAFETY: as above.
+// SAFETY: the runtimes lock a stream internally, so calls may be concurrent.
 unsafe impl Sync for Queue {}
 
 impl Queue {
@@ -31,7 +31,7 @@ impl Queue {
     pub(crate) unsafe fn upload(&self, to: *mut u8, from: *const u8, len: usize) -> Result<()> {
         if len > 0 {
             let _entered = self.gpu.enter()?;
-            // SAFETY: the caller vouches for the ranges.
+            // SAFETY: the stream is alive, and both ranges stay valid until it is waited for.
             unsafe { self.gpu.api.upload(to.addr() as Address, from.cast(), len, self.stream)? };
         }
         Ok(())
@@ -42,7 +42,7 @@ impl Queue {
     pub(crate) unsafe fn download(&self, to: *mut u8, from: *mut u8, len: usize) -> Result<()> {
         if len > 0 {
             let _entered = self.gpu.enter()?;
-            // SAFETY: the caller vouches for the ranges.
+            // SAFETY: the stream is alive, and both ranges stay valid until it is waited for.
             unsafe { self.gpu.api.download(to.cast(), from.addr() as Address, len, self.stream)? };
         }
         Ok(())

@@ -105,7 +105,7 @@ fn load(vendor: Vendor, facts: &Facts) -> Result<&'static Api> {
     let mut complaints = Vec::new();
     let mut try_open = |&name| open(name, 0).map_err(|why| complaints.push((name, why))).ok();
     let Some((name, library)) = loaded.or_else(|| names.iter().find_map(&mut try_open)) else {
-        // The loader's words begin with the file at fault, which may be one that ours needs.
+        // The loader's message begins with the missing file, which may be a dependency.
         let is_absent = |(name, why): &&(&OsStr, libloading::Error)| {
             why.to_string().starts_with(&format!("{}: cannot open", name.display()))
         };

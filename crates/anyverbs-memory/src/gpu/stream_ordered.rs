@@ -25,7 +25,7 @@ pub(super) struct StreamOrdered {
 
 // SAFETY: both runtimes let any number of threads use a pool.
 unsafe impl Send for StreamOrdered {}
-// SAFETY: as above.
+// SAFETY: the runtimes lock a pool internally, and `exported` is atomic.
 unsafe impl Sync for StreamOrdered {}
 
 impl StreamOrdered {
@@ -33,7 +33,7 @@ impl StreamOrdered {
         let (queue, len) = (gpu.queue()?, len.next_multiple_of(rustix::param::page_size()));
         let (handle_type, location) = (handle_type as u32, gpu.mem_location());
         let props = PoolProps { kind: PINNED, handle_type, location, ..Default::default() };
-        // SAFETY: the pointers are valid.
+        // SAFETY: `pool` is writable, and `props` outlives the call.
         let pool = out(|pool| unsafe { gpu.api.create_pool(pool, &props) })?;
         let mut this = Self { queue, pool, start: 0, len, exported: false.into() };
         // SAFETY: the pointer is writable, and the pool and the stream are alive.
@@ -60,7 +60,7 @@ impl StreamOrdered {
         })?;
         let mut this = Self { queue, pool, start: 0, len, exported: false.into() };
         let (mut start, mut found) = (0, 0);
-        // SAFETY: the pointers are valid, and the pool is alive.
+        // SAFETY: the pointers are to locals, and the pool is alive.
         let measured = unsafe {
             // An imported pool is not accessible at first, even to its own GPU.
             api.set_pool_access(pool, &gpu.full_access(), 1)?;

@@ -28,7 +28,7 @@ impl VirtualMemory {
         let prop = properties(gpu, gpu.api.vendor.pick(FD, handle_type as u32));
         let granularity = granularity(gpu, &prop)?;
         let len = len.next_multiple_of(granularity);
-        // SAFETY: the pointers are valid.
+        // SAFETY: `physical` is writable, and `prop` outlives the call.
         let physical = out(|physical| unsafe { gpu.api.create(physical, len, &prop, 0) })?;
         Self { gpu, physical, start: 0, len, mapped: false }.map(granularity)
     }
@@ -55,7 +55,7 @@ impl VirtualMemory {
 
     fn map(mut self, alignment: usize) -> Result<Self> {
         let api = self.gpu.api;
-        // SAFETY: the pointers are valid, and the range is ours once it is reserved.
+        // SAFETY: the pointers are to locals, and the range is ours once it is reserved.
         unsafe {
             self.start = out(|start| api.reserve(start, self.len, alignment, 0, 0))?;
             api.map(self.start, self.len, 0, self.physical, 0)?;
@@ -90,7 +90,7 @@ fn properties(gpu: &Gpu, handle_type: u32) -> AllocationProp {
 }
 
 fn granularity(gpu: &Gpu, prop: &AllocationProp) -> Result<usize> {
-    // SAFETY: the pointers are valid.
+    // SAFETY: `it` is writable, and `prop` outlives the call.
     let granularity = out(|it| unsafe { gpu.api.granularity(it, prop, RECOMMENDED) })?;
     Ok(granularity.max(rustix::param::page_size()))
 }

@@ -1,4 +1,4 @@
-//! Exported memory on its way to another process.
+//! Handles, which pass exported memory to another process.
 
 mod description;
 mod imports;

@@ -23,7 +23,7 @@ impl Owned for *mut ibv_buf {
 }
 
 pub(super) unsafe fn allocate(pd: *mut ibv_pd, size: usize, buf: *mut *mut ibv_buf) -> *mut c_void {
-    // SAFETY: the verb's contract; on success it has written the handle.
+    // SAFETY: `pd` is null or live, and `buf` is read only after the verb has written it.
     unsafe {
         if !pd.is_on_card() {
             return (soft().ibv_alloc_buf)(pd, size, buf);
@@ -40,7 +40,7 @@ pub(super) unsafe fn allocate(pd: *mut ibv_pd, size: usize, buf: *mut *mut ibv_b
 }
 
 pub(super) unsafe fn free(buf: *mut ibv_buf) {
-    // SAFETY: the verb's contract.
+    // SAFETY: `buf` came from `allocate`, and goes to the library that made it.
     unsafe {
         if on_cards().is_some_and(|mut set| set.remove(&buf.addr())) {
             next!(ibv_free_buf: fn(*mut ibv_buf)).inspect(|free| free(buf));
@@ -51,7 +51,7 @@ pub(super) unsafe fn free(buf: *mut ibv_buf) {
 }
 
 pub(super) unsafe fn export(buf: *mut ibv_buf) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: only a card's live handle is passed on, to a symbol of this type.
     unsafe {
         let next = next!(ibv_export_buf_dmabuf_fd: fn(*mut ibv_buf) -> c_int);
         if let Some(next) = next.filter(|_| buf.is_on_card()) {

@@ -79,7 +79,7 @@ pub(super) unsafe fn gid_type(
     index: c_uint,
     kind: *mut c_int,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: `context` is null or open, `kind` is null or writable, and the symbol has this type.
     unsafe {
         if context.is_on_card() {
             let next =

@@ -117,8 +117,8 @@ macro_rules! exports {
                 #[unsafe(export_name = concat!("anyverbs_", stringify!($name)))]
                 #[allow(unused_unsafe)]
                 unsafe extern "C-unwind" fn export($($argument: $type),*) $(-> $result)? {
-                    // SAFETY: the caller keeps the C function's contract, which every route shares,
-                    // and the row has the C function's type.
+                    // SAFETY: the row has the C function's type, and every route requires of the
+                    // arguments only what that function's man page does.
                     unsafe {
                         route!(
                             $route $how,
@@ -130,7 +130,7 @@ macro_rules! exports {
             }
         )*)*
 
-        /// What each of these functions hides.
+        /// The next definition of each of these symbols.
         #[allow(dead_code)]
         pub(super) static HIDDEN: &[&Next] = &[$($(&$name::NEXT,)*)*];
     };

@@ -1,4 +1,4 @@
-//! Finding the function that ours hides: rdma-core's, or the C library's.
+//! Finding the function that ours interposes: rdma-core's, or the C library's.
 
 use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -31,7 +31,7 @@ impl Next {
     #[inline]
     pub(super) unsafe fn get<F>(&self) -> Option<F> {
         const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-        // SAFETY: the caller's promise.
+        // SAFETY: the address is the symbol's, whose type is `F`, and the sizes are equal.
         self.address().map(|address| unsafe { std::mem::transmute_copy(&address) })
     }
 

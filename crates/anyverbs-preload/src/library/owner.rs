@@ -21,7 +21,7 @@ macro_rules! owned_through {
     ($field:ident: $($type:ty),*) => {$(
         impl Owned for *mut $type {
             unsafe fn is_on_card(&self) -> bool {
-                // SAFETY: the caller's promise, and an object's parent outlives it.
+                // SAFETY: a pointer that is not null is to a live object, whose parent outlives it.
                 !self.is_null() && unsafe { (**self).$field.is_on_card() }
             }
         }
@@ -34,8 +34,8 @@ owned_through!(context: ibv_cq, ibv_comp_channel, ibv_comp_cntr);
 
 impl Owned for *mut ibv_async_event {
     unsafe fn is_on_card(&self) -> bool {
-        // SAFETY: the caller's promise. The type says which member of the union is set, and that
-        // object lives until the event is acknowledged.
+        // SAFETY: the event is null or readable. Its type says which member of the union is set,
+        // and that object lives until the event is acknowledged.
         unsafe {
             let Some(ibv_async_event { element, event_type }) = self.as_ref() else { return false };
             match *event_type {

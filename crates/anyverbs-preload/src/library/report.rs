@@ -3,13 +3,13 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::io;
 
-use super::folding::{Folding, Verdict};
 use super::keeping_errno;
+use super::log_dedup::{LogDedup, Verdict};
 
 /// What `soft0` calls with each failure's sentence.
 pub(super) unsafe extern "C" fn listener(sentence: *const c_char) {
     if !sentence.is_null() {
-        // SAFETY: the extension passes a C string.
+        // SAFETY: `soft0` passes a C string that lasts for the call.
         let sentence = unsafe { CStr::from_ptr(sentence) };
         keeping_errno(|| say(sentence.to_bytes()));
     }
@@ -28,8 +28,8 @@ pub(super) fn unsupported(action: &str, feature: &str) {
 }
 
 fn say(sentence: &[u8]) {
-    static FOLDING: Folding = Folding::new();
-    let ending: &[u8] = match FOLDING.judge(sentence) {
+    static DEDUP: LogDedup = LogDedup::new();
+    let ending: &[u8] = match DEDUP.check(sentence) {
         Verdict::Hide => return,
         Verdict::Show => b"\n",
         Verdict::LastOfItsKind => b" (more like this are not shown)\n",

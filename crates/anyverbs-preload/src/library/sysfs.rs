@@ -56,7 +56,7 @@ fn in_sysfs<T>(path: &CStr, function: impl FnOnce(*const c_char) -> T) -> T {
     let found = keeping_errno(|| std::panic::catch_unwind(|| stand_in(path)).ok().flatten());
     let result = function(found.as_ref().map_or(path, |(path, _)| path).as_ptr());
     keeping_errno(|| drop(found));
-    // SAFETY: as above.
+    // SAFETY: `state` is writable, and holds the value that the first call returned.
     unsafe { pthread_setcancelstate(state, &mut state) };
     result
 }

@@ -49,7 +49,7 @@ fn is_interrupted(fd: c_int) -> bool {
 /// # Safety
 /// `channel` is a live one of `soft0`'s.
 unsafe fn is_standby_interrupted(channel: *mut ibv_comp_channel) -> bool {
-    // SAFETY: the caller's promise, which covers the futex.
+    // SAFETY: `channel` is live, and the futex lasts as long as the channel.
     unsafe {
         if libc::fcntl((*channel).fd, libc::F_GETFL) & libc::O_NONBLOCK != 0 {
             return false;
@@ -83,7 +83,7 @@ unsafe fn sleep(Standby { futex, ticket, .. }: Standby) -> c_long {
 }
 
 pub(super) unsafe fn async_event(context: *mut ibv_context, event: *mut ibv_async_event) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: `context` is null or open, and goes with `event` to the library that owns it.
     unsafe {
         if context.is_on_card() {
             let next = next!(ibv_get_async_event: fn(_, _) -> c_int);
@@ -102,7 +102,7 @@ pub(super) unsafe fn cq_event(
     cq_context: *mut *mut c_void,
 ) -> c_int {
     let is_whole = !channel.is_null() && !cq.is_null() && !cq_context.is_null();
-    // SAFETY: the verb's contract.
+    // SAFETY: `channel` is null or live, and goes with the outputs to the library that owns it.
     unsafe {
         if channel.is_on_card() {
             let next = next!(ibv_get_cq_event: fn(_, _, _) -> c_int);
@@ -119,7 +119,7 @@ pub(super) unsafe fn cm_event(
     channel: *mut rdma_event_channel,
     event: *mut *mut rdma_cm_event,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: `channel` is read only if it is not null, and is then live.
     unsafe {
         if !channel.is_null() && !event.is_null() && is_interrupted((*channel).fd) {
             return -1;
@@ -129,7 +129,7 @@ pub(super) unsafe fn cm_event(
 }
 
 pub(super) unsafe fn request(listener: *mut rdma_cm_id, id: *mut *mut rdma_cm_id) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: `listener` is null or live, and `id` is null or writable.
     unsafe {
         let get_request = manager::soft().rdma_get_request;
         // With nowhere to put the id, it checks the listener and does not wait.

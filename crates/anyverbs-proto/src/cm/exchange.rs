@@ -16,7 +16,7 @@ pub(super) const TIME_WAIT: Duration = timeout(19);
 pub(super) const SUSPENDED: Duration = Duration::from_millis(100);
 
 /// The waits, in milliseconds, before asking again after "nobody listens". Programs tell their peer
-/// to connect and only then listen, trusting to the milliseconds that a card takes to connect.
+/// to connect and only then listen, which works because a card takes milliseconds to connect.
 pub(super) const GRACE: [u64; 6] = [2, 8, 20, 40, 80, 100];
 
 pub(super) const fn timeout(code: u8) -> Duration {
@@ -94,9 +94,9 @@ pub(super) struct Exchange<R> {
     pub(super) retries: u8,
     /// How often the peer has said that nobody listens.
     pub(super) refusals: usize,
-    /// Set by the peer's first receipt: when to stop believing the later ones.
-    pub(super) patience: Option<Instant>,
-    /// Whether the program has let go of it, and so hears no more.
+    /// Set by the peer's first MRA. Later MRAs extend the wait only until then.
+    pub(super) mra_deadline: Option<Instant>,
+    /// Whether the program has closed it, and so gets no more events.
     pub(super) is_closed: bool,
 }
 
@@ -112,13 +112,13 @@ impl<R> Exchange<R> {
             last: None,
             retries: 0,
             refusals: 0,
-            patience: None,
+            mra_deadline: None,
             is_closed: false,
         }
     }
 
-    pub(super) fn extend_patience(&mut self, by: Duration) {
-        self.patience = self.patience.map(|until| until + by);
+    pub(super) fn extend_mra_deadline(&mut self, by: Duration) {
+        self.mra_deadline = self.mra_deadline.map(|until| until + by);
     }
 
     pub(super) fn wrap(&self, message: impl Into<Message>) -> Mad {

@@ -45,7 +45,7 @@ macro_rules! attributes {
 
 attributes! {
     0x10 => Request,
-    0x11 => Receipt,
+    0x11 => Mra,
     0x12 => Reject,
     0x13 => Reply,
     0x14 => Ready,
@@ -62,7 +62,7 @@ impl Message {
             Self::Request(Request { local_id, .. }) | Self::Lookup(Lookup { local_id, .. }) => {
                 (local_id, 0)
             }
-            Self::Receipt(Receipt { local_id, remote_id, .. })
+            Self::Mra(Mra { local_id, remote_id, .. })
             | Self::Reject(Reject { local_id, remote_id, .. })
             | Self::Reply(Reply { local_id, remote_id, .. })
             | Self::Ready(Ready { local_id, remote_id })
@@ -144,7 +144,7 @@ impl Mad {
         addressee.unwrap_or(Addressee::Unknown)
     }
 
-    /// What to answer when its addressee does not exist.
+    /// The reply to send if its addressee does not exist.
     pub fn bounce(&self) -> Option<Self> {
         let (remote_id, local_id) = self.message.ids();
         match self.message {

@@ -90,7 +90,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
         Ok(())
     }
 
-    /// Answers a lookup, for good or ill.
+    /// Answers a lookup (SIDR), with success or failure.
     pub fn answer(&mut self, now: Instant, id: u32, reply: LookupReply) -> Result<(), WrongState> {
         let remote_id = self.expect(id, State::LookupReceived)?;
         self.send(now, id, State::Over, LookupReply { remote_id, ..reply }, 0);
@@ -152,7 +152,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
         Ok(())
     }
 
-    /// Lets go of an exchange, and tells the peer whatever it is owed.
+    /// Closes an exchange, and sends the REJ, DREQ or DREP that its state calls for.
     pub fn close(&mut self, now: Instant, id: u32) {
         if self.table.get(id).is_none_or(|exchange| exchange.is_closed) {
             return;
@@ -172,7 +172,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
         if self.state(id) != State::DisconnectSent {
             self.enter(now, id, State::Over);
         }
-        self.table.bury(now, id);
+        self.table.keep_closed(now, id);
     }
 
     /// Ends an exchange whose peer is known to be dead.
@@ -195,7 +195,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
                 exchange.state.awaits_answer() && exchange.state != State::DisconnectSent;
             if is_opening && exchange.last.is_some_and(|mad| is_paused(&exchange.route, &mad)) {
                 let next = now + pause(exchange.retries);
-                exchange.extend_patience(next - due);
+                exchange.extend_mra_deadline(next - due);
                 self.table.set_deadline(id, Some(next));
             }
         }
@@ -206,7 +206,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
     pub fn expire(&mut self, now: Instant) {
         while let Some((due, id)) = self.table.next_deadline().filter(|(due, _)| *due <= now) {
             let exchange = &mut self.table[id];
-            exchange.extend_patience(now - due);
+            exchange.extend_mra_deadline(now - due);
             exchange.retries += u8::from(now - due < SUSPENDED);
             match (exchange.state, exchange.retries) {
                 (State::TimeWait, _) => self.conclude(now, id, State::Over, Event::TimeWaitOver),

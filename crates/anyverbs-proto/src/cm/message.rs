@@ -46,7 +46,7 @@ messages! {
     }
 
     /// MRA: a message has come, and its answer will take longer.
-    Receipt {
+    Mra {
         local_id: u32 = 0, 0; 32,
         remote_id: u32 = 4, 0; 32,
         /// 0 for a request, 1 for a reply.

@@ -18,6 +18,6 @@ pub use ip::{IpHeader, Service};
 pub use mad::{Addressee, Mad, Message};
 pub use manager::{Manager, WrongState};
 pub use message::{
-    DisconnectReply, DisconnectRequest, Lookup, LookupReply, Ready, Receipt, Reject, Reply, Request,
+    DisconnectReply, DisconnectRequest, Lookup, LookupReply, Mra, Ready, Reject, Reply, Request,
 };
 pub use receive::Admission;

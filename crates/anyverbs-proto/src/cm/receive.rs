@@ -92,8 +92,8 @@ impl<R: Clone + Eq + Hash> Manager<R> {
         match (exchange.state, exchange.last.map(|mad| mad.message), subject) {
             (State::RequestReceived, _, 0) | (State::ReplyReceived, _, 1) => {
                 let (remote_id, service_timeout) = (exchange.remote_id, SERVICE_TIMEOUT);
-                let receipt = Receipt { local_id, remote_id, subject, service_timeout };
-                self.outbox.push_back((exchange.route.clone(), exchange.wrap(receipt)));
+                let mra = Mra { local_id, remote_id, subject, service_timeout };
+                self.outbox.push_back((exchange.route.clone(), exchange.wrap(mra)));
             }
             (State::ReplySent, _, 0)
             | (_, Some(Message::Ready(_)), 1)
@@ -106,13 +106,13 @@ impl<R: Clone + Eq + Hash> Manager<R> {
         use State::*;
         let answered = || Event::Answered(Box::new(*mad));
         match (mad.message, self.state(id)) {
-            (Message::Receipt(receipt @ Receipt { subject: 0, .. }), RequestSent)
-            | (Message::Receipt(receipt @ Receipt { subject: 1, .. }), ReplySent) => {
-                // Repeating goes on meanwhile, so that a lost answer or a dead peer is noticed.
-                let wait = timeout(receipt.service_timeout.min(SERVICE_TIMEOUT));
+            (Message::Mra(mra @ Mra { subject: 0, .. }), RequestSent)
+            | (Message::Mra(mra @ Mra { subject: 1, .. }), ReplySent) => {
+                // Retries go on meanwhile, so that a lost answer or a dead peer is noticed.
+                let wait = timeout(mra.service_timeout.min(SERVICE_TIMEOUT));
                 let exchange = &mut self.table[id];
-                exchange.remote_id = receipt.local_id;
-                if now < *exchange.patience.get_or_insert(now + wait) {
+                exchange.remote_id = mra.local_id;
+                if now < *exchange.mra_deadline.get_or_insert(now + wait) {
                     exchange.retries = exchange.retries.min(2);
                 }
             }
@@ -135,7 +135,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
             }
             (Message::Reject(_), RequestSent | RequestReceived | ReplySent | ReplyReceived)
             | (Message::LookupReply(_), LookupSent) => self.conclude(now, id, Over, answered()),
-            // The peer gave up on a connection that we took for made.
+            // The peer gave up on a connection that is established here.
             (Message::Reject(_), Established | DisconnectSent)
             | (Message::DisconnectReply(_), DisconnectSent) => self.end(now, id, false),
             (Message::DisconnectRequest(it), _) if it.remote_qp_num == self.table[id].local_qp => {
@@ -145,7 +145,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
         }
     }
 
-    /// The refusal of a reply to a request that has ended: the one given before, if it can arrive.
+    /// The REJ for a REP whose request has ended: the one sent before, if it can reach the peer.
     fn late_refusal(&self, id: u32, reply: &Mad) -> Mad {
         let given = self.table[id]
             .last
@@ -174,7 +174,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
                 self.table[id].transaction = mad.transaction;
                 self.conclude(now, id, State::DisconnectReceived, ended);
             }
-            // The program has had its chance to finish first.
+            // A repeated DREQ is answered without waiting for the program any longer.
             State::DisconnectReceived => self.confirm_end(now, id),
             State::DisconnectSent | State::TimeWait | State::Over => {
                 let route = self.table[id].route.clone();

@@ -33,7 +33,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
 
     pub(super) fn enter(&mut self, now: Instant, id: u32, state: State) {
         let exchange = &mut self.table[id];
-        (exchange.state, exchange.retries, exchange.patience) = (state, 0, None);
+        (exchange.state, exchange.retries, exchange.mra_deadline) = (state, 0, None);
         let wait = match state {
             State::TimeWait if !exchange.is_closed => Some(TIME_WAIT),
             _ => state.awaits_answer().then(|| pause(0)),

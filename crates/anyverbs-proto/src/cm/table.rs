@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use super::exchange::Exchange;
 
 /// How many closed exchanges are kept to answer duplicates.
-const MAX_REMAINS: usize = 4096;
-/// Longer than any peer repeats itself.
-const REMAINS_LAST: Duration = Duration::from_secs(120);
+const MAX_CLOSED: usize = 4096;
+/// Longer than any peer retries.
+const CLOSED_LIFETIME: Duration = Duration::from_secs(120);
 
-/// What the peer calls an exchange.
+/// The peer's ID or QP number for an exchange.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Name {
     Id(u32),
@@ -24,8 +24,8 @@ pub(super) struct Table<R> {
     names: HashMap<(R, Name), u32>,
     deadlines: HashMap<u32, Instant>,
     schedule: BTreeSet<(Instant, u32)>,
-    /// The closed ones, oldest first. They go when others come, so that no timer runs for them.
-    remains: VecDeque<(Instant, u32)>,
+    /// The closed ones, oldest first. They are removed as others are added, so they need no timer.
+    closed: VecDeque<(Instant, u32)>,
 }
 
 impl<R: Clone + Eq + Hash> Table<R> {
@@ -35,7 +35,7 @@ impl<R: Clone + Eq + Hash> Table<R> {
             names: HashMap::new(),
             deadlines: HashMap::new(),
             schedule: BTreeSet::new(),
-            remains: VecDeque::new(),
+            closed: VecDeque::new(),
         }
     }
 
@@ -85,16 +85,16 @@ impl<R: Clone + Eq + Hash> Table<R> {
     }
 
     /// Keeps a closed exchange for a while, at the expense of the oldest.
-    pub(super) fn bury(&mut self, now: Instant, id: u32) {
-        self.remains.push_back((now + REMAINS_LAST, id));
+    pub(super) fn keep_closed(&mut self, now: Instant, id: u32) {
+        self.closed.push_back((now + CLOSED_LIFETIME, id));
         self.sweep(now);
     }
 
     pub(super) fn sweep(&mut self, now: Instant) {
-        while let Some(&(until, id)) = self.remains.front()
-            && (until <= now || self.remains.len() > MAX_REMAINS)
+        while let Some(&(until, id)) = self.closed.front()
+            && (until <= now || self.closed.len() > MAX_CLOSED)
         {
-            self.remains.pop_front();
+            self.closed.pop_front();
             self.set_deadline(id, None);
             self.unname(id, Name::Id(self[id].remote_id));
             self.exchanges.remove(&id);

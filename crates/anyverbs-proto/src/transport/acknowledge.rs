@@ -8,7 +8,7 @@ use super::{Requester, SendQueue, Terms};
 use crate::packet::{Header, Operation, Syndrome};
 use crate::{Cause, timer};
 
-/// After this many quick retries in vain, only timeouts retry, and so in the end give up.
+/// After this many fast retransmits without progress, only timeouts retry, so retries can run out.
 const QUICK_RETRIES: u8 = 7;
 
 impl Requester {
@@ -24,7 +24,7 @@ impl Requester {
         let at = self.acked + u64::from(header.psn.since(self.origin.plus(self.acked)));
         let is_ack = header.operation == Operation::Ack;
         if at >= self.sent || !header.operation.is_response() {
-            // One that asks for the very next packet has only come late.
+            // A NAK for the next packet to send is only late.
             self.is_out_of_step |= is_ack && self.acked == 0 && at > self.sent;
             return Ok(false);
         }
@@ -132,14 +132,14 @@ impl Requester {
         now: Duration,
     ) -> Result<(), Cause> {
         let (status, usual) = match (header.syndrome, header.syndrome.rnr_timer()) {
-            // The pause that is under way answers a double too.
+            // A duplicate RNR NAK does not restart the pause.
             (_, Some(_)) if self.pause.is_some() => return Ok(()),
             (_, Some(code)) if is_oldest => return self.wait_for_receive(terms, code, now),
             (Syndrome::SEQUENCE, _) | (_, Some(_)) => {
                 self.retry_quickly();
                 return Ok(());
             }
-            // The oldest request is innocent. Its response is late, or else it will time out.
+            // The NAK is for a later request. The oldest has yet to get its response, or time out.
             _ if !is_oldest => return Ok(()),
             (Syndrome::INVALID_REQUEST, _) => (IBV_WC_REM_INV_REQ_ERR, Cause::InvalidToPeer),
             (Syndrome::ACCESS, _) => (IBV_WC_REM_ACCESS_ERR, Cause::DeniedByPeer),

@@ -6,10 +6,10 @@ use crate::Psn;
 use crate::packet::{Header, Operation, Syndrome};
 
 impl Responder {
-    /// Answers a duplicate. One that can no longer be answered may be very old, and breaks nothing.
+    /// Answers a duplicate. One that can no longer be answered may be very old, and is no error.
     pub(super) fn repeat(&mut self, terms: &Terms, target: &mut impl Target, header: &Header) {
         match header.operation {
-            Operation::Send | Operation::Write => self.owes_ack = true,
+            Operation::Send | Operation::Write => self.ack_pending = true,
             Operation::Read
                 if terms.packets(header.len) <= self.expected.since(header.psn).into()
                     && header.len <= MAX_MESSAGE =>
@@ -67,7 +67,7 @@ impl Responder {
         syndrome: Syndrome,
         detail: u8,
     ) {
-        (self.owes_ack, self.ahead) = (false, Some(0));
+        (self.ack_pending, self.ahead) = (false, Some(0));
         target.transmit(&Header {
             syndrome,
             detail,

@@ -11,7 +11,7 @@ use crate::{Cause, Psn};
 /// A responder answers a READ all at once, so a long one is asked for in parts of at most this
 /// size.
 const READ_PART: u32 = 512 << 10;
-/// Nothing tells an unreliable sender to slow down, so it keeps to 500 MB/s after a first burst.
+/// UC has no flow control, so a sender keeps to 500 MB/s after a first burst.
 const NANOSECONDS_PER_BYTE: u32 = 2;
 
 /// What a [`Requester`] needs to know of a request.
@@ -48,8 +48,8 @@ pub trait SendQueue {
     fn start(&mut self, index: u32) -> Result<bool, Cause>;
     /// Notes that the packet just sent had been sent before.
     fn note_retry(&mut self) {}
-    /// Pays for a new packet of `len` bytes in all. Returns false if it may not leave yet, and then
-    /// sees to it that [`Requester::send`] is called again.
+    /// Takes rate-limit tokens for a new packet of `len` bytes in all. Returns false if it must
+    /// wait, and then arranges for [`Requester::send`] to be called again.
     fn pay(&mut self, _len: usize, _now: Duration) -> bool {
         true
     }
@@ -82,9 +82,9 @@ pub struct Requester {
     pub(super) window: Window,
     /// When to send again unless an answer comes, and how long a wait that ends.
     pub(super) retry: Option<(Duration, Duration)>,
-    /// Whether the patience ends with that wait.
+    /// Whether the retries run out with that wait.
     is_last_wait: bool,
-    /// The waits that have ended since the peer was last heard.
+    /// The waits that have ended since the peer's last packet.
     pub(super) silence: Duration,
     /// Nothing is sent before this time.
     pub(super) pause: Option<Duration>,
@@ -97,8 +97,8 @@ pub struct Requester {
     pub(super) stray: Option<u64>,
     /// Whether the peer has asked for a packet that we never had.
     pub(super) is_out_of_step: bool,
-    /// When an unreliable sender's packets so far will have been paid for.
-    paid_until: Duration,
+    /// The time by which an unreliable sender's rate allows its packets so far.
+    busy_until: Duration,
 }
 
 impl Requester {
@@ -123,7 +123,7 @@ impl Requester {
             timed: None,
             stray: None,
             is_out_of_step: false,
-            paid_until: Duration::ZERO,
+            busy_until: Duration::ZERO,
         }
     }
 
@@ -175,11 +175,11 @@ impl Requester {
         Ok(())
     }
 
-    /// Only the waits count as silence, so a process that was stopped does not blame its peer.
+    /// Only the waits count towards the timeout, and not time in which this process was stopped.
     fn check_overdue(&mut self, terms: &Terms, now: Duration) -> Result<(), Cause> {
         if let Some((_, waited)) = self.retry.take_if(|(at, _)| *at <= now) {
             self.silence += waited;
-            if terms.patience.is_some_and(|patience| self.silence >= patience) {
+            if terms.patience.is_some_and(|limit| self.silence >= limit) {
                 return Err(if self.is_out_of_step { Cause::PsnMismatch } else { Cause::NoAnswer });
             }
             self.window.back_off();
@@ -188,7 +188,7 @@ impl Requester {
         Ok(())
     }
 
-    /// The path is another now: sends again what is not acknowledged, with all retries to come.
+    /// After a path migration, resends what is not acknowledged, and resets the retries.
     pub fn change_path(&mut self) {
         (self.silence, self.quick_retries) = (Duration::ZERO, 0);
         self.window.forget_path();
@@ -243,7 +243,7 @@ impl Requester {
             is_first: is_whole || done == 0,
             is_last: is_whole || is_last,
             solicited: is_last && request.solicited,
-            // Often enough that the window never runs dry.
+            // Often enough that ACKs come before the window is full.
             ack_request: terms.service != Service::Uc
                 && (is_whole
                     || is_last
@@ -260,9 +260,9 @@ impl Requester {
             ..terms.header(operation, self.origin.plus(self.next))
         };
         let payload = if is_whole { 0 } else { len };
-        // A retry is free, as a peer that waits for a core would otherwise cost us our rate.
-        let must_pay = terms.is_paced && self.next >= self.sent;
-        if must_pay && !queue.pay(header.packet_len(payload as usize), now) {
+        // A retry takes no tokens, or a peer that waits for a core would lower our rate.
+        let is_rate_limited = terms.is_paced && self.next >= self.sent;
+        if is_rate_limited && !queue.pay(header.packet_len(payload as usize), now) {
             return Ok(false);
         }
         queue.transmit(&header, index, offset, payload)?;
@@ -291,9 +291,9 @@ impl Requester {
         let time =
             |bytes: u32| Duration::from_nanos(u64::from(bytes) * u64::from(NANOSECONDS_PER_BYTE));
         let burst = time(self.window.limit() * terms.mtu);
-        self.paid_until = self.paid_until.max(now) + time(len.max(1024));
-        if self.paid_until > now + burst {
-            self.pause = Some(self.paid_until - burst / 2);
+        self.busy_until = self.busy_until.max(now) + time(len.max(1024));
+        if self.busy_until > now + burst {
+            self.pause = Some(self.busy_until - burst / 2);
         }
     }
 }

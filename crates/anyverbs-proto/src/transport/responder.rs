@@ -20,9 +20,9 @@ const LATE: u32 = 4096;
 pub enum Refusal {
     /// No receive is posted.
     NotReady,
-    /// The outcome is not known yet. The requester hears nothing, and so asks again.
+    /// The outcome is not known yet. No response is sent, so the requester retries.
     Busy,
-    /// It breaks the connection, and this is what the requester is to learn.
+    /// It breaks the connection, and the NAK carries this cause.
     Fatal(Cause),
 }
 
@@ -53,8 +53,8 @@ pub struct Responder {
     message: Option<(Header, u32)>,
     /// Since a NAK: how far ahead the latest packet was.
     pub(super) ahead: Option<u32>,
-    pub(super) owes_ack: bool,
-    /// Whether an unreliable sender has shown where its numbers are.
+    pub(super) ack_pending: bool,
+    /// Whether the expected PSN has been synchronized with an unreliable sender's.
     is_in_step: bool,
     pub(super) atomics: VecDeque<(Psn, u64)>,
 }
@@ -67,7 +67,7 @@ impl Responder {
             msn: 0,
             message: None,
             ahead: None,
-            owes_ack: false,
+            ack_pending: false,
             is_in_step: false,
             atomics: VecDeque::new(),
         }
@@ -78,20 +78,20 @@ impl Responder {
         self.expected
     }
 
-    /// Whether [`take_ack`](Self::take_ack) has one to give.
+    /// Whether an ACK is pending for [`take_ack`](Self::take_ack).
     pub fn owes_ack(&self) -> bool {
-        self.owes_ack
+        self.ack_pending
     }
 
-    /// Owes an acknowledgement that nothing has asked for, so that the peer hears from us.
+    /// Makes an unsolicited ACK pending, so that the peer gets a packet from us.
     pub fn volunteer_ack(&mut self) {
-        self.owes_ack = true;
+        self.ack_pending = true;
     }
 
-    /// The one acknowledgement for all that has asked for any since the last. Send it soon.
+    /// The pending ACK, which covers every packet so far. Send it soon.
     pub fn take_ack(&mut self, terms: &Terms) -> Option<Header> {
         let latest = self.expected.plus(Psn::MAX.into());
-        std::mem::take(&mut self.owes_ack).then(|| self.response(terms, Operation::Ack, latest))
+        std::mem::take(&mut self.ack_pending).then(|| self.response(terms, Operation::Ack, latest))
     }
 
     /// Takes a request with `len` bytes of payload. Returns false if it had no effect: it is a
@@ -160,7 +160,7 @@ impl Responder {
         let is_taken =
             header.psn == self.expected && self.accept(terms, target, header, len).is_ok();
         self.message.take_if(|_| !is_taken);
-        self.owes_ack = false;
+        self.ack_pending = false;
         is_taken
     }
 
@@ -182,7 +182,7 @@ impl Responder {
             return Err(Refusal::Fatal(Cause::BadRequest));
         }
         if is_read {
-            // Its responses count it already.
+            // The MSN in its responses includes it.
             let before = self.count_message();
             match self.answer_read(terms, target, header) {
                 Ok(()) => {}
@@ -203,7 +203,7 @@ impl Responder {
         }
         self.expected = self.expected.plus(if is_read { terms.packets(header.len) } else { 1 });
         // A response acknowledges all before it.
-        self.owes_ack = false;
+        self.ack_pending = false;
         Ok(())
     }
 
@@ -248,7 +248,7 @@ impl Responder {
             self.count_message();
         }
         self.expected = self.expected.plus(1);
-        self.owes_ack |= header.ack_request;
+        self.ack_pending |= header.ack_request;
         Ok(())
     }
 }

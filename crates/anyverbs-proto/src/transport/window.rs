@@ -77,7 +77,7 @@ impl Window {
     }
 
     /// Sends just a few packets until one is answered. A peer that waits for a core is silent too,
-    /// so the way back is quick.
+    /// so the window regrows quickly.
     pub(super) fn collapse(&mut self) {
         self.threshold = self.threshold.min(self.size.max(self.threshold * 3 / 4)).max(FLOOR);
         self.size = PROBE;

@@ -39,7 +39,7 @@ pub(crate) struct Network {
     /// A message takes up to this many milliseconds, so later ones overtake it.
     pub(crate) jitter: u32,
     random: Random,
-    flying: BTreeMap<(Instant, u64), (usize, Mad)>,
+    in_flight: BTreeMap<(Instant, u64), (usize, Mad)>,
     sent: u64,
 }
 
@@ -54,7 +54,7 @@ impl Network {
             duplication: 0,
             jitter: 1,
             random: Random(seed),
-            flying: BTreeMap::new(),
+            in_flight: BTreeMap::new(),
             sent: 0,
         }
     }
@@ -75,14 +75,14 @@ impl Network {
         let end = self.now + Duration::from_millis(millis);
         loop {
             self.launch();
-            let landing = self.flying.keys().next().map(|(at, _)| *at);
+            let arrival = self.in_flight.keys().next().map(|(at, _)| *at);
             let deadlines = self.sides.iter().filter_map(Manager::next_deadline);
-            match deadlines.chain(landing).min().filter(|next| *next <= end) {
+            match deadlines.chain(arrival).min().filter(|next| *next <= end) {
                 Some(next) => self.now = next,
                 None => return self.now = end,
             }
-            if landing == Some(self.now) {
-                let (_, (to, mad)) = self.flying.pop_first().unwrap();
+            if arrival == Some(self.now) {
+                let (_, (to, mad)) = self.in_flight.pop_first().unwrap();
                 let id = self.sides[to].receive(self.now, 1 - to, &mad, || self.admission);
                 self.arrivals.extend(id.map(|id| (id, mad)));
             }
@@ -97,7 +97,7 @@ impl Network {
                 let delay = Duration::from_millis((self.random.next() % self.jitter).into());
                 self.sent += 1;
                 if !self.random.chance(self.loss) {
-                    self.flying.insert((self.now + delay, self.sent), (to, mad));
+                    self.in_flight.insert((self.now + delay, self.sent), (to, mad));
                 }
             }
         }

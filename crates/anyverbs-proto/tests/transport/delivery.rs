@@ -7,30 +7,30 @@ use anyverbs_proto::transport::{Responder, Terms};
 
 use crate::link::{Faults, once};
 use crate::simulation::{MTU, Simulation, TERMS};
-use crate::work::{Dice, mixture};
+use crate::work::{Random, mixture};
 
 fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("ANYVERBS_TEST_SEEDS").map_or(100, |seeds| seeds.parse().unwrap())
 }
 
-/// A connection whose terms, work and faults all follow from `seed`. Its PSNs soon wrap.
+/// A connection whose parameters, work and faults all follow from `seed`. Its PSNs soon wrap.
 fn anything(service: Service, seed: u64) -> Simulation {
     println!("seed {seed}");
-    let dice = &mut Dice::new(seed);
+    let rng = &mut Random::new(seed);
     let terms = Terms {
         service,
-        mtu: dice.pick(&[256, 1024, 4096]),
-        max_rd_atomic: dice.pick(&[1, 2, 16, 255]),
-        // With this much loss, any patience runs out now and then.
+        mtu: rng.pick(&[256, 1024, 4096]),
+        max_rd_atomic: rng.pick(&[1, 2, 16, 255]),
+        // With this much loss, any limit on retries is reached now and then.
         patience: None,
         ..TERMS
     };
-    let mut simulation = Simulation::new(terms, Psn::new(Psn::MAX - dice.below(200)), seed);
-    simulation.queue.posted = mixture(dice, service, terms.mtu, 80);
-    let [loss, doubling, reordering] = [(); 3].map(|()| dice.pick(&[0, 1, 10, 25]));
+    let mut simulation = Simulation::new(terms, Psn::new(Psn::MAX - rng.below(200)), seed);
+    simulation.queue.posted = mixture(rng, service, terms.mtu, 80);
+    let [loss, doubling, reordering] = [(); 3].map(|()| rng.pick(&[0, 1, 10, 25]));
     simulation.set_faults(Faults { loss, doubling, reordering });
-    simulation.host.unready = dice.pick(&[0, 0, 5]);
-    simulation.host.hesitation = dice.pick(&[0, 0, 10]);
+    simulation.host.unready = rng.pick(&[0, 0, 5]);
+    simulation.host.busy_percent = rng.pick(&[0, 0, 10]);
     simulation
 }
 
@@ -48,7 +48,7 @@ fn xrc_delivers_every_operation_whatever_the_network_does() {
 fn a_tenth_of_all_packets_lost_exhausts_no_retries() {
     for seed in seeds() {
         let mut simulation = anything(Service::Rc, seed);
-        (simulation.terms.patience, simulation.host.hesitation) = (TERMS.patience, 0);
+        (simulation.terms.patience, simulation.host.busy_percent) = (TERMS.patience, 0);
         simulation.set_faults(Faults { loss: 10, ..Faults::default() });
         simulation.deliver();
     }
@@ -57,7 +57,7 @@ fn a_tenth_of_all_packets_lost_exhausts_no_retries() {
 #[test]
 fn a_request_that_is_put_off_counts_as_one_message() {
     let mut simulation = Simulation::of(&[(FetchAdd, 8), (Read, 8), (Send, 8)].repeat(10));
-    simulation.host.hesitation = 30;
+    simulation.host.busy_percent = 30;
     simulation.deliver();
     assert_eq!(simulation.host.link.log.iter().map(|(_, it)| it.msn).max(), Some(30));
 }
@@ -78,7 +78,7 @@ fn uc_loses_whole_messages_but_doubles_reorders_and_changes_none() {
 #[test]
 fn uc_delivers_everything_unless_packets_are_lost_or_reordered() {
     let mut simulation = anything(Service::Uc, 0);
-    (simulation.host.unready, simulation.host.hesitation) = (0, 0);
+    (simulation.host.unready, simulation.host.busy_percent) = (0, 0);
     simulation.set_faults(Faults { doubling: 25, ..Faults::default() });
     simulation.deliver();
 }

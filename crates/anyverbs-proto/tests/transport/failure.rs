@@ -8,13 +8,13 @@ use anyverbs_proto::transport::Responder;
 use anyverbs_proto::{Cause, Psn, timer};
 
 use crate::link::once;
-use crate::simulation::{MTU, PATIENCE, Simulation, TERMS, TIMEOUT};
+use crate::simulation::{MTU, Simulation, TERMS, TIMEOUT, TOTAL_TIMEOUT};
 use crate::work::ADDRESSES;
 
 #[track_caller]
 fn assert_gives_up_on_time(mut simulation: Simulation) {
     assert_eq!(simulation.run(), Err(Cause::NoAnswer));
-    let late = simulation.now.checked_sub(PATIENCE).expect("it gave up early");
+    let late = simulation.now.checked_sub(TOTAL_TIMEOUT).expect("it gave up early");
     assert!(late < Duration::from_millis(2), "it gave up {late:?} late");
     assert!(simulation.packets() < 1000, "it sent {} packets", simulation.packets());
 }
@@ -54,7 +54,7 @@ fn rnr_retry_of_seven_outlasts_any_timeout() {
     simulation.queue.posted[0].request.extra = Extra::Immediate(1);
     simulation.host.unready = 2000;
     simulation.deliver();
-    assert!(simulation.now > 2 * PATIENCE);
+    assert!(simulation.now > 2 * TOTAL_TIMEOUT);
 }
 
 #[test]
@@ -81,20 +81,20 @@ fn a_path_that_loses_only_full_packets_fails_the_request_on_time() {
 fn without_a_timeout_a_request_waits_for_the_link_to_return() {
     let mut simulation = Simulation::of(&[(Send, 8)]);
     (simulation.terms.patience, simulation.queue.link.faults.loss) = (None, 100);
-    while simulation.now < 100 * PATIENCE {
+    while simulation.now < 100 * TOTAL_TIMEOUT {
         assert_eq!(simulation.step(), Ok(true));
     }
     simulation.queue.link.faults.loss = 0;
     simulation.deliver();
-    assert!(simulation.now < 100 * PATIENCE + 2 * TIMEOUT);
+    assert!(simulation.now < 100 * TOTAL_TIMEOUT + 2 * TIMEOUT);
 }
 
 #[test]
-fn a_requester_that_was_stopped_does_not_blame_its_peer() {
+fn a_requester_that_was_stopped_does_not_time_out_early() {
     let mut simulation = Simulation::of(&[(Send, 8)]);
     simulation.queue.link.drops = once(|_| true);
     assert_eq!(simulation.step(), Ok(true));
-    simulation.now += 100 * PATIENCE;
+    simulation.now += 100 * TOTAL_TIMEOUT;
     simulation.deliver();
 }
 
@@ -125,7 +125,7 @@ fn a_denied_request_fails_with_the_exact_cause_after_those_before_it() {
 }
 
 #[test]
-fn a_read_whose_response_is_lost_is_not_blamed_for_a_later_denial() {
+fn a_read_whose_response_is_lost_does_not_fail_with_a_later_denial() {
     let mut simulation = Simulation::of(&[(Read, 8), (Write, 8)]);
     simulation.queue.posted[1].request.remote_addr = ADDRESSES;
     simulation.host.link.drops = once(|response| response.operation == ReadResponse);

@@ -14,7 +14,7 @@ pub(crate) struct Host {
     /// How many more times a message finds no receive.
     pub(crate) unready: u32,
     /// The chance, in percent, that it cannot tell yet what becomes of a packet.
-    pub(crate) hesitation: u32,
+    pub(crate) busy_percent: u32,
     /// The payload of the packet that is being received.
     pub(crate) payload: Vec<u8>,
     message: Vec<u8>,
@@ -29,11 +29,11 @@ fn reach(request: &Header, offset: u32) -> Result<u64, Refusal> {
 impl Host {
     pub(crate) fn new(link: Link) -> Self {
         let (effects, payload, message) = Default::default();
-        Self { link, memory: Memory::new(), effects, unready: 0, hesitation: 0, payload, message }
+        Self { link, memory: Memory::new(), effects, unready: 0, busy_percent: 0, payload, message }
     }
 
     fn hesitate(&mut self) -> Result<(), Refusal> {
-        if self.link.dice.percent(self.hesitation) { Err(Refusal::Busy) } else { Ok(()) }
+        if self.link.rng.percent(self.busy_percent) { Err(Refusal::Busy) } else { Ok(()) }
     }
 
     fn record(&mut self, header: &Header) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyverbs_proto::packet::Header;
 
-use crate::work::Dice;
+use crate::work::Random;
 
 /// How long a packet takes to leave.
 pub(crate) const PACKET_TIME: Duration = Duration::from_micros(1);
@@ -32,7 +32,7 @@ pub(crate) struct Link {
     pub(crate) drops: Rule,
     /// All that was sent, and when.
     pub(crate) log: Vec<(Duration, Header)>,
-    pub(crate) dice: Dice,
+    pub(crate) rng: Random,
     busy_until: Duration,
     in_flight: BTreeMap<(Duration, usize, u32), Vec<u8>>,
 }
@@ -47,7 +47,7 @@ impl Link {
             buffer: u32::MAX,
             drops: Box::new(|_, _| false),
             log: Vec::new(),
-            dice: Dice::new(seed),
+            rng: Random::new(seed),
             busy_until: Duration::ZERO,
             in_flight: BTreeMap::new(),
         }
@@ -59,16 +59,16 @@ impl Link {
             return;
         }
         self.busy_until = self.busy_until.max(self.now) + PACKET_TIME;
-        if (self.drops)(header, payload.len()) || self.dice.percent(self.faults.loss) {
+        if (self.drops)(header, payload.len()) || self.rng.percent(self.faults.loss) {
             return;
         }
         let mut packet = vec![0; header.packet_len(payload.len())];
         header.encode(payload.len(), &mut packet).copy_from_slice(payload);
-        for copy in 0..=self.dice.percent(self.faults.doubling).into() {
+        for copy in 0..=self.rng.percent(self.faults.doubling).into() {
             let mut arrival = (self.busy_until + self.delay).as_micros() as u64;
-            if self.dice.percent(self.faults.reordering) {
-                let longest = self.dice.pick(&[8, 8, 100, 3000]);
-                arrival += u64::from(self.dice.below(longest));
+            if self.rng.percent(self.faults.reordering) {
+                let longest = self.rng.pick(&[8, 8, 100, 3000]);
+                arrival += u64::from(self.rng.below(longest));
             }
             let arrival = Duration::from_micros(arrival.next_multiple_of(self.poll));
             self.in_flight.insert((arrival, self.log.len(), copy), packet.clone());

@@ -15,7 +15,7 @@ pub(crate) const MTU: u32 = 256;
 /// In packets.
 pub(crate) const WINDOW: u32 = 256;
 pub(crate) const TIMEOUT: Duration = Duration::from_millis(67);
-pub(crate) const PATIENCE: Duration = TIMEOUT.saturating_mul(8);
+pub(crate) const TOTAL_TIMEOUT: Duration = TIMEOUT.saturating_mul(8);
 
 pub(crate) const TERMS: Terms = Terms {
     service: Service::Rc,
@@ -27,7 +27,7 @@ pub(crate) const TERMS: Terms = Terms {
     max_rd_atomic: 16,
     min_rnr_timer: 12,
     rnr_retry: 7,
-    patience: Some(PATIENCE),
+    patience: Some(TOTAL_TIMEOUT),
     timeout: TIMEOUT,
 };
 

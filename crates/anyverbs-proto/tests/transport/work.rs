@@ -10,9 +10,9 @@ pub(crate) const MEMORY: u32 = 1 << 17;
 /// Memory repeats itself up to this address, so that long requests need no more of it.
 pub(crate) const ADDRESSES: u64 = 1 << 30;
 
-pub(crate) struct Dice(TestRng);
+pub(crate) struct Random(TestRng);
 
-impl Dice {
+impl Random {
     pub(crate) fn new(seed: u64) -> Self {
         let seed = (seed + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes().repeat(2);
         Self(TestRng::from_seed(RngAlgorithm::XorShift, &seed))
@@ -31,7 +31,7 @@ impl Dice {
     }
 
     pub(crate) fn bytes(&mut self, len: u32) -> Vec<u8> {
-        // A prime period shows a misplaced packet, and is quicker than dice for every byte.
+        // A prime period shows a misplaced packet, and is quicker than random bytes.
         let period: Vec<_> = (0..len.min(1021)).map(|_| self.0.next_u32() as u8).collect();
         let mut bytes = period.repeat(len as usize / 1021 + 1);
         bytes.truncate(len as usize);
@@ -48,50 +48,50 @@ pub(crate) struct Work {
 
 impl Work {
     pub(crate) fn new(operation: Operation, len: u32) -> Self {
-        let data = Dice::new(len.into()).bytes(if operation.fetches() { 0 } else { len });
+        let data = Random::new(len.into()).bytes(if operation.fetches() { 0 } else { len });
         Self { request: Request { operation: Some(operation), len, ..Request::default() }, data }
     }
 }
 
 /// `count` requests of every kind that `service` has, of lengths around multiples of `mtu`.
-pub(crate) fn mixture(dice: &mut Dice, service: Service, mtu: u32, count: usize) -> Vec<Work> {
+pub(crate) fn mixture(rng: &mut Random, service: Service, mtu: u32, count: usize) -> Vec<Work> {
     use Operation::*;
     let all = [Send, Write, Read, CompareSwap, FetchAdd, AtomicWrite].map(Some);
     let all = [&[None], &all[..]].concat();
     let mut needs_fence = false;
     let work = |_| {
-        let operation = dice.pick(if service == Service::Uc { &all[..3] } else { &all });
-        let any = dice.below(40 * mtu).min(MEMORY / 4);
+        let operation = rng.pick(if service == Service::Uc { &all[..3] } else { &all });
+        let any = rng.below(40 * mtu).min(MEMORY / 4);
         let mut request = Request {
             operation,
-            len: dice.pick(&[0, 1, 8, mtu - 1, mtu, mtu + 1, 3 * mtu, any]),
+            len: rng.pick(&[0, 1, 8, mtu - 1, mtu, mtu + 1, 3 * mtu, any]),
             is_fenced: std::mem::take(&mut needs_fence),
-            solicited: operation == Some(Send) && dice.percent(50),
-            srq_num: if service == Service::Xrc { dice.below(1 << 24) } else { 0 },
-            remote_addr: dice.below(64).into(),
+            solicited: operation == Some(Send) && rng.percent(50),
+            srq_num: if service == Service::Xrc { rng.below(1 << 24) } else { 0 },
+            remote_addr: rng.below(64).into(),
             ..Request::default()
         };
-        let word = dice.below(u32::MAX);
+        let word = rng.below(u32::MAX);
         match operation {
             None => {}
             Some(Send) if service == Service::Uc => {
-                request.extra = dice.pick(&[Extra::None, Extra::Immediate(word)]);
+                request.extra = rng.pick(&[Extra::None, Extra::Immediate(word)]);
             }
             Some(Send) => {
                 request.extra =
-                    dice.pick(&[Extra::None, Extra::Immediate(word), Extra::Invalidate(word)]);
+                    rng.pick(&[Extra::None, Extra::Immediate(word), Extra::Invalidate(word)]);
             }
-            Some(Write) => request.extra = dice.pick(&[Extra::None, Extra::Immediate(word)]),
+            Some(Write) => request.extra = rng.pick(&[Extra::None, Extra::Immediate(word)]),
             // A READ that is repeated sees later writes, unless they are fenced.
-            Some(Read) if dice.percent(30) => needs_fence = true,
+            Some(Read) if rng.percent(30) => needs_fence = true,
             Some(Read) => request.remote_addr += u64::from(MEMORY / 2),
             Some(_) => {
                 (request.len, request.remote_addr) = (8, request.remote_addr & 8);
-                (request.word, request.compare) = (dice.below(3).into(), dice.below(3).into());
+                (request.word, request.compare) = (rng.below(3).into(), rng.below(3).into());
             }
         }
         let has_data = matches!(operation, Some(Send | Write));
-        Work { request, data: dice.bytes(if has_data { request.len } else { 0 }) }
+        Work { request, data: rng.bytes(if has_data { request.len } else { 0 }) }
     };
     (0..count).map(work).collect()
 }
@@ -110,7 +110,7 @@ pub(crate) struct Memory(pub(crate) Vec<u8>);
 
 impl Memory {
     pub(crate) fn new() -> Self {
-        Self(Dice::new(0).bytes(MEMORY))
+        Self(Random::new(0).bytes(MEMORY))
     }
 
     pub(crate) fn read(&self, address: u64, len: u32) -> Vec<u8> {

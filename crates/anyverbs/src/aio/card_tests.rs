@@ -15,7 +15,7 @@ use crate::raw::Provider;
 use crate::sys::{CmVerbs, rdma_cm_id, rdma_conn_param};
 use crate::{Access, ConnectOptions, DeviceOptions, ErrorKind};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 thread_local! {
     static REQUESTS: Cell<u32> = const { Cell::new(0) };
@@ -24,12 +24,12 @@ thread_local! {
 
 unsafe extern "C" fn connect(id: *mut rdma_cm_id, param: *mut rdma_conn_param) -> c_int {
     REQUESTS.set(REQUESTS.get() + 1);
-    // SAFETY: the caller keeps the function's rules.
+    // SAFETY: this stands in for `rdma_connect`, so `id` is live and `param` readable.
     if HOST_IS_DOWN.get() { 0 } else { unsafe { (EXTENSIONS.cm.rdma_connect)(id, param) } }
 }
 
 /// A side that probes, and its peer, which has `options`.
-async fn pair(options: ConnectOptions, peer_dials: bool, each_try: Duration) -> [Connection; 2] {
+async fn pair(options: ConnectOptions, peer_connects: bool, each_try: Duration) -> [Connection; 2] {
     static CM: LazyLock<CmVerbs> = LazyLock::new(|| {
         let mut verbs = *EXTENSIONS.cm;
         verbs.rdma_connect = connect;
@@ -46,7 +46,7 @@ async fn pair(options: ConnectOptions, peer_dials: bool, each_try: Duration) -> 
     let ours = theirs.clone().keepalive(Some(Duration::from_millis(1))).timeout(Some(each_try));
     let listener = ours.listen("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr();
-    if peer_dials {
+    if peer_connects {
         tokio::try_join!(listener.accept(), theirs.connect_with(address, &options)).unwrap().into()
     } else {
         let accept = async { theirs.accept_with(listener.next_request().await?, &options) };
@@ -60,8 +60,8 @@ fn without_writes() -> ConnectOptions {
 
 #[tokio::test]
 async fn peer_that_denies_writes_is_probed_through_its_connection_manager() {
-    for peer_dials in [false, true] {
-        let [ours, theirs] = pair(without_writes(), peer_dials, PATIENCE).await;
+    for peer_connects in [false, true] {
+        let [ours, theirs] = pair(without_writes(), peer_connects, TIMEOUT).await;
         let (data, padding) = ours.private_data().split_at(4);
         assert!(data == b"data" && padding.iter().all(|&byte| byte == 0), "{padding:?}");
         REQUESTS.set(0);
@@ -70,7 +70,7 @@ async fn peer_that_denies_writes_is_probed_through_its_connection_manager() {
                 sleep(Duration::from_millis(1)).await;
             }
         };
-        timeout(PATIENCE, probed).await.unwrap();
+        timeout(TIMEOUT, probed).await.unwrap();
         assert_eq!(ours.0.state().qp.counters().unwrap().sent_messages, 0);
         theirs.send(b"alive").await.unwrap();
         assert_eq!(ours.recv().await.unwrap()[..], *b"alive");
@@ -81,17 +81,17 @@ async fn peer_that_denies_writes_is_probed_through_its_connection_manager() {
 async fn silent_host_of_such_a_peer_ends_the_connection() {
     let [ours, _theirs] = pair(without_writes(), false, Duration::from_millis(1)).await;
     HOST_IS_DOWN.set(true);
-    let error = timeout(PATIENCE, ours.recv()).await.unwrap().unwrap_err();
+    let error = timeout(TIMEOUT, ours.recv()).await.unwrap().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
     assert!(error.to_string().contains("127.0.0.1 has not answered"), "{error}");
 }
 
 #[tokio::test]
 async fn notice_is_sent_only_when_due_and_never_displaces_private_data() {
-    let [ours, _] = pair(ConnectOptions::new(), true, PATIENCE).await;
+    let [ours, _] = pair(ConnectOptions::new(), true, TIMEOUT).await;
     assert!(!ours.0.link.refuses_probes);
     for (len, has_room) in [(48, true), (49, false), (56, false)] {
-        let [ours, _] = pair(without_writes().private_data(&[7; 56][..len]), true, PATIENCE).await;
+        let [ours, _] = pair(without_writes().private_data(&[7; 56][..len]), true, TIMEOUT).await;
         assert_eq!(ours.private_data(), [vec![7; len], vec![0; 56 - len]].concat());
         assert_eq!(ours.0.link.refuses_probes, has_room);
     }

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::driver::Driver;
+use super::op_slab::Outcome;
 use super::payload::Returned;
-use super::tickets::Outcome;
 use super::waiting::Done;
 use super::{Message, Payload};
 use crate::{Buffer, Refused, RemoteMemory, Result, SendRequest, Source, Target};
@@ -120,8 +120,8 @@ impl Connection {
     }
 
     async fn run<R: Returned>(&self, action: &'static str, request: SendRequest<'_>) -> Done<R> {
-        let mut place = self.0.place().await;
-        match self.0.post(action, &mut place, request)?.land().await? {
+        let mut permit = self.0.send_permit().await;
+        match self.0.post(action, &mut permit, request)?.wait().await? {
             Outcome::Completed(completion) => R::from_success(completion),
             _ => Err(Refused::new(self.0.error(action), Vec::new())),
         }
@@ -133,15 +133,15 @@ impl Connection {
         request: impl FnOnce(Buffer) -> SendRequest<'static>,
     ) -> Result<u64> {
         let driver = &*self.0;
-        let mut place = driver.place().await;
-        let word = place.as_ref().and_then(|_| driver.state().words.pop());
+        let mut permit = driver.send_permit().await;
+        let word = permit.as_ref().and_then(|_| driver.state().words.pop());
         let request = request(word.ok_or_else(|| driver.error(action))?);
-        let flight = driver.post(action, &mut place, request).map_err(|refused| {
+        let op = driver.post(action, &mut permit, request).map_err(|refused| {
             let (error, word) = refused.into_parts();
             driver.state().words.extend(word);
             error
         })?;
-        match flight.land().await? {
+        match op.wait().await? {
             Outcome::Word(value) => Ok(value),
             _ => Err(driver.error(action)),
         }

@@ -1,4 +1,4 @@
-//! Making connections: their sizes, dialling and listening.
+//! Making connections: their sizes, connecting and listening.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -11,7 +11,7 @@ use tokio::net::{ToSocketAddrs, lookup_host};
 use super::Connection;
 use super::driver::{Driver, Parts};
 use super::reactor::Reactor;
-use crate::cm::{Dial, Link, await_peer, is_peers_failure, resolved};
+use crate::cm::{Connect, Link, await_peer, is_peers_failure, resolved};
 use crate::marker::{Pending, Rc};
 use crate::qp::Timeouts;
 use crate::{ConnectOptions, ConnectRequest, Error, ProtectionDomain, QueuePair, Result};
@@ -120,9 +120,9 @@ impl Connector {
         let addresses = resolved(lookup_host(address).await)?;
         let (mut qp, parts) = self.prepare()?;
         let options = options.or(self.timeouts);
-        let mut dial = Dial::new(&mut qp, &options);
-        let outcome = await_peer(options.timeouts.handshake(), dial.run(&addresses)).await;
-        let link = outcome.unwrap_or_else(|| Err(dial.timed_out()))?;
+        let mut connect = Connect::new(&mut qp, &options);
+        let outcome = await_peer(options.timeouts.handshake(), connect.run(&addresses)).await;
+        let link = outcome.unwrap_or_else(|| Err(connect.timed_out()))?;
         self.finish(link, qp, parts)
     }
 

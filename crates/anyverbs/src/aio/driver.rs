@@ -1,6 +1,6 @@
-//! A connection's shared state, and the work of moving its completions to those who wait.
+//! A connection's shared state, and the work of passing its completions to futures.
 //!
-//! Whoever comes by does that work: a future, the reactor's task or the connection manager's
+//! The CQ is polled by a future, by the reactor's task or by the connection manager's
 //! thread. No future depends on another being polled, and nothing is woken under the lock.
 
 use std::collections::VecDeque;
@@ -13,17 +13,17 @@ use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 
 use super::keepalive;
+use super::op_slab::{Deferred, OpSlab, Outcome};
 use super::reactor::Reactor;
-use super::tickets::{Outcome, Tickets};
 use crate::cm::Link;
 use crate::{
     Buffer, Completion, CompletionQueue, Error, ErrorKind, Operation, QueuePair, Status, lock,
 };
 
-/// What goes with a queue pair.
+/// The resources and settings of a connection, besides its QP.
 pub(super) struct Parts {
     pub(super) cq: CompletionQueue,
-    /// Targets for atomics, one for each place in the send queue.
+    /// Targets for atomics, one for each WQE of the send queue.
     pub(super) words: Vec<Buffer>,
     pub(super) recv_size: usize,
     pub(super) keepalive: Option<Duration>,
@@ -33,12 +33,12 @@ pub(super) struct Driver {
     /// First, so that the connection ends before its queue pair is destroyed.
     pub(super) link: Link,
     state: Mutex<State>,
-    /// A permit for each free place in the send queue. Both are closed when the connection ends.
-    pub(super) room: Semaphore,
-    /// A permit for each message in the inbox.
-    pub(super) arrivals: Semaphore,
-    /// The send queue's places, until the peer is ready for them to be used.
-    withheld: AtomicUsize,
+    /// A permit for each free WQE of the send queue. It is closed when the connection ends.
+    pub(super) send_permits: Semaphore,
+    /// A permit for each message in `received`. It is closed likewise.
+    pub(super) recv_permits: Semaphore,
+    /// The send permits, which are held back until the connection is established.
+    withheld_permits: AtomicUsize,
     pub(super) recv_size: usize,
     keepalive: OnceLock<AbortHandle>,
     reactor: Arc<Reactor>,
@@ -48,36 +48,36 @@ pub(super) struct State {
     pub(super) qp: QueuePair,
     cq: CompletionQueue,
     pub(super) words: Vec<Buffer>,
-    pub(super) tickets: Tickets,
-    pub(super) inbox: VecDeque<Completion>,
-    /// How many futures sleep until there is room, and until there is a message.
+    pub(super) ops: OpSlab,
+    pub(super) received: VecDeque<Completion>,
+    /// How many futures sleep for a send permit, and for a message.
     pub(super) senders: usize,
     pub(super) receivers: usize,
     is_armed: bool,
     /// Whether a message has come since the keepalive last looked.
-    pub(super) has_heard: bool,
-    /// Whether completions can no longer be had.
+    pub(super) has_received: bool,
+    /// Whether the CQ can no longer be polled.
     pub(super) is_abandoned: bool,
     /// The first failure, unless a disconnection came before it.
     cause: Option<Error>,
 }
 
 impl State {
-    /// Whether something sleeps that the next completion would not wake.
+    /// Whether a future sleeps while the CQ is not armed.
     pub(super) fn should_arm(&self) -> bool {
         !self.is_armed
-            && (self.tickets.need_event() || self.senders > 0 || self.receivers > self.inbox.len())
+            && (self.ops.need_event() || self.senders > 0 || self.receivers > self.received.len())
     }
 
-    /// A flush can be polled before the failure that caused it.
-    fn blame(&mut self, error: Error) {
+    /// Keeps the first error, but replaces a flush: that can be polled before its cause.
+    fn record_error(&mut self, error: Error) {
         let flushed = ErrorKind::Completion(Status::Flushed);
         if self.cause.as_ref().is_none_or(|cause| cause.kind() == flushed) {
             self.cause = Some(error);
         }
     }
 
-    /// An atomic's target is needed again as soon as its place in the queue is.
+    /// Recycles an atomic's result buffer now, since the next holder of its permit needs it.
     fn outcome(&mut self, completion: Completion) -> Outcome {
         let is_atomic =
             matches!(completion.operation(), Operation::FetchAdd | Operation::CompareSwap);
@@ -105,23 +105,23 @@ impl Driver {
                 qp,
                 cq,
                 words,
-                tickets: Tickets::default(),
-                inbox: VecDeque::with_capacity(capacity.max_recv_wr as usize),
+                ops: OpSlab::default(),
+                received: VecDeque::with_capacity(capacity.max_recv_wr as usize),
                 senders: 0,
                 receivers: 0,
                 is_armed: false,
-                has_heard: false,
+                has_received: false,
                 is_abandoned: false,
                 cause: None,
             }),
-            room: Semaphore::new(0),
-            arrivals: Semaphore::new(0),
-            withheld: AtomicUsize::new(capacity.max_send_wr as usize),
+            send_permits: Semaphore::new(0),
+            recv_permits: Semaphore::new(0),
+            withheld_permits: AtomicUsize::new(capacity.max_send_wr as usize),
             recv_size,
             keepalive: OnceLock::new(),
             reactor: Arc::clone(reactor),
         });
-        reactor.enrol(id, &driver)?;
+        reactor.register(id, &driver)?;
         Arc::new(Observer(Arc::downgrade(&driver))).wake();
         if let Some(interval) = keepalive {
             let probes = keepalive::run(Arc::downgrade(&driver), interval);
@@ -150,21 +150,21 @@ impl Driver {
         if let Err(error) = completion.result()
             && (completion.status() != Status::Flushed || !self.link.has_ended())
         {
-            state.blame(error);
+            state.record_error(error);
         }
         if !matches!(completion.operation(), Operation::Receive | Operation::ReceiveWrite) {
-            let (number, outcome) = (completion.user_data() as usize, state.outcome(completion));
-            let aftermath = state.tickets.settle(number, outcome);
+            let (index, outcome) = (completion.user_data() as usize, state.outcome(completion));
+            let deferred = state.ops.complete(index, outcome);
             drop(state);
-            aftermath.finish();
-            self.room.add_permits(usize::from(!has_failed));
+            deferred.finish();
+            self.send_permits.add_permits(usize::from(!has_failed));
         } else if has_failed {
             drop(state);
         } else {
-            state.has_heard = true;
-            state.inbox.push_back(completion);
+            state.has_received = true;
+            state.received.push_back(completion);
             drop(state);
-            self.arrivals.add_permits(1);
+            self.recv_permits.add_permits(1);
         }
         if has_failed {
             self.link.disconnect();
@@ -176,8 +176,8 @@ impl Driver {
         while self.step() {}
     }
 
-    /// Makes sure that the next completion wakes whatever sleeps.
-    pub(super) fn watch(&self, mut state: MutexGuard<'_, State>) {
+    /// Arms the CQ if a future sleeps.
+    pub(super) fn arm_if_needed(&self, mut state: MutexGuard<'_, State>) {
         if state.should_arm() {
             state.is_armed = true;
             let armed = state.cq.arm();
@@ -190,24 +190,24 @@ impl Driver {
     pub(super) fn take_event(&self) {
         self.state().is_armed = false;
         self.drain();
-        self.watch(self.state());
+        self.arm_if_needed(self.state());
     }
 
     /// Ends the connection for this reason.
     pub(super) fn fail(&self, error: Error) {
-        self.state().blame(error);
+        self.state().record_error(error);
         self.link.disconnect();
     }
 
     /// Also gives up on the requests in flight, whose memory stays with the queue pair.
     pub(super) fn abandon(&self, error: Error) {
         let mut state = self.state();
-        state.blame(error);
+        state.record_error(error);
         state.is_abandoned = true;
-        let aftermaths = state.tickets.lose_all();
+        let deferred = state.ops.lose_all();
         drop(state);
         self.link.disconnect();
-        aftermaths.into_iter().for_each(|aftermath| aftermath.finish());
+        deferred.into_iter().for_each(Deferred::finish);
     }
 
     /// Why `action` cannot be done on a connection that has ended.
@@ -222,12 +222,12 @@ impl Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         let id = self.state().cq.id();
-        self.reactor.forget(id);
+        self.reactor.deregister(id);
         self.keepalive.get().into_iter().for_each(AbortHandle::abort);
     }
 }
 
-/// Is woken by each change of the link.
+/// A waker that applies each change of the CM state to the driver.
 struct Observer(Weak<Driver>);
 
 impl Wake for Observer {
@@ -235,13 +235,13 @@ impl Wake for Observer {
         let Some(driver) = self.0.upgrade() else { return };
         let waker = Waker::from(self);
         if let Poll::Ready(Ok(())) = driver.link.poll_established("connect", &waker) {
-            driver.room.add_permits(driver.withheld.swap(0, Ordering::Relaxed));
+            driver.send_permits.add_permits(driver.withheld_permits.swap(0, Ordering::Relaxed));
         }
         if driver.link.poll_end("go on", &waker).is_ready() {
             // The messages that came before the end are still to be received.
             driver.drain();
-            driver.room.close();
-            driver.arrivals.close();
+            driver.send_permits.close();
+            driver.recv_permits.close();
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Finding out that a silent peer is gone. A reliable connection learns that only from a request.
 //!
-//! The probe is an empty WRITE, which needs no key. `soft0` acknowledges it without any right. A card
-//! does not, so a side that denies WRITEs there says so in the handshake, and its host is probed.
+//! The probe is an empty WRITE, which needs no key. `soft0` ACKs it whatever the access flags.
+//! A card does not, so a side that denies WRITEs there says so in the handshake, and its host is
+//! probed.
 
 use std::sync::Weak;
 use std::time::Duration;
@@ -16,21 +17,21 @@ use crate::{RemoteMemory, SendRequest};
 pub(super) async fn run(weak: Weak<Driver>, interval: Duration) {
     loop {
         tokio::time::sleep(interval).await;
-        let Some(driver) = weak.upgrade().filter(|it| !it.room.is_closed()) else { return };
-        if std::mem::take(&mut driver.state().has_heard) {
+        let Some(driver) = weak.upgrade().filter(|it| !it.send_permits.is_closed()) else { return };
+        if std::mem::take(&mut driver.state().has_received) {
             continue;
         }
         if !driver.link.refuses_probes {
-            // If it fails, the connection ends. With no room, the requests in flight do the probing.
+            // A failure ends the connection. A full send queue needs no probe.
             let probe = SendRequest::write(b"", RemoteMemory::new(PROBE_ADDRESS, 0, 0));
-            drop(driver.post("probe the peer", &mut driver.room.try_acquire().ok(), probe));
-        } else if let Some(patience) = patience(&driver) {
+            drop(driver.post("probe the peer", &mut driver.send_permits.try_acquire().ok(), probe));
+        } else if let Some(timeout) = total_timeout(&driver) {
             let (device, peer) = (driver.state().qp.device().clone(), driver.link.peer);
             // The wait must not keep a connection open that the program has dropped.
             drop(driver);
-            if let Err(error) = probe_host(&device, peer, patience).await
+            if let Err(error) = probe_host(&device, peer, timeout).await
                 && let Some(driver) = weak.upgrade()
-                && !driver.state().has_heard
+                && !driver.state().has_received
             {
                 driver.fail(error);
             }
@@ -39,7 +40,7 @@ pub(super) async fn run(weak: Weak<Driver>, interval: Duration) {
 }
 
 /// How long a request would wait for a silent peer, unless that is for ever.
-fn patience(driver: &Driver) -> Option<Duration> {
+fn total_timeout(driver: &Driver) -> Option<Duration> {
     let attributes = driver.state().qp.query().ok()?;
     Some(attributes.timeout? * (u32::from(attributes.retry_count) + 1))
 }

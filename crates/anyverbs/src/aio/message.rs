@@ -61,15 +61,15 @@ impl Message {
     pub fn exchange(mut self, spare: Buffer) -> Result<Buffer, Refused<(Self, Buffer)>> {
         let pd = |buffer: &Buffer| buffer.piece().key.pd;
         let sizes = self.recv_size as u64..=1 << 31;
-        let flaw =
+        let reason =
             match Checker("a receive").within("the spare's capacity", spare.capacity(), sizes) {
-                Err(flaw) => flaw.to_string(),
+                Err(reason) => reason.to_string(),
                 Ok(()) => match &mut self.buffer {
                     Some(own) if pd(own) == pd(&spare) => return Ok(std::mem::replace(own, spare)),
                     _ => "the spare is from another protection domain".into(),
                 },
             };
-        Err(Refused::new(Error::invalid("exchange a message's buffer", flaw), (self, spare)))
+        Err(Refused::new(Error::invalid("exchange a message's buffer", reason), (self, spare)))
     }
 }
 
@@ -91,7 +91,7 @@ impl Drop for Message {
     fn drop(&mut self) {
         let Some((buffer, driver)) = self.buffer.take().zip(self.driver.upgrade()) else { return };
         let posted = driver.state().qp.post_recv(buffer);
-        if let (Err(refused), false) = (posted, driver.room.is_closed()) {
+        if let (Err(refused), false) = (posted, driver.send_permits.is_closed()) {
             driver.fail(refused.into());
         }
     }

@@ -45,10 +45,10 @@ mod connector;
 mod driver;
 mod keepalive;
 mod message;
+mod op_slab;
 mod pages;
 mod payload;
 mod reactor;
-mod tickets;
 mod waiting;
 
 pub use connection::Connection;

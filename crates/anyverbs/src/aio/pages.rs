@@ -7,8 +7,8 @@ use tokio::task::coop;
 
 use super::Connection;
 use super::driver::Driver;
-use super::tickets::Outcome;
-use super::waiting::Flight;
+use super::op_slab::Outcome;
+use super::waiting::InFlight;
 use crate::{Buffer, PagedMemory, PagedRequest, Refused, Result, SendRequest};
 
 impl Connection {
@@ -33,46 +33,46 @@ impl Connection {
 impl Driver {
     async fn transfer<M: PagedMemory>(&self, request: &PagedRequest<M>) -> Result<()> {
         let requests = request.requests(self.state().qp.device())?;
-        let mut flying = pin!(self.fly(request.action(), requests));
-        let Some(timeout) = request.timeout else { return flying.await };
-        if let Ok(outcome) = tokio::time::timeout(timeout, &mut flying).await {
+        let mut posting = pin!(self.post_all(request.action(), requests));
+        let Some(timeout) = request.timeout else { return posting.await };
+        if let Ok(outcome) = tokio::time::timeout(timeout, &mut posting).await {
             return outcome;
         }
         self.fail(request.timed_out());
-        let _flushed = flying.await;
+        let _flushed = posting.await;
         Err(request.timed_out())
     }
 
     /// Returns only once none of the requests is in flight.
-    async fn fly(
+    async fn post_all(
         &self,
         action: &'static str,
         requests: impl Iterator<Item = SendRequest<'static>>,
     ) -> Result<()> {
         let depth = self.state().qp.capacity().max_send_wr as usize;
-        let mut flights = VecDeque::with_capacity(depth);
+        let mut in_flight = VecDeque::with_capacity(depth);
         let mut outcome = async {
             for request in requests {
-                // Landing polls the device, which is quicker than sleeping until there is room.
-                while (flights.len() == depth || self.room.available_permits() == 0)
-                    && let Some(oldest) = flights.pop_front()
+                // This wait polls the CQ, which is faster than sleeping for a permit.
+                while (in_flight.len() == depth || self.send_permits.available_permits() == 0)
+                    && let Some(oldest) = in_flight.pop_front()
                 {
-                    self.land(action, oldest).await?;
+                    self.wait_for(action, oldest).await?;
                 }
-                flights.push_back(self.post(action, &mut self.place().await, request)?);
+                in_flight.push_back(self.post(action, &mut self.send_permit().await, request)?);
             }
             Ok(())
         }
         .await;
-        for flight in flights {
+        for op in in_flight {
             coop::consume_budget().await;
-            outcome = outcome.and(self.land(action, flight).await);
+            outcome = outcome.and(self.wait_for(action, op).await);
         }
         outcome
     }
 
-    async fn land(&self, action: &str, flight: Flight<'_>) -> Result<()> {
-        match flight.land().await? {
+    async fn wait_for(&self, action: &str, op: InFlight<'_>) -> Result<()> {
+        match op.wait().await? {
             Outcome::Completed(_) => Ok(()),
             _ => Err(self.error(action)),
         }

@@ -17,12 +17,12 @@ use crate::{CompletionChannel, CqId, Device, Error, Result, lock};
 const CREATE: &str = "create a connector";
 
 /// The connections by their completion queues, or why nothing wakes them any more.
-type Roster = Mutex<Result<HashMap<CqId, Weak<Driver>>, String>>;
+type DriverMap = Mutex<Result<HashMap<CqId, Weak<Driver>>, String>>;
 
 pub(super) struct Reactor {
     pub(super) channel: CompletionChannel,
     pub(super) runtime: Handle,
-    roster: Arc<Roster>,
+    driver_map: Arc<DriverMap>,
     task: AbortHandle,
 }
 
@@ -36,21 +36,22 @@ impl Reactor {
         let events =
             unsafe { AsyncFd::register_with_interest(Events(channel.clone()), Interest::READABLE) };
         let events = events.map_err(|error| Error::io(CREATE, error))?;
-        let roster = Arc::new(Mutex::new(Ok(HashMap::new())));
+        let driver_map = Arc::new(Mutex::new(Ok(HashMap::new())));
         let reason = "the runtime of its connector has shut down".into();
-        let task = runtime.spawn(Task { events, roster: Arc::clone(&roster), reason }.run());
-        Ok(Self { channel, runtime, roster, task: task.abort_handle() })
+        let task =
+            runtime.spawn(Task { events, driver_map: Arc::clone(&driver_map), reason }.run());
+        Ok(Self { channel, runtime, driver_map, task: task.abort_handle() })
     }
 
-    pub(super) fn enrol(&self, cq: CqId, driver: &Arc<Driver>) -> Result<()> {
-        let mut roster = lock(&self.roster);
-        let drivers = roster.as_mut().map_err(|why| Error::invalid(MAKE, why))?;
+    pub(super) fn register(&self, cq: CqId, driver: &Arc<Driver>) -> Result<()> {
+        let mut driver_map = lock(&self.driver_map);
+        let drivers = driver_map.as_mut().map_err(|why| Error::invalid(MAKE, why))?;
         drivers.insert(cq, Arc::downgrade(driver));
         Ok(())
     }
 
-    pub(super) fn forget(&self, cq: CqId) {
-        if let Ok(drivers) = &mut *lock(&self.roster) {
+    pub(super) fn deregister(&self, cq: CqId) {
+        if let Ok(drivers) = &mut *lock(&self.driver_map) {
             drivers.remove(&cq);
         }
     }
@@ -70,10 +71,10 @@ impl AsRawFd for Events {
     }
 }
 
-/// However it ends, its connections fail rather than sleep for ever.
+/// When the task ends for any reason, its connections fail, since nothing would wake them.
 struct Task {
     events: AsyncFd<Events>,
-    roster: Arc<Roster>,
+    driver_map: Arc<DriverMap>,
     reason: String,
 }
 
@@ -89,7 +90,8 @@ impl Task {
             let ready = self.events.readable().await;
             let mut ready = ready.map_err(|error| Error::io("wait for an event", error))?;
             while let Some(cq) = channel.0.take_event()? {
-                let driver = lock(&self.roster).as_ref().ok().and_then(|it| it.get(&cq)?.upgrade());
+                let driver =
+                    lock(&self.driver_map).as_ref().ok().and_then(|it| it.get(&cq)?.upgrade());
                 driver.inspect(|driver| driver.take_event());
                 coop::consume_budget().await;
             }
@@ -100,7 +102,7 @@ impl Task {
 
 impl Drop for Task {
     fn drop(&mut self) {
-        let drivers = std::mem::replace(&mut *lock(&self.roster), Err(self.reason.clone()));
+        let drivers = std::mem::replace(&mut *lock(&self.driver_map), Err(self.reason.clone()));
         for driver in drivers.iter().flat_map(HashMap::values).filter_map(Weak::upgrade) {
             driver.abandon(Error::invalid("wait for a completion", &self.reason));
         }

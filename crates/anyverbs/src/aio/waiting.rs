@@ -8,21 +8,21 @@ use tokio::sync::{SemaphorePermit, TryAcquireError};
 use tokio::task::{coop, yield_now};
 
 use super::driver::{Driver, State};
-use super::tickets::Outcome;
+use super::op_slab::Outcome;
 use crate::{Buffer, Completion, Refused, Result, SendRequest, Status};
 
-/// How long a future polls before it sleeps: longer than a peer that sleeps takes to answer.
+/// How long a future polls before it sleeps: longer than a sleeping peer takes to answer.
 const SPIN: Duration = Duration::from_micros(50);
-/// How long it keeps its thread from other tasks.
-const TURN: Duration = Duration::from_micros(2);
+/// How long it polls before it yields to other tasks.
+const YIELD_AFTER: Duration = Duration::from_micros(2);
 
 /// The error holds the operation's buffers.
 pub(super) type Done<T> = Result<T, Refused<Vec<Buffer>>>;
 
 impl Driver {
-    /// Does the connection's work until `look` finds something, or the time is up.
+    /// Polls the CQ until `look` finds something, or the time is up.
     async fn spin<T>(&self, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-        let (mut start, mut turn) = (None, None);
+        let (mut start, mut last_yield) = (None, None);
         loop {
             let is_busy = self.step();
             if let Some(found) = look() {
@@ -35,16 +35,16 @@ impl Driver {
             if now - *start.get_or_insert(now) > SPIN {
                 return None;
             }
-            if now - *turn.get_or_insert(now) > TURN {
+            if now - *last_yield.get_or_insert(now) > YIELD_AFTER {
                 yield_now().await;
-                turn = None;
+                last_yield = None;
             }
         }
     }
 
     pub(super) async fn next_message(&self) -> Result<Completion> {
         coop::consume_budget().await;
-        let look = || match self.arrivals.try_acquire() {
+        let look = || match self.recv_permits.try_acquire() {
             Err(TryAcquireError::NoPermits) => None,
             taken => Some(taken.ok()),
         };
@@ -52,45 +52,45 @@ impl Driver {
             Some(permit) => permit,
             None => {
                 let _sleeper = Sleeper::new(self, |state| &mut state.receivers);
-                self.arrivals.acquire().await.ok()
+                self.recv_permits.acquire().await.ok()
             }
         };
-        // Once the connection has ended there are no permits, and the inbox is free for all.
+        // Once the connection has ended there are no permits, and messages are taken without one.
         permit.into_iter().for_each(SemaphorePermit::forget);
         let mut state = self.state();
-        let message = state.inbox.pop_front();
-        self.watch(state);
+        let message = state.received.pop_front();
+        self.arm_if_needed(state);
         message.ok_or_else(|| self.error("receive"))
     }
 
-    /// Waits its turn for a place in the send queue. There is none once the connection has ended.
-    pub(super) async fn place(&self) -> Option<SemaphorePermit<'_>> {
+    /// Waits, in FIFO order, for a free WQE. There is none once the connection has ended.
+    pub(super) async fn send_permit(&self) -> Option<SemaphorePermit<'_>> {
         coop::consume_budget().await;
-        if let Ok(place) = self.room.try_acquire() {
-            return Some(place);
+        if let Ok(permit) = self.send_permits.try_acquire() {
+            return Some(permit);
         }
         let _sleeper = Sleeper::new(self, |state| &mut state.senders);
-        self.room.acquire().await.ok()
+        self.send_permits.acquire().await.ok()
     }
 
-    /// Takes the place only if the request is posted.
+    /// Consumes the permit only if the request is posted.
     pub(super) fn post(
         &self,
         action: &'static str,
-        place: &mut Option<SemaphorePermit<'_>>,
+        permit: &mut Option<SemaphorePermit<'_>>,
         request: SendRequest<'_>,
-    ) -> Done<Flight<'_>> {
+    ) -> Done<InFlight<'_>> {
         let mut state = self.state();
-        if place.is_none() || state.is_abandoned {
+        if permit.is_none() || state.is_abandoned {
             drop(state);
             return Err(Refused::new(self.error(action), request.into_buffers()));
         }
-        let State { tickets, qp, .. } = &mut *state;
-        let issued = tickets.issue(|number| qp.post_send(request.user_data(number)));
+        let State { ops, qp, .. } = &mut *state;
+        let inserted = ops.insert(|index| qp.post_send(request.user_data(index)));
         drop(state);
-        let ticket = Some(issued?);
-        place.take().into_iter().for_each(SemaphorePermit::forget);
-        Ok(Flight { driver: self, action, ticket })
+        let index = Some(inserted?);
+        permit.take().into_iter().for_each(SemaphorePermit::forget);
+        Ok(InFlight { driver: self, action, index })
     }
 }
 
@@ -104,7 +104,7 @@ impl<'a> Sleeper<'a> {
     fn new(driver: &'a Driver, count: fn(&mut State) -> &mut usize) -> Self {
         let mut state = driver.state();
         *count(&mut state) += 1;
-        driver.watch(state);
+        driver.arm_if_needed(state);
         Self { driver, count }
     }
 }
@@ -116,48 +116,48 @@ impl Drop for Sleeper<'_> {
 }
 
 /// A request that has been posted. Dropping it detaches the request.
-pub(super) struct Flight<'a> {
+pub(super) struct InFlight<'a> {
     driver: &'a Driver,
     action: &'static str,
-    /// Absent once it is handed in.
-    ticket: Option<usize>,
+    /// Its index in the slab, until the outcome has been taken.
+    index: Option<usize>,
 }
 
-impl Flight<'_> {
-    fn look(&mut self) -> Option<Outcome> {
-        let outcome = self.driver.state().tickets.redeem(self.ticket?)?;
-        self.ticket = None;
+impl InFlight<'_> {
+    fn take_outcome(&mut self) -> Option<Outcome> {
+        let outcome = self.driver.state().ops.take_outcome(self.index?)?;
+        self.index = None;
         Some(outcome)
     }
 
     /// Takes the outcome, or else leaves the request to the reactor.
-    fn leave(&mut self, waker: Option<&Waker>) -> Option<Outcome> {
-        let (ticket, mut state) = (self.ticket?, self.driver.state());
-        let outcome = state.tickets.redeem(ticket);
+    fn suspend(&mut self, waker: Option<&Waker>) -> Option<Outcome> {
+        let (index, mut state) = (self.index?, self.driver.state());
+        let outcome = state.ops.take_outcome(index);
         if outcome.is_some() {
-            self.ticket = None;
+            self.index = None;
         } else {
-            state.tickets.leave(ticket, waker);
-            self.driver.watch(state);
+            state.ops.suspend(index, waker);
+            self.driver.arm_if_needed(state);
         }
         outcome
     }
 
     /// The outcome of a request that succeeded.
-    pub(super) async fn land(mut self) -> Done<Outcome> {
+    pub(super) async fn wait(mut self) -> Done<Outcome> {
         let driver = self.driver;
-        let outcome = match driver.spin(|| self.look()).await {
+        let outcome = match driver.spin(|| self.take_outcome()).await {
             Some(outcome) => outcome,
             None => {
                 poll_fn(|context| {
-                    self.leave(Some(context.waker())).map_or(Poll::Pending, Poll::Ready)
+                    self.suspend(Some(context.waker())).map_or(Poll::Pending, Poll::Ready)
                 })
                 .await
             }
         };
         match outcome {
             Outcome::Completed(completion) if completion.status() != Status::Success => {
-                // A flush says only that something else went wrong.
+                // For a flush, report the connection's failure instead.
                 let own =
                     completion.result().err().filter(|_| completion.status() != Status::Flushed);
                 let error = own.unwrap_or_else(|| driver.error(self.action));
@@ -168,8 +168,8 @@ impl Flight<'_> {
     }
 }
 
-impl Drop for Flight<'_> {
+impl Drop for InFlight<'_> {
     fn drop(&mut self) {
-        self.leave(None);
+        self.suspend(None);
     }
 }

@@ -4,17 +4,17 @@ use std::net::SocketAddr;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::Switchboard;
-use super::line::{Call, Line, Phase};
-use super::private_data::{ACCEPTANCE, REQUEST, Room, take_notice};
+use super::CmDispatcher;
+use super::id::{Id, IncomingRequest, Phase};
+use super::private_data::{ACCEPTANCE, Capacity, REQUEST, take_no_writes_flag};
 use crate::marker::{Pending, Rc};
-use crate::raw::Terms;
+use crate::raw::ConnParams;
 use crate::sys::*;
 use crate::{ConnectOptions, Endpoint, Error, ErrorKind, Mtu, QueuePair, Result};
 
 /// A queue pair's connection. Dropping it disconnects.
 pub(crate) struct Link {
-    line: Line,
+    id: Id,
     pub(crate) peer: SocketAddr,
     pub(crate) private_data: Vec<u8>,
     /// Whether the peer has said that a keepalive's WRITE would end the connection.
@@ -24,34 +24,34 @@ pub(crate) struct Link {
 
 impl Link {
     /// From now on, the connection's end moves `qp` to Error.
-    fn guarding(self, qp: &mut QueuePair<Rc, Pending>) -> Self {
-        self.line.guard(qp.raw_mut().breaker());
+    fn attach(self, qp: &mut QueuePair<Rc, Pending>) -> Self {
+        self.id.set_error_on_end(qp.raw_mut().breaker());
         self
     }
 
     pub(crate) fn disconnect(&self) {
-        self.line.disconnect();
+        self.id.disconnect();
     }
 
     #[cfg(feature = "tokio")]
     pub(crate) fn has_ended(&self) -> bool {
-        self.line.has_ended()
+        self.id.has_ended()
     }
 
     /// Why `action` cannot be done, now that the connection has ended.
     #[cfg(feature = "tokio")]
     pub(crate) fn error(&self, action: &str) -> Error {
-        self.line.error(action)
+        self.id.error(action)
     }
 
     /// Is ready once the peer's queue pair can receive, or never will.
     pub(crate) fn poll_established(&self, action: &str, waker: &Waker) -> Poll<Result<()>> {
-        self.line.poll_phase(action, waker, Phase::Answered).map_ok(drop)
+        self.id.poll_phase(action, waker, Phase::Answered).map_ok(drop)
     }
 
     /// Is ready once the connection has ended, and its queue pair is in Error.
     pub(crate) fn poll_end(&self, action: &str, waker: &Waker) -> Poll<Error> {
-        self.line.poll_end(action, waker)
+        self.id.poll_end(action, waker)
     }
 }
 
@@ -73,7 +73,7 @@ impl<'a> Side<'a> {
         if options.route.is_some() {
             return Err(Error::invalid(action, "a connection by address finds its own route"));
         }
-        // Until the peer has spoken, it is taken to be our equal.
+        // The peer's limits are not known yet, so assume that they equal ours.
         let usual = qp.device().usual_responder_resources();
         let mut peer = Endpoint { mtu: Mtu::Bytes4096, ..qp.endpoint() };
         peer.max_dest_rd_atomic = peer.max_dest_rd_atomic.max(usual);
@@ -82,10 +82,10 @@ impl<'a> Side<'a> {
         Ok(Self { qp, action, options, ours })
     }
 
-    fn private_data(&self, room: Room) -> Result<Vec<u8>> {
+    fn private_data(&self, capacity: Capacity) -> Result<Vec<u8>> {
         let refuses_probes = self.ours.qp_access_flags & IBV_ACCESS_REMOTE_WRITE == 0
             && !self.qp.device().0.context.provider.is_soft();
-        self.options.private_data.encode(self.action, room, refuses_probes)
+        self.options.private_data.encode(self.action, capacity, refuses_probes)
     }
 
     fn param(&self) -> rdma_conn_param {
@@ -103,11 +103,11 @@ impl<'a> Side<'a> {
 
     /// Moves the queue pair to ReadyToSend, along the path that the connection manager found.
     /// Returns the PSN of the peer's first packet.
-    fn make_ready(&mut self, line: &Line, terms: &Terms) -> Result<u32> {
+    fn make_ready(&mut self, id: &Id, params: &ConnParams) -> Result<u32> {
         let (action, ours) = (self.action, &mut self.ours);
-        ours.max_dest_rd_atomic = ours.max_dest_rd_atomic.min(terms.incoming);
-        ours.max_rd_atomic = ours.max_rd_atomic.min(terms.outgoing);
-        let step = |state| line.answer(action, |id| id.qp_attr(action, state));
+        ours.max_dest_rd_atomic = ours.max_dest_rd_atomic.min(params.incoming);
+        ours.max_rd_atomic = ours.max_rd_atomic.min(params.outgoing);
+        let step = |state| id.answer(action, |raw| raw.qp_attr(action, state));
         let steps = [step(IBV_QPS_INIT)?, step(IBV_QPS_RTR)?, step(IBV_QPS_RTS)?];
         let path_mtu = Mtu::from_raw(steps[1].0.path_mtu);
         if let Some((wanted, path)) = self.options.mtu.zip(path_mtu).filter(|(a, b)| a != b) {
@@ -143,15 +143,15 @@ fn timed_out(action: &str, limit: Duration) -> Error {
     )
 }
 
-/// Tries a name's addresses in turn, until one has a peer.
-pub(crate) struct Dial<'a> {
+/// The active side of a handshake. It tries a name's addresses until one has a listener.
+pub(crate) struct Connect<'a> {
     qp: &'a mut QueuePair<Rc, Pending>,
     options: &'a ConnectOptions,
-    /// It names the address that is being tried.
+    /// For errors. It names the address that is being tried.
     action: String,
 }
 
-impl<'a> Dial<'a> {
+impl<'a> Connect<'a> {
     pub(crate) fn new(qp: &'a mut QueuePair<Rc, Pending>, options: &'a ConnectOptions) -> Self {
         Self { qp, options, action: "connect".into() }
     }
@@ -182,30 +182,30 @@ impl<'a> Dial<'a> {
         let (action, limit) = (&*self.action, self.options.timeouts.handshake());
         let mut side = Side::new(self.qp, action, self.options)?;
         let data = &side.private_data(REQUEST)?;
-        let line = Switchboard::open_line(side.qp.device())?;
-        line.call(action, |id| id.resolve_addr(action, peer, limit))?;
-        line.reach(action, Phase::HasAddress).await?;
-        if let Some(other) = line.call(action, |id| Ok(id.foreign_device()))? {
+        let id = CmDispatcher::create_id(side.qp.device())?;
+        id.call(action, |raw| raw.resolve_addr(action, peer, limit))?;
+        id.wait_for_phase(action, Phase::HasAddress).await?;
+        if let Some(other) = id.call(action, |raw| Ok(raw.foreign_device()))? {
             let ours = side.qp.device().name();
             let reason = format!("the route goes through {other}, so open that and not {ours}");
             return Err(Error::new(ErrorKind::Unreachable, action, reason));
         }
         // A listener in C takes its timeout from the request. Linux before 5.1 lacks the option.
-        let _ = line.call(action, |id| id.set_ack_timeout(side.ours.timeout));
-        line.call(action, |id| id.resolve_route(action, limit))?;
-        line.reach(action, Phase::HasRoute).await?;
-        line.call(action, |id| id.connect(action, side.param(), data))?;
-        let mut terms = line.reach(action, Phase::Answered).await?;
-        let refuses_probes = take_notice(&mut terms.private_data, ACCEPTANCE);
-        let ready = side.make_ready(&line, &terms);
-        if let Err(error) = ready.and_then(|_| line.answer(action, |id| id.establish(action))) {
+        let _ = id.call(action, |raw| raw.set_ack_timeout(side.ours.timeout));
+        id.call(action, |raw| raw.resolve_route(action, limit))?;
+        id.wait_for_phase(action, Phase::HasRoute).await?;
+        id.call(action, |raw| raw.connect(action, side.param(), data))?;
+        let mut params = id.wait_for_phase(action, Phase::Answered).await?;
+        let refuses_probes = take_no_writes_flag(&mut params.private_data, ACCEPTANCE);
+        let ready = side.make_ready(&id, &params);
+        if let Err(error) = ready.and_then(|_| id.answer(action, |raw| raw.establish(action))) {
             return side.qp.rewind().and(Err(error));
         }
-        Ok(Link { line, peer, private_data: terms.private_data, refuses_probes }.guarding(side.qp))
+        Ok(Link { id, peer, private_data: params.private_data, refuses_probes }.attach(side.qp))
     }
 }
 
-impl Call {
+impl IncomingRequest {
     pub(super) fn action(&self, verb: &str) -> String {
         format!("{verb} the connection from {}", self.peer)
     }
@@ -217,15 +217,15 @@ impl Call {
         options: &ConnectOptions,
     ) -> Result<(Link, u32)> {
         let action = &self.action("accept");
-        let Self { line, peer, terms, refuses_probes } = self;
+        let Self { id, peer, params, refuses_probes } = self;
         let mut side = Side::new(qp, action, options)?;
         let data = &side.private_data(ACCEPTANCE)?;
-        let sent = side.make_ready(&line, &terms).and_then(|psn| {
-            line.answer(action, |id| id.accept(action, side.param(), data)).map(|()| psn)
+        let sent = side.make_ready(&id, &params).and_then(|psn| {
+            id.answer(action, |raw| raw.accept(action, side.param(), data)).map(|()| psn)
         });
         match sent {
             Ok(psn) => {
-                Ok((Link { line, peer, private_data: terms.private_data, refuses_probes }, psn))
+                Ok((Link { id, peer, private_data: params.private_data, refuses_probes }, psn))
             }
             Err(error) => qp.rewind().and(Err(error)),
         }
@@ -238,7 +238,7 @@ impl Call {
         qp: &mut QueuePair<Rc, Pending>,
         options: &ConnectOptions,
     ) -> Result<Link> {
-        Ok(self.reply(qp, options)?.0.guarding(qp))
+        Ok(self.reply(qp, options)?.0.attach(qp))
     }
 
     /// Accepts, and blocks until the peer has confirmed. If it never does, `qp` is as it was.
@@ -252,7 +252,8 @@ impl Call {
         let wait = std::future::poll_fn(|context| link.poll_established(action, context.waker()));
         let outcome = super::block_on_peer(limit, wait);
         match outcome.unwrap_or_else(|| Err(timed_out(action, limit))) {
-            // Only a peer that was connected disconnects or sends, and its messages must be polled.
+            // If the peer has disconnected or sent, it was connected: keep the QP, whose
+            // completions must be polled.
             Err(error)
                 if error.kind() != ErrorKind::Disconnected
                     && qp.raw_mut().query(IBV_QP_RQ_PSN)?.rq_psn == psn
@@ -260,7 +261,7 @@ impl Call {
             {
                 Err(error)
             }
-            _ => Ok(link.guarding(qp)),
+            _ => Ok(link.attach(qp)),
         }
     }
 }

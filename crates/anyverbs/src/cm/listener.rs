@@ -5,9 +5,9 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::line::{BACKLOG, Call, Line};
-use super::private_data::{REJECTION, check_room};
-use super::{Switchboard, block_on, resolve};
+use super::id::{BACKLOG, Id, IncomingRequest};
+use super::private_data::{REJECTION, check_capacity};
+use super::{CmDispatcher, block_on, resolve};
 use crate::marker::{Pending, Rc};
 use crate::qp::Timeouts;
 use crate::{ConnectOptions, Device, Error, ErrorKind, QueuePair, Refused, Result};
@@ -44,7 +44,7 @@ type Accepted = Result<QueuePair, Refused<QueuePair<Rc, Pending>>>;
 /// ```
 #[doc(alias = "rdma_cm_id")]
 pub struct Listener {
-    line: Line,
+    id: Id,
     address: SocketAddr,
     device: Device,
     timeouts: Timeouts,
@@ -66,16 +66,16 @@ impl Device {
     }
 
     fn listen_on(&self, wanted: SocketAddr) -> Result<Listener> {
-        let (action, line) = (&format!("listen on {wanted}"), Switchboard::open_line(self)?);
-        let address = line.call(action, |id| {
-            let address = id.bind(action, wanted)?;
-            if let Some(other) = id.foreign_device() {
+        let (action, id) = (&format!("listen on {wanted}"), CmDispatcher::create_id(self)?);
+        let address = id.call(action, |raw| {
+            let address = raw.bind(action, wanted)?;
+            if let Some(other) = raw.foreign_device() {
                 let reason = format!("it is {other}'s, so open that and not {}", self.name());
                 return Err(Error::new(ErrorKind::NotFound, action, reason));
             }
-            id.listen(action, BACKLOG).map(|()| address)
+            raw.listen(action, BACKLOG).map(|()| address)
         })?;
-        Ok(Listener { line, address, device: self.clone(), timeouts: Timeouts::default() })
+        Ok(Listener { id, address, device: self.clone(), timeouts: Timeouts::default() })
     }
 }
 
@@ -125,8 +125,8 @@ impl Listener {
     }
 
     pub(crate) async fn request(&self) -> Result<ConnectRequest> {
-        let call = self.line.next_call("wait for a connection").await?;
-        Ok(ConnectRequest { call, device: self.device.clone(), timeouts: self.timeouts })
+        let request = self.id.next_request("wait for a connection").await?;
+        Ok(ConnectRequest { request, device: self.device.clone(), timeouts: self.timeouts })
     }
 }
 
@@ -146,7 +146,7 @@ impl fmt::Debug for Listener {
 #[must_use = "dropping a request rejects it"]
 #[doc(alias = "RDMA_CM_EVENT_CONNECT_REQUEST")]
 pub struct ConnectRequest {
-    call: Call,
+    request: IncomingRequest,
     device: Device,
     timeouts: Timeouts,
 }
@@ -155,12 +155,12 @@ impl ConnectRequest {
     /// Where the peer says that it is. Nothing authenticates this.
     #[doc(alias = "rdma_get_peer_addr")]
     pub fn peer_addr(&self) -> SocketAddr {
-        self.call.peer
+        self.request.peer
     }
 
     /// The peer's [private data](ConnectOptions::private_data), which zeros may follow.
     pub fn private_data(&self) -> &[u8] {
-        &self.call.terms.private_data
+        &self.request.params.private_data
     }
 
     /// Connects `qp`, which is of the listener's device, and returns once the peer has confirmed.
@@ -177,7 +177,7 @@ impl ConnectRequest {
     pub fn accept_with(self, mut qp: QueuePair<Rc, Pending>, options: &ConnectOptions) -> Accepted {
         let options = options.or(self.timeouts);
         let link =
-            self.check_device(&qp).and_then(|()| self.call.accept_and_wait(&mut qp, &options));
+            self.check_device(&qp).and_then(|()| self.request.accept_and_wait(&mut qp, &options));
         qp.linked(link)
     }
 
@@ -190,13 +190,13 @@ impl ConnectRequest {
         timeouts: Timeouts,
     ) -> Result<super::Link> {
         self.check_device(qp)?;
-        self.call.accept(qp, &options.or(self.timeouts.or(timeouts)))
+        self.request.accept(qp, &options.or(self.timeouts.or(timeouts)))
     }
 
     fn check_device(&self, qp: &QueuePair<Rc, Pending>) -> Result<()> {
         if !Arc::ptr_eq(&qp.device().0, &self.device.0) {
             let reason = "the queue pair and the listener are from different `Device`s";
-            return Err(Error::invalid(self.call.action("accept"), reason));
+            return Err(Error::invalid(self.request.action("accept"), reason));
         }
         Ok(())
     }
@@ -205,11 +205,11 @@ impl ConnectRequest {
     /// If this fails, it is rejected without them.
     #[doc(alias = "rdma_reject")]
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
-        let action = &self.call.action("reject");
-        check_room(action, private_data.len(), REJECTION)?;
-        match self.call.line.answer(action, |id| id.reject(action, private_data)) {
+        let action = &self.request.action("reject");
+        check_capacity(action, private_data.len(), REJECTION)?;
+        match self.request.id.answer(action, |raw| raw.reject(action, private_data)) {
             // The peer gave up first.
-            Err(error) if is_peers_failure(&error) || self.call.line.has_ended() => Ok(()),
+            Err(error) if is_peers_failure(&error) || self.request.id.has_ended() => Ok(()),
             result => result,
         }
     }
@@ -217,6 +217,6 @@ impl ConnectRequest {
 
 impl fmt::Debug for ConnectRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ConnectRequest").field(&self.call.peer).finish()
+        f.debug_tuple("ConnectRequest").field(&self.request.peer).finish()
     }
 }

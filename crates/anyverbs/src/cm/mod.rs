@@ -2,14 +2,14 @@
 //!
 //! Each handshake is a future, which the blocking calls run on their own thread.
 
+mod dispatcher;
 mod handshake;
-mod line;
+mod id;
 mod listener;
 mod private_data;
 #[cfg(feature = "tokio")]
 mod probe;
 mod queue_pair;
-mod switchboard;
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -19,14 +19,14 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-pub(crate) use handshake::{Dial, Link};
+pub(crate) use dispatcher::CmDispatcher;
+pub(crate) use handshake::{Connect, Link};
 #[cfg(feature = "tokio")]
 pub(crate) use listener::is_peers_failure;
 pub use listener::{ConnectRequest, Listener};
 pub(crate) use private_data::PrivateData;
 #[cfg(feature = "tokio")]
 pub(crate) use probe::probe_host;
-pub(crate) use switchboard::Switchboard;
 
 use crate::{Error, ErrorKind, Result};
 

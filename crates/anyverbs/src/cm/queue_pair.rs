@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use super::{Dial, Link, block_on, block_on_peer, resolve};
+use super::{Connect, Link, block_on, block_on_peer, resolve};
 use crate::marker::{Connected, Pending, Rc};
 use crate::{ConnectOptions, Error, QueuePair, Refused, Result};
 
@@ -35,9 +35,9 @@ impl QueuePair<Rc, Pending> {
         options: &ConnectOptions,
     ) -> Result<QueuePair, Refused<Self>> {
         let link = resolve(address).and_then(|addresses| {
-            let mut dial = Dial::new(&mut self, options);
-            let outcome = block_on_peer(options.timeouts.handshake(), dial.run(&addresses));
-            outcome.unwrap_or_else(|| Err(dial.timed_out()))
+            let mut connect = Connect::new(&mut self, options);
+            let outcome = block_on_peer(options.timeouts.handshake(), connect.run(&addresses));
+            outcome.unwrap_or_else(|| Err(connect.timed_out()))
         });
         self.linked(link)
     }

@@ -8,7 +8,7 @@ use anyverbs_soft::extensions::Options;
 
 use super::list::cards;
 use super::{
-    Api, Device, DeviceList, DeviceOptions, GidEntry, Inbox, Limits, LinkLayer, Opened, Port,
+    Api, Device, DeviceList, DeviceOptions, EventQueue, GidEntry, Limits, LinkLayer, Opened, Port,
     PortState,
 };
 use crate::raw::{Context, Provider};
@@ -34,20 +34,20 @@ impl DeviceOptions {
         if self.has_faults() {
             return self.open_named(SOFT, Some("only it has faults".to_owned()));
         }
-        let mut faults = Vec::new();
+        let mut reasons = Vec::new();
         for name in cards().unwrap_or_else(|why| {
-            faults.push(why);
+            reasons.push(why);
             Vec::new()
         }) {
             match self.open_named(&name, Some("it is the first active card".to_owned())) {
                 Ok(card) if card.port().state == PortState::Active => return Ok(card),
-                Ok(_) => faults.push(format!("{name} has no active port")),
+                Ok(_) => reasons.push(format!("{name} has no active port")),
                 // A card that lacks the port or the GID that was asked for is not passed over.
                 Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
-                Err(error) => faults.push(error.to_string()),
+                Err(error) => reasons.push(error.to_string()),
             }
         }
-        self.open_named(SOFT, Some(faults.join("; ")))
+        self.open_named(SOFT, Some(reasons.join("; ")))
     }
 
     fn has_faults(&self) -> bool {
@@ -55,7 +55,7 @@ impl DeviceOptions {
     }
 
     fn open_named(&self, name: &str, why: Option<String>) -> Result<Device> {
-        // A test that believes in faults which never come would pass for nothing.
+        // A card would ignore the faults, and a test of error handling would pass untested.
         if name != SOFT && self.has_faults() {
             let action = format!("open {name}");
             return Err(Error::new(ErrorKind::Unsupported, action, "only soft0 has faults"));
@@ -95,8 +95,8 @@ impl DeviceOptions {
         let context = Arc::new(context);
         Ok(Device(Arc::new(Opened {
             limits,
-            inbox: Inbox::new(&context)?,
-            switchboard: Default::default(),
+            events: EventQueue::new(&context)?,
+            cm_dispatcher: Default::default(),
             windows: Default::default(),
             context,
             name: name.to_owned(),

@@ -3,8 +3,8 @@
 mod api;
 mod choice;
 mod event;
+mod event_queue;
 mod gid;
-mod inbox;
 mod limits;
 mod list;
 mod options;
@@ -19,15 +19,15 @@ use std::time::Duration;
 use anyverbs_proto::limits::{Checker, OutOfRange};
 pub use api::Api;
 pub use event::{Event, EventKind};
+use event_queue::EventQueue;
 pub use gid::{Gid, GidEntry, GidKind};
-use inbox::Inbox;
 pub use limits::Limits;
 pub use list::DeviceList;
 pub use options::{DeviceOptions, SoftTransport};
 pub use port::{LinkLayer, Mtu, Port, PortState};
 pub use route::Route;
 
-use crate::cm::Switchboard;
+use crate::cm::CmDispatcher;
 use crate::memory::Windows;
 use crate::{
     CompletionChannel, CompletionQueue, CqBuilder, Error, ErrorKind, ProtectionDomain, Result, raw,
@@ -44,9 +44,9 @@ pub struct Device(pub(crate) Arc<Opened>);
 
 pub(crate) struct Opened {
     pub(crate) context: Arc<raw::Context>,
-    pub(crate) inbox: Inbox,
+    pub(crate) events: EventQueue,
     /// Started by the first connection by address.
-    pub(crate) switchboard: Mutex<Option<Switchboard>>,
+    pub(crate) cm_dispatcher: Mutex<Option<CmDispatcher>>,
     pub(crate) windows: Windows,
     name: String,
     /// Why this device was opened, if it was not asked for by name.
@@ -172,7 +172,7 @@ impl Device {
     /// Waits up to `timeout` for an asynchronous event, and acknowledges it.
     #[doc(alias("ibv_get_async_event", "ibv_ack_async_event"))]
     pub fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
-        self.0.inbox.next(timeout)
+        self.0.events.next(timeout)
     }
 
     /// The C object, which is valid while this handle or a child lives.
@@ -211,7 +211,7 @@ impl Device {
 
 impl AsFd for Device {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.inbox.fd()
+        self.0.events.fd()
     }
 }
 

@@ -30,7 +30,7 @@ pub(super) unsafe fn register(
 ) -> Result<Mr> {
     let errno = |error: Error| error.raw_os_error().unwrap_or(libc::EIO);
     let first = match dma_buf {
-        // SAFETY: the caller's promise.
+        // SAFETY: `verbs` are those of `pd`, and the dma-buf's memory outlives the region.
         Ok((fd, offset)) => match unsafe {
             Mr::made_by(pd, action, |pd| {
                 (verbs.ibv_reg_dmabuf_mr)(
@@ -48,7 +48,7 @@ pub(super) unsafe fn register(
         },
         Err(absence) => Err(absence),
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: `verbs` are those of `pd`, and the bytes at `start` outlive the region.
     let second =
         unsafe { Mr::made_by(pd, action, |pd| (verbs.ibv_reg_mr)(pd, start.cast(), len, access)) };
     second.map_err(|error| {

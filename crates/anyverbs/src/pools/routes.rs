@@ -50,7 +50,7 @@ impl ProtectionDomain {
         let bytes = NonNull::slice_from_raw_parts(start, len);
         let access = access.to_raw() | IBV_ACCESS_LOCAL_WRITE;
         let is_direct = provider.extensions.is_none();
-        // SAFETY: the caller's promise. The registration keeps the allocation.
+        // SAFETY: the provider takes this domain, and the registration keeps the allocation.
         unsafe {
             let mr = self.route(provider, allocation, &action, access)?;
             Ok(Registration::new(mr, bytes, allocation.clone(), is_direct))
@@ -71,13 +71,13 @@ impl ProtectionDomain {
         owner: impl Send + Sync + 'static,
         access: Access,
     ) -> Result<Registration> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the `len` bytes at `pointer` stay valid at `location` until `owner` is dropped.
         let allocation = unsafe { Allocation::from_raw(location, pointer, len, owner) }?;
         self.register_allocation(&allocation, access)
     }
 
     /// # Safety
-    /// The same, and the allocation is kept until the region has been deregistered.
+    /// The provider's verbs take this domain, and the allocation outlives the region.
     unsafe fn route(
         &self,
         Provider { verbs, extensions }: Provider,
@@ -89,7 +89,8 @@ impl ProtectionDomain {
         let (iova, flags) = (start.addr() as u64, access.cast_signed());
         // `soft0`'s peers can map a memfd, which is faster than copies by the kernel.
         let memfd = memfd(memory).filter(|_| extensions.is_some());
-        // SAFETY: the caller's promise, and each call names the allocation's own bytes.
+        // SAFETY: the provider takes this domain, and each call names the allocation's own bytes,
+        // which outlive the region.
         unsafe {
             match (location, memfd, extensions.map(|soft| soft.reg_copied_mr)) {
                 (Location::Host, Some((fd, offset)), _) => Mr::made_by(&self.raw, action, |pd| {

@@ -40,7 +40,7 @@ unsafe extern "C" fn dma_buf(
 ) -> *mut ibv_mr {
     // The kernel's rule.
     let errno = if offset % 4096 == iova % 4096 { REFUSALS.get().0 } else { EINVAL };
-    // SAFETY: the same contract.
+    // SAFETY: this stands in for the same verb, so `pd` is live and `fd` is open.
     answer("dma-buf", errno, || unsafe {
         (VERBS.ibv_reg_dmabuf_mr)(pd, offset, len, iova, fd, access)
     })
@@ -52,7 +52,7 @@ unsafe extern "C" fn by_address(
     _: usize,
     access: c_int,
 ) -> *mut ibv_mr {
-    // SAFETY: the same contract, for no bytes.
+    // SAFETY: `pd` is a live domain of `soft0`, and a length of 0 registers no memory.
     answer("address", REFUSALS.get().1, || unsafe { (VERBS.ibv_reg_mr)(pd, addr, 0, access) })
 }
 

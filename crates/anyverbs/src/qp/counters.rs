@@ -30,7 +30,7 @@ pub struct QpCounters {
     pub rnrs: u64,
     /// Packets and unreliable messages that reached it and had no effect.
     pub drops: u64,
-    /// [Faults](crate::Fault) that have befallen its packets and requests.
+    /// [Faults](crate::Fault) injected into its packets and requests.
     pub faults: u64,
     /// The cause of its last failure.
     pub last_error: Option<String>,

@@ -86,7 +86,7 @@ impl Inner {
         let patience = self.stop()?;
         if is_shared {
             let wait = if self.device.is_soft_roce() { SOFT_ROCE_PATIENCE } else { patience };
-            self.device.0.inbox.await_last_request(qp_num, wait);
+            self.device.0.events.await_last_request(qp_num, wait);
         }
         queues().for_each(|(cq, requests)| cqs[cq].await_flush(requests, patience));
         self.reset()?;
@@ -116,7 +116,7 @@ impl Inner {
             let reason = format!("{} does not move queue pairs to Reset", self.device.name());
             return Err(Error::new(ErrorKind::Unsupported, ACTION, reason));
         }
-        self.device.0.inbox.forget(self.raw.qp_num);
+        self.device.0.events.forget(self.raw.qp_num);
         self.destinations.release();
         self.budget.clear();
         (self.psn, self.rate_limit) = (random_psn(), None);

@@ -129,7 +129,7 @@ impl Drop for Inner {
             let rings = [&self.sends, &self.receives].map(|queue| queue.slots.share());
             rings.into_iter().chain(self.destinations.release()).for_each(|it| self.raw.keep(it));
         }
-        self.device.0.inbox.forget(self.raw.qp_num);
+        self.device.0.events.forget(self.raw.qp_num);
         for queue in [&self.sends, &self.receives] {
             queue.registry.iter().for_each(|registry| registry.close(&queue.slots));
         }

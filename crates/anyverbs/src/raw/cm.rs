@@ -34,14 +34,14 @@ pub(crate) struct CmEvent {
     pub(crate) token: Token,
     pub(crate) kind: rdma_cm_event_type,
     pub(crate) status: c_int,
-    pub(crate) terms: Terms,
+    pub(crate) params: ConnParams,
     /// A request's own id, and where it comes from.
     pub(crate) request: Option<(CmId, Option<SocketAddr>)>,
 }
 
-/// What the peer's message says.
+/// The parameters in the peer's REQ or REP.
 #[derive(Clone, Default)]
-pub(crate) struct Terms {
+pub(crate) struct ConnParams {
     pub(crate) private_data: Vec<u8>,
     /// How many reads and atomics the peer may send us at once.
     pub(crate) incoming: u8,
@@ -104,8 +104,8 @@ impl EventChannel {
                 (CmId::adopt(self, Handle(handle)), peer)
             });
             (self.verbs.rdma_ack_cm_event)(raw);
-            let terms = Terms { private_data, incoming, outgoing };
-            Ok(Some(CmEvent { token, kind, status, terms, request }))
+            let params = ConnParams { private_data, incoming, outgoing };
+            Ok(Some(CmEvent { token, kind, status, params, request }))
         }
     }
 }

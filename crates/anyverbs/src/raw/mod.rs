@@ -29,7 +29,7 @@ use std::time::{Duration, Instant};
 pub(crate) use ah::Ah;
 use anyverbs_memory::internal::retry_later;
 pub(crate) use breaker::Breaker;
-pub(crate) use cm::{CmEvent, CmId, EventChannel, Terms, Token};
+pub(crate) use cm::{CmEvent, CmId, ConnParams, EventChannel, Token};
 pub(crate) use context::{Context, Pd};
 pub(crate) use cq::{Channel, Cq};
 pub(crate) use flow::{Flow, FlowSpecs};

@@ -1,4 +1,4 @@
-//! The parts of checks that take a second process.
+//! The parts of checks that run in a second process.
 
 use std::io::{self, IoSliceMut};
 use std::os::fd::AsFd;
@@ -14,14 +14,14 @@ use nix::unistd::Pid;
 pub(super) static WORD: [u8; 8] = *b"anyverbs";
 
 #[derive(clap::Subcommand)]
-pub(crate) enum Errand {
+pub(crate) enum ProbeCommand {
     /// Find the word in a process's memory
     Read { pid: i32, address: usize },
     /// Import the handle that waits on stdin, and reverse its bytes
     Reverse,
 }
 
-impl Errand {
+impl ProbeCommand {
     pub(crate) fn run(self) -> Result<()> {
         match self {
             Self::Read { pid, address } => {
@@ -41,15 +41,15 @@ impl Errand {
     }
 }
 
-/// Runs an errand, and fails with what it said.
-pub(super) fn send(words: &[&str], stdin: Stdio) -> Result<()> {
+/// Runs a [`ProbeCommand`] in a second process, and fails with its error message.
+pub(super) fn run_in_child(arguments: &[&str], stdin: Stdio) -> Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
-    let output = command.arg("doctor-peer").args(words).stdin(stdin).output();
+    let output = command.arg("doctor-peer").args(arguments).stdin(stdin).output();
     let output = output.context("a second process cannot be started")?;
     let stderr = String::from_utf8_lossy(&output.stderr);
     match stderr.lines().find_map(|line| line.strip_prefix("anyverbs: ")) {
         _ if output.status.success() => Ok(()),
-        Some(complaint) => bail!("{complaint}"),
+        Some(message) => bail!("{message}"),
         None => bail!("a second process ended with {}", output.status),
     }
 }

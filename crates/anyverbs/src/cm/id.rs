@@ -1,4 +1,4 @@
-//! One id of the connection manager, and what its events have said.
+//! One id of the connection manager, and the state that its events have led to.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 use std::{fmt, io, mem};
 
-use super::private_data::{REQUEST, take_notice};
-use super::switchboard::Board;
-use crate::raw::{Breaker, CmEvent, CmId, Terms, Token};
+use super::dispatcher::Registry;
+use super::private_data::{REQUEST, take_no_writes_flag};
+use crate::raw::{Breaker, CmEvent, CmId, ConnParams, Token};
 use crate::sys::*;
 use crate::{Error, ErrorKind, Result, lock};
 
@@ -32,7 +32,7 @@ pub(super) enum Phase {
     Answered,
 }
 
-/// Why a line is over.
+/// Why an id can no longer be used.
 #[derive(Clone)]
 pub(super) enum End {
     NoRoute(i32),
@@ -72,29 +72,29 @@ impl End {
     }
 }
 
-/// A peer's request, which has a line of its own.
-pub(super) struct Call {
-    pub(super) line: Line,
+/// A peer's connection request, which has a CM id of its own.
+pub(super) struct IncomingRequest {
+    pub(super) id: Id,
     pub(super) peer: SocketAddr,
-    pub(super) terms: Terms,
+    pub(super) params: ConnParams,
     pub(super) refuses_probes: bool,
 }
 
 #[derive(Default)]
 struct State {
-    /// Absent once its owner is gone.
-    id: Option<CmId>,
+    /// `None` once the [`Id`] has been dropped.
+    raw: Option<CmId>,
     phase: Phase,
     end: Option<End>,
-    /// Those of the answer to our request.
-    terms: Terms,
-    calls: VecDeque<Call>,
+    /// From the peer's reply (REP) to our request.
+    params: ConnParams,
+    requests: VecDeque<IncomingRequest>,
     /// Present from the end of the handshake to the end of the connection.
     breaker: Option<Breaker>,
     wakers: Vec<Waker>,
 }
 
-/// What the owner shares with the switchboard.
+/// The state that an [`Id`] shares with the dispatcher's thread.
 pub(super) struct Shared(Mutex<State>);
 
 impl Shared {
@@ -107,68 +107,68 @@ impl Shared {
         result
     }
 
-    pub(super) fn hear(&self, CmEvent { kind, status, terms, .. }: CmEvent) {
+    pub(super) fn handle_event(&self, CmEvent { kind, status, params, .. }: CmEvent) {
         let advance = |phase| self.change(|state| state.phase = phase);
         match kind {
             RDMA_CM_EVENT_ADDR_RESOLVED => advance(Phase::HasAddress),
             RDMA_CM_EVENT_ROUTE_RESOLVED => advance(Phase::HasRoute),
             RDMA_CM_EVENT_CONNECT_RESPONSE => {
-                self.change(|state| (state.phase, state.terms) = (Phase::Answered, terms));
+                self.change(|state| (state.phase, state.params) = (Phase::Answered, params));
             }
             RDMA_CM_EVENT_ESTABLISHED => advance(Phase::Answered),
             RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR => self.end(End::NoRoute(status)),
             RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR => self.end(End::NoAnswer),
-            RDMA_CM_EVENT_REJECTED => self.end(End::Rejected(status, terms.private_data)),
+            RDMA_CM_EVENT_REJECTED => self.end(End::Rejected(status, params.private_data)),
             RDMA_CM_EVENT_DISCONNECTED => self.end(End::ByPeer),
             RDMA_CM_EVENT_DEVICE_REMOVAL => self.end(End::Broken("the device is gone".into())),
             _ => {}
         }
     }
 
-    /// Flushes the queue pair, and tells or answers the peer. Only the first reason counts.
+    /// Moves the QP to Error, and sends the DREQ or DREP. Only the first reason is kept.
     pub(super) fn end(&self, end: End) {
         self.change(|state| {
-            if let (Some(breaker), Some(id)) = (state.breaker.take(), &state.id) {
+            if let (Some(breaker), Some(id)) = (state.breaker.take(), &state.raw) {
                 breaker.trip();
-                // It fails only where there is nobody left to tell.
+                // This fails only if the peer has gone already.
                 let _ = id.disconnect();
             }
             state.end.get_or_insert(end);
         });
     }
 
-    pub(super) fn queue(&self, line: Line, peer: SocketAddr, mut terms: Terms) {
-        let refuses_probes = take_notice(&mut terms.private_data, REQUEST);
-        let mut call = Some(Call { line, peer, terms, refuses_probes });
+    pub(super) fn queue_request(&self, id: Id, peer: SocketAddr, mut params: ConnParams) {
+        let refuses_probes = take_no_writes_flag(&mut params.private_data, REQUEST);
+        let mut request = Some(IncomingRequest { id, peer, params, refuses_probes });
         self.change(|state| {
-            if state.calls.len() >= BACKLOG.into() {
-                state.calls.retain(|call| !call.line.has_ended());
+            if state.requests.len() >= BACKLOG.into() {
+                state.requests.retain(|request| !request.id.has_ended());
             }
-            if state.end.is_none() && state.calls.len() < BACKLOG.into() {
-                state.calls.extend(call.take());
+            if state.end.is_none() && state.requests.len() < BACKLOG.into() {
+                state.requests.extend(request.take());
             }
         });
     }
 }
 
 /// Dropping it disconnects, or rejects a request that has had no answer.
-pub(super) struct Line {
-    board: Arc<Board>,
+pub(super) struct Id {
+    registry: Arc<Registry>,
     token: Token,
     shared: Arc<Shared>,
 }
 
-impl Line {
-    pub(super) fn new(board: &Arc<Board>, id: CmId) -> Self {
-        let token = id.token;
-        let shared = Arc::new(Shared(Mutex::new(State { id: Some(id), ..State::default() })));
-        lock(&board.lines).insert(token, Arc::clone(&shared));
-        Self { board: Arc::clone(board), token, shared }
+impl Id {
+    pub(super) fn new(registry: &Arc<Registry>, raw: CmId) -> Self {
+        let token = raw.token;
+        let shared = Arc::new(Shared(Mutex::new(State { raw: Some(raw), ..State::default() })));
+        lock(&registry.ids).insert(token, Arc::clone(&shared));
+        Self { registry: Arc::clone(registry), token, shared }
     }
 
-    /// Calls the id, unless the line has ended.
+    /// Runs `call` on the raw id, unless that has ended.
     pub(super) fn call<T>(&self, action: &str, call: impl FnOnce(&CmId) -> Result<T>) -> Result<T> {
-        lock(&self.shared.0).id(action).and_then(call)
+        lock(&self.shared.0).raw(action).and_then(call)
     }
 
     /// Like [`call`](Self::call), to answer a message of the peer's with checked values. The call
@@ -184,8 +184,8 @@ impl Line {
         })
     }
 
-    /// Has the line's end trip `breaker`, at once if it has ended.
-    pub(super) fn guard(&self, breaker: Breaker) {
+    /// Has `breaker` move the QP to Error when the connection ends, or now if it has ended.
+    pub(super) fn set_error_on_end(&self, breaker: Breaker) {
         lock(&self.shared.0).breaker = Some(breaker);
         if self.has_ended() {
             self.disconnect();
@@ -205,8 +205,8 @@ impl Line {
         lock(&self.shared.0).error(action)
     }
 
-    /// Gives what `look` finds, or else why the line has ended, or else has `waker` told of the
-    /// next change.
+    /// Gives what `look` finds, or else why the id has ended. Otherwise the next change wakes
+    /// `waker`.
     fn poll<T>(
         &self,
         action: &str,
@@ -217,9 +217,9 @@ impl Line {
         if let Some(found) = look(&mut state) {
             return Poll::Ready(Ok(found));
         }
-        state.id(action)?;
+        state.raw(action)?;
         if !state.wakers.iter().any(|known| known.will_wake(waker)) {
-            // Waits that were given up leave theirs behind. Those that still wait come back.
+            // Dropped futures leave their wakers here. Wake all: the live ones register again.
             let stale = match state.wakers.len() >= BACKLOG.into() {
                 true => mem::take(&mut state.wakers),
                 false => Vec::new(),
@@ -231,11 +231,16 @@ impl Line {
         Poll::Pending
     }
 
-    pub(super) fn poll_phase(&self, action: &str, waker: &Waker, at: Phase) -> Poll<Result<Terms>> {
-        self.poll(action, waker, |state| (state.phase >= at).then(|| mem::take(&mut state.terms)))
+    pub(super) fn poll_phase(
+        &self,
+        action: &str,
+        waker: &Waker,
+        at: Phase,
+    ) -> Poll<Result<ConnParams>> {
+        self.poll(action, waker, |state| (state.phase >= at).then(|| mem::take(&mut state.params)))
     }
 
-    pub(super) async fn reach(&self, action: &str, phase: Phase) -> Result<Terms> {
+    pub(super) async fn wait_for_phase(&self, action: &str, phase: Phase) -> Result<ConnParams> {
         poll_fn(|context| self.poll_phase(action, context.waker(), phase)).await
     }
 
@@ -244,20 +249,20 @@ impl Line {
     }
 
     /// The oldest request whose sender has not given up.
-    pub(super) async fn next_call(&self, action: &str) -> Result<Call> {
+    pub(super) async fn next_request(&self, action: &str) -> Result<IncomingRequest> {
         loop {
-            let pop = |state: &mut State| state.calls.pop_front();
-            let call = poll_fn(|context| self.poll(action, context.waker(), pop)).await?;
-            if !call.line.has_ended() {
-                return Ok(call);
+            let pop = |state: &mut State| state.requests.pop_front();
+            let request = poll_fn(|context| self.poll(action, context.waker(), pop)).await?;
+            if !request.id.has_ended() {
+                return Ok(request);
             }
         }
     }
 }
 
 impl State {
-    fn id(&self, action: &str) -> Result<&CmId> {
-        self.id.as_ref().filter(|_| self.end.is_none()).ok_or_else(|| self.error(action))
+    fn raw(&self, action: &str) -> Result<&CmId> {
+        self.raw.as_ref().filter(|_| self.end.is_none()).ok_or_else(|| self.error(action))
     }
 
     fn error(&self, action: &str) -> Error {
@@ -265,11 +270,11 @@ impl State {
     }
 }
 
-impl Drop for Line {
+impl Drop for Id {
     fn drop(&mut self) {
         self.disconnect();
-        lock(&self.board.lines).remove(&self.token);
+        lock(&self.registry.ids).remove(&self.token);
         // They are destroyed outside the lock.
-        drop(self.shared.change(|state| (mem::take(&mut state.calls), state.id.take())));
+        drop(self.shared.change(|state| (mem::take(&mut state.requests), state.raw.take())));
     }
 }

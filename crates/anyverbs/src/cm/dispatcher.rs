@@ -1,4 +1,4 @@
-//! A device's one event channel, and the thread that passes its events to their lines.
+//! A device's one event channel, and the thread that dispatches its events to their CM ids.
 //!
 //! The thread sleeps between events. It is what lets a peer's disconnection flush a queue pair
 //! whose program is waiting for something else.
@@ -11,49 +11,50 @@ use std::thread::{self, JoinHandle};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 
-use super::line::{End, Line, Shared};
+use super::id::{End, Id, Shared};
 use crate::raw::{CmEvent, CmId, EventChannel, Token};
 use crate::{Device, Error, ErrorKind, Result, lock};
 
 const START: &str = "start the connection manager's thread";
 
 /// Stops the thread when it is dropped.
-pub(crate) struct Switchboard {
-    board: Arc<Board>,
+pub(crate) struct CmDispatcher {
+    registry: Arc<Registry>,
     thread: Option<JoinHandle<()>>,
 }
 
-pub(super) struct Board {
+/// What the thread shares with the ids.
+pub(super) struct Registry {
     channel: Arc<EventChannel>,
-    pub(super) lines: Mutex<HashMap<Token, Arc<Shared>>>,
+    pub(super) ids: Mutex<HashMap<Token, Arc<Shared>>>,
     stop: OwnedFd,
 }
 
-impl Switchboard {
+impl CmDispatcher {
     fn start(device: &Device) -> Result<Self> {
-        let board = Arc::new(Board {
+        let registry = Arc::new(Registry {
             channel: Arc::new(EventChannel::new(&device.0.context)?),
-            lines: Mutex::default(),
+            ids: Mutex::default(),
             stop: eventfd(0, EventfdFlags::CLOEXEC).map_err(|errno| Error::io(START, errno))?,
         });
-        let (theirs, builder) = (Arc::clone(&board), thread::Builder::new());
+        let (theirs, builder) = (Arc::clone(&registry), thread::Builder::new());
         let thread = builder.name("anyverbs-cm".into()).spawn(move || theirs.run());
         let thread = thread.map_err(|error| match anyverbs_soft::locked_memory_reason() {
             Some(reason) => Error::new(ErrorKind::OutOfResources, START, reason),
             None => Error::io(START, error),
         })?;
-        Ok(Self { board, thread: Some(thread) })
+        Ok(Self { registry, thread: Some(thread) })
     }
 
-    /// A new line on the device, which the caller keeps open for as long as it needs events.
-    pub(super) fn open_line(device: &Device) -> Result<Line> {
-        let mut switchboard = lock(&device.0.switchboard);
-        let started = match switchboard.take_if(|it| it.is_running()) {
+    /// A new CM id. The caller keeps the device open for as long as it needs events.
+    pub(super) fn create_id(device: &Device) -> Result<Id> {
+        let mut dispatcher = lock(&device.0.cm_dispatcher);
+        let started = match dispatcher.take_if(|it| it.is_running()) {
             Some(running) => running,
             None => Self::start(device)?,
         };
-        let board = &switchboard.insert(started).board;
-        Ok(Line::new(board, CmId::new(&board.channel)?))
+        let registry = &dispatcher.insert(started).registry;
+        Ok(Id::new(registry, CmId::new(&registry.channel)?))
     }
 
     fn is_running(&self) -> bool {
@@ -61,23 +62,23 @@ impl Switchboard {
     }
 }
 
-impl Drop for Switchboard {
+impl Drop for CmDispatcher {
     fn drop(&mut self) {
-        let is_told = rustix::io::write(&self.board.stop, &1_u64.to_ne_bytes()).is_ok();
+        let is_signaled = rustix::io::write(&self.registry.stop, &1_u64.to_ne_bytes()).is_ok();
         // Waking a task can drop the device's last handle on the thread itself.
         let is_other = |it: &JoinHandle<()>| it.thread().id() != thread::current().id();
-        if let Some(thread) = self.thread.take().filter(|it| is_told && is_other(it)) {
+        if let Some(thread) = self.thread.take().filter(|it| is_signaled && is_other(it)) {
             let _ = thread.join();
         }
     }
 }
 
-impl Board {
+impl Registry {
     fn run(self: Arc<Self>) {
         let Err(error) = self.serve() else { return };
-        let lines: Vec<_> = lock(&self.lines).values().cloned().collect();
-        for line in lines {
-            line.end(End::Broken(error.to_string()));
+        let ids: Vec<_> = lock(&self.ids).values().cloned().collect();
+        for id in ids {
+            id.end(End::Broken(error.to_string()));
         }
     }
 
@@ -98,14 +99,14 @@ impl Board {
     }
 
     fn deliver(self: &Arc<Self>, mut event: CmEvent) {
-        let Some(line) = lock(&self.lines).get(&event.token).cloned() else { return };
+        let Some(target) = lock(&self.ids).get(&event.token).cloned() else { return };
         match event.request.take() {
             // A wildcard address listens on every card, but the listener has only one.
             Some((id, Some(peer))) if id.foreign_device().is_none() => {
-                line.queue(Line::new(self, id), peer, event.terms);
+                target.queue_request(Id::new(self, id), peer, event.params);
             }
             Some(_) => {}
-            None => line.hear(event),
+            None => target.handle_event(event),
         }
     }
 }
