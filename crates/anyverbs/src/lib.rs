@@ -117,8 +117,8 @@ mod xrc;
 pub use anyverbs_sys as sys;
 pub use cm::{ConnectRequest, Listener};
 pub use cq::{
-    Completion, CompletionChannel, CompletionQueue, CqBuilder, DatagramInfo, FrameInfo, Operation,
-    Status, TagInfo, Transfer,
+    Completion, CompletionBatch, CompletionChannel, CompletionQueue, CompletionRef, CqBuilder,
+    DatagramInfo, FrameInfo, Operation, Status, TagInfo, Transfer,
 };
 pub use datagram::{Address, AddressHandle};
 pub use device::{
@@ -137,7 +137,8 @@ pub use pages::{PagedMemory, PagedRequest};
 pub use pd::ProtectionDomain;
 pub use qp::{
     AltPath, Capacity, ConnectOptions, Endpoint, MigrationState, QpAttributes, QpBuilder, QpChange,
-    QpCounters, QpState, QpType, QueuePair, RecvRequest, SendRequest, Source, Target, marker,
+    QpCounters, QpState, QpType, QueuePair, RecvRequest, SendList, SendRequest, Source, Target,
+    marker,
 };
 pub use rate::Rate;
 pub use srq::{SharedReceiveQueue, SrqBuilder};

@@ -14,8 +14,8 @@ use crate::recv_pool::{Feeder, Pool};
 use crate::sys::{ibv_srq, ibv_srq_attr};
 use crate::tags::Tags;
 use crate::{
-    Completion, CompletionQueue, Device, Error, ErrorKind, ProtectionDomain, QpType, RecvRequest,
-    Refused, Result, SrqId, XrcDomain,
+    Buffer, Completion, CompletionQueue, Device, Error, ErrorKind, ProtectionDomain, QpType,
+    RecvRequest, Refused, Result, SrqId, XrcDomain,
 };
 
 const NAME: &str = "the shared receive queue";
@@ -70,6 +70,13 @@ impl<T> SharedReceiveQueue<T> {
     pub fn post_recvs(&mut self, requests: impl IntoIterator<Item: Into<RecvRequest>>) -> Posted {
         // SAFETY: the pool was made for this queue.
         unsafe { self.feeder.post(&*self.raw, requests) }
+    }
+
+    /// Posts again, as one batch, the receives that were polled as [views](crate::CompletionRef) on
+    /// any thread, and returns their number. See [`QueuePair::repost_recvs`](crate::QueuePair::repost_recvs).
+    pub fn repost_recvs(&mut self) -> Result<usize, Refused<Vec<Buffer>>> {
+        // SAFETY: the pool was made for this queue.
+        unsafe { self.feeder.repost(&*self.raw) }
     }
 
     /// How many more receives can be posted before completions are polled.

@@ -18,6 +18,12 @@ impl WrId {
         Self(position << Self::RING_BITS | ring)
     }
 
+    /// The request `count` positions later in the same ring.
+    #[inline(always)]
+    pub(crate) fn plus(self, count: usize) -> Self {
+        Self(self.0.wrapping_add((count as u64) << Self::RING_BITS))
+    }
+
     pub(crate) fn pooled(pool: usize, position: u64) -> Self {
         Self(position << Self::RING_BITS | ((Self::RINGS + pool) as u64) << 1 | 1)
     }

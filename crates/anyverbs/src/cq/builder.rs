@@ -94,8 +94,9 @@ impl<'a> CqBuilder<'a> {
             device: device.clone(),
             id,
             owns_channel: self.channel.is_none(),
-            fetched: Vec::new(),
+            fetched: Vec::with_capacity(Cq::BATCH),
             taken: 0,
+            viewed: Default::default(),
         })
     }
 

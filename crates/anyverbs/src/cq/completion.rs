@@ -75,28 +75,36 @@ pub struct Transfer {
 impl Completion {
     #[inline(always)]
     pub(crate) fn new(slot: Slot, wc: Report, qp_num: u32, device: &Device) -> Self {
-        let Slot { user_data, mut held, mut len, mut operation, .. } = slot;
+        let slot = ManuallyDrop::new(slot);
+        if let Some(rkey) = wc.invalidated {
+            Binds::invalidated(device, rkey);
+        }
+        Self::describe(ManuallyDrop::into_inner(slot), wc, qp_num, device)
+    }
+
+    /// Like `new`, but leaves it to the caller to close a window that a receive invalidated.
+    #[inline(always)]
+    pub(super) fn describe(slot: Slot, wc: Report, qp_num: u32, device: &Device) -> Self {
+        let Slot { user_data, held, mut len, mut operation, .. } = slot;
+        // A destructor would keep it on the stack. If a window's memory panics below, it leaks.
+        let held = ManuallyDrop::new(held);
         let has_failed = wc.status != IBV_WC_SUCCESS;
         if operation == Operation::Receive {
             len = wc.byte_len;
-            held.fill(if wc.is_write { 0 } else { len as usize });
             if wc.is_write {
                 operation = Operation::ReceiveWrite;
             }
         } else if matches!(operation, Operation::Bind | Operation::Invalidate) {
-            if let Held::Binding(binding) = &held {
+            if let Held::Binding(binding) = &*held {
                 binding.complete(qp_num, wc.status);
             } else if !has_failed {
                 Binds::invalidated(device, len);
             }
             len = 0;
         }
-        if let Some(rkey) = wc.invalidated {
-            Binds::invalidated(device, rkey);
-        }
         Self {
             user_data,
-            held: Carried(ManuallyDrop::new(held)),
+            held: Carried(held),
             qp_num,
             operation,
             status: wc.status,
@@ -111,6 +119,28 @@ impl Completion {
     #[inline(always)]
     pub(super) fn with(self, notes: Notes) -> Self {
         Self { notes, ..self }
+    }
+
+    #[inline(always)]
+    pub(super) fn held(&self) -> &Held {
+        &self.held.0
+    }
+
+    /// Replaces a view's copy of its slot's memory with the original.
+    #[inline(always)]
+    pub(super) fn adopt(&mut self, held: Held) {
+        self.held.0 = ManuallyDrop::new(held);
+    }
+
+    /// How many bytes an ordinary receive put in its buffers. Their lengths are set only when they
+    /// are handed out, so that a view writes nothing.
+    #[inline(always)]
+    fn received(&self) -> Option<usize> {
+        match self.operation {
+            Operation::Receive if self.status == IBV_WC_SUCCESS => Some(self.detail as usize),
+            Operation::Receive | Operation::ReceiveWrite => Some(0),
+            _ => None,
+        }
     }
 
     /// The number that the request was [given](crate::SendRequest::user_data), or 0.
@@ -142,7 +172,7 @@ impl Completion {
     }
 
     /// What the request did, or an error that says why it failed.
-    #[inline]
+    #[inline(always)]
     pub fn result(&self) -> Result<Transfer> {
         if self.status != IBV_WC_SUCCESS {
             return Err(failure(
@@ -209,29 +239,54 @@ impl Completion {
     /// is the message's.
     ///
     /// If the request failed, the error holds its buffers.
-    #[inline]
+    #[inline(always)]
     pub fn into_buffer(mut self) -> Result<Buffer, Refused<Vec<Buffer>>> {
-        match (self.result().err(), self.held.take()) {
-            (None, Held::Buffer(buffer)) => Ok(buffer),
-            (failure, held) => Err(no_buffer(failure, held)),
+        let len = self.received();
+        match self.held.take() {
+            Held::Buffer(mut buffer) if self.status == IBV_WC_SUCCESS => {
+                if let Some(len) = len {
+                    buffer.set_len(len.min(buffer.capacity()));
+                }
+                Ok(buffer)
+            }
+            held => Err(no_buffer(self.result().err(), held, len)),
         }
     }
 
-    /// All the [`Buffer`]s that the request was given, whether it succeeded or not.
+    /// The bytes of the [`Buffer`] of a request that succeeded and was given one. After a receive,
+    /// they are the message.
+    #[inline(always)]
+    pub fn bytes(&self) -> Result<&[u8]> {
+        self.result()?;
+        let Held::Buffer(buffer) = &*self.held.0 else { return Err(not_one_buffer("read")) };
+        Ok(self.received().map_or(buffer, |len| buffer.prefix(len)))
+    }
+
+    /// All the [`Buffer`]s that the request was given, whether it succeeded or not. This allocates,
+    /// which [`into_buffer`](Self::into_buffer) and [`bytes`](Self::bytes) do not.
     pub fn into_buffers(mut self) -> Vec<Buffer> {
-        self.held.take().into_buffers()
+        let mut held = self.held.take();
+        self.received().into_iter().for_each(|len| held.fill(len));
+        held.into_buffers()
     }
 }
 
 #[cold]
-fn no_buffer(failure: Option<Error>, held: Held) -> Refused<Vec<Buffer>> {
-    let misuse =
-        || Error::invalid("take a completion's buffer", "its request was not given one `Buffer`");
-    Refused::new(failure.unwrap_or_else(misuse), held.into_buffers())
+fn not_one_buffer(verb: &str) -> Error {
+    let action = format_args!("{verb} a completion's buffer");
+    Error::invalid(action, "its request was not given one `Buffer`")
 }
 
 #[cold]
-fn failure(
+fn no_buffer(failure: Option<Error>, mut held: Held, len: Option<usize>) -> Refused<Vec<Buffer>> {
+    len.into_iter().for_each(|len| held.fill(len));
+    Refused::new(failure.unwrap_or_else(|| not_one_buffer("take")), held.into_buffers())
+}
+
+/// It is `extern` so that it cannot unwind, which would keep a caller's completion on the stack.
+#[cold]
+#[allow(improper_ctypes_definitions)]
+extern "C" fn failure(
     operation: Operation,
     qp_num: u32,
     status: ibv_wc_status,

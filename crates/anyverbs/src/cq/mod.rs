@@ -1,6 +1,7 @@
 //! Completion queues: where requests come back.
 
 mod arrival;
+mod batch;
 mod builder;
 mod channel;
 mod completion;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use arrival::{Arrival, Envelope, Notes};
 pub use arrival::{DatagramInfo, FrameInfo, TagInfo};
+pub use batch::{CompletionBatch, CompletionRef};
 pub use builder::CqBuilder;
 pub use channel::CompletionChannel;
 pub use completion::{Completion, Transfer};
@@ -53,6 +55,7 @@ pub struct CompletionQueue {
     /// What the device has reported, of which the first `taken` have been handed out.
     fetched: Vec<Wc>,
     taken: usize,
+    viewed: batch::Viewed,
 }
 
 impl CompletionQueue {
@@ -60,37 +63,53 @@ impl CompletionQueue {
     #[inline(always)]
     #[doc(alias("ibv_poll_cq", "ibv_start_poll"))]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        loop {
-            let Some(wc) = self.fetched.get_mut(self.taken) else {
-                if self.refill()? { continue } else { return Ok(None) }
-            };
-            match self.queues.complete_through(wc, &self.device) {
-                Some((completion, is_own)) => {
-                    self.taken += usize::from(is_own);
-                    return Ok(Some(completion));
-                }
-                None if wc.wr_id().is_pooled()
-                    && self.queues.unpool(wc, &self.device).is_some() => {}
-                None if self.queues.adopt(wc.wr_id(), &self.registry) => {}
-                // Its request was quiet, its queue is gone, or the driver invented it.
-                None => self.taken += 1,
+        while self.has_fetched()? {
+            if let Some(completion) = self.complete_next() {
+                return Ok(Some(completion));
             }
         }
+        Ok(None)
     }
 
-    #[inline]
-    fn refill(&mut self) -> Result<bool> {
-        self.fetched.clear();
-        self.queues.extras.clear();
+    /// Fetches from the device unless some of the last batch is left, and says whether any is.
+    #[inline(always)]
+    fn has_fetched(&mut self) -> Result<bool> {
+        if self.taken < self.fetched.len() {
+            return Ok(true);
+        }
         self.taken = 0;
-        self.fetch()?;
+        let code = self.raw.fetch_anew(&mut self.fetched, &mut self.queues.extras);
+        // Before the update, whose own verbs would replace the error's text.
+        if let Err(error) = self.raw.check_poll(code) {
+            self.queues.update(&self.registry);
+            return Err(error);
+        }
+        // After the fetch, so that every pool that has completed anything is known.
+        self.queues.update(&self.registry);
         Ok(!self.fetched.is_empty())
     }
 
+    /// Handles the next fetched CQE, which need not give a completion.
     #[inline(always)]
+    fn complete_next(&mut self) -> Option<Completion> {
+        let wc = self.fetched.get_mut(self.taken)?;
+        match self.queues.complete_through(wc, &self.device) {
+            Some((completion, is_own)) => {
+                self.taken += usize::from(is_own);
+                return Some(completion);
+            }
+            None if wc.wr_id().is_pooled() && self.queues.unpool(wc, &self.device).is_some() => {}
+            None if self.queues.adopt(wc.wr_id(), &self.registry) => {}
+            // Its request was quiet, its queue is gone, or the driver invented it.
+            None => self.taken += 1,
+        }
+        None
+    }
+
+    /// Fetches more from the device, behind what is left.
     fn fetch(&mut self) -> Result<()> {
-        let fetched = self.raw.fetch(&mut self.fetched, &mut self.queues.extras);
-        // Afterwards, so that every pool that has completed anything is known.
+        let code = self.raw.fetch(&mut self.fetched, &mut self.queues.extras);
+        let fetched = self.raw.check_poll(code);
         self.queues.update(&self.registry);
         fetched
     }
@@ -109,14 +128,24 @@ impl CompletionQueue {
 
     /// Like [`wait`](Self::wait), but gives `None` once `timeout` has passed.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<Option<Completion>> {
+        self.wait_for(timeout, Self::poll)
+    }
+
+    /// Calls `poll` until it gives something or `timeout` has passed, and sleeps in between.
+    #[inline(always)]
+    fn wait_for<T>(
+        &mut self,
+        timeout: Duration,
+        poll: impl Fn(&mut Self) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
         if !self.owns_channel {
             let reason = "it shares a channel with other queues; wait on the channel instead";
             return Err(Error::invalid("wait on the completion queue", reason));
         }
         let (mut start, mut is_armed) = (None, false);
         loop {
-            if let Some(completion) = self.poll()? {
-                return Ok(Some(completion));
+            if let Some(found) = poll(self)? {
+                return Ok(Some(found));
             }
             let waited = start.get_or_insert_with(Instant::now).elapsed();
             let Some(left) = timeout.checked_sub(waited) else { return Ok(None) };

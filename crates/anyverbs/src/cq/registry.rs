@@ -4,12 +4,13 @@
 //! completion, when the polling side takes it into its own [`Queues`], which need no lock.
 
 use std::collections::HashMap;
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::{Arrival, Completion, Notes};
+use crate::qp::Part;
 use crate::raw::{Extras, Readers, Report, Wc};
 use crate::recv_pool::Pool;
 use crate::slots::{self, Consumer, Producer, Slot};
@@ -165,6 +166,26 @@ impl Queues {
         self.by_index.get_mut(ring)?.as_mut()
     }
 
+    /// The slots of a ring that has been adopted, and its queue pair's number.
+    #[inline(always)]
+    pub(super) fn ring(&mut self, ring: usize) -> Option<(&mut Consumer, u32)> {
+        self.get(ring).map(|queue| (&mut queue.slots, queue.qp_num))
+    }
+
+    /// The notes of a request's own CQE, on a queue that has extras.
+    #[inline(never)]
+    pub(super) fn notes(&mut self, wc: &Wc, device: &Device) -> Notes {
+        let Some(Some(queue)) = self.by_index.get_mut(wc.wr_id().ring()) else {
+            return Notes::default();
+        };
+        queue.annotate(Some(wc).filter(|wc| wc.status() == IBV_WC_SUCCESS), &self.extras, device);
+        queue.notes
+    }
+
+    pub(super) fn pool(&self, index: usize) -> Option<&Pool> {
+        self.pools.get(index)?.as_deref()
+    }
+
     /// Takes the ring of `request` from the registry, and says whether that was still to do.
     #[inline(always)]
     pub(super) fn adopt(&mut self, request: WrId, registry: &Registry) -> bool {
@@ -213,29 +234,31 @@ impl Queues {
         let readers = self.readers;
         let queue = self.by_index.get_mut(wc.wr_id().ring())?.as_mut()?;
         let (slot, is_own) = queue.slots.take_through(wc.wr_id())?;
+        // A destructor would keep it on the stack.
+        let slot = ManuallyDrop::new(slot);
         let report = if is_own { wc.report(readers) } else { Report::bare(IBV_WC_SUCCESS) };
         if slot.is_quiet() && report.status == IBV_WC_SUCCESS {
-            slot.held.release();
             return None;
         }
         if readers.has_extras {
             let own = (is_own && report.status == IBV_WC_SUCCESS).then_some(wc);
             queue.annotate(own, &self.extras, device);
         }
+        let slot = ManuallyDrop::into_inner(slot);
         Some((Completion::new(slot, report, queue.qp_num, device).with(queue.notes), is_own))
     }
 
     /// If `wc` names a pooled receive, moves that into the transit ring and has `wc` name it there.
     /// It must be completed next. So every completion is made in one place, and a ring's pays
-    /// nothing for the pools.
+    /// nothing for the pools. Returns what [`Pool::take`] says of reposting it.
     #[cold]
     #[inline(never)]
-    pub(super) fn unpool(&mut self, wc: &mut Wc, device: &Device) -> Option<()> {
+    pub(super) fn unpool(&mut self, wc: &mut Wc, device: &Device) -> Option<Option<Part>> {
         let pool = self.pools.get(wc.wr_id().pool()?)?.as_ref()?;
         let queue = self.by_index.get_mut(self.transit.index())?.as_mut()?;
-        let (slot, arrival) = pool.take(wc, &self.extras, device)?;
+        let (slot, arrival, part) = pool.take(wc, &self.extras, device)?;
         (queue.qp_num, queue.notes.arrival) = (wc.qp_num(), arrival);
         wc.rename(self.transit.put(slot)?);
-        Some(())
+        Some(part)
     }
 }

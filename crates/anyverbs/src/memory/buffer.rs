@@ -157,6 +157,13 @@ impl Buffer {
         Piece { len: self.0.capacity, ..self.piece() }
     }
 
+    /// The first `len` bytes of the capacity, or all of it if that is smaller.
+    #[inline]
+    pub(crate) fn prefix(&self, len: usize) -> &[u8] {
+        // SAFETY: the whole capacity is initialized, and belongs to this buffer alone.
+        unsafe { slice::from_raw_parts(self.0.start.as_ptr(), len.min(self.0.capacity)) }
+    }
+
     pub(super) fn sole_region(&mut self) -> Option<&mut Region> {
         Arc::get_mut(&mut self.0.region)
     }

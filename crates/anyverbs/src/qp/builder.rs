@@ -11,7 +11,7 @@ use super::{Capacity, Intake, QpType, QueuePair, SendBudget, WorkQueue};
 use crate::cq::Contents;
 use crate::datagram::Destinations;
 use crate::error::Flaw;
-use crate::raw::{Qp, QpParts};
+use crate::raw::{Qp, QpParts, RecvWrs};
 use crate::recv_pool::Feeder;
 use crate::sys::*;
 use crate::{
@@ -160,9 +160,7 @@ impl<'a, T: Sends> QpBuilder<'a, T> {
         } else {
             ring_depth = cap.max_recv_wr;
         }
-        if T::TYPE == QpType::Rc {
-            inner.receive_parts = vec![(0, 0); ring_depth.next_power_of_two() as usize].into();
-        }
+        inner.recv_wrs = RecvWrs::new(ring_depth, cap.max_recv_sge);
         inner.sends =
             WorkQueue::on(self.send_cq, qp_num, Contents::Sends, cap.max_send_wr + reserve);
         if let Some(cq) = recv_cq {

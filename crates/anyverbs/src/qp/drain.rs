@@ -90,6 +90,9 @@ impl Inner {
         }
         queues().for_each(|(cq, requests)| cqs[cq].await_flush(requests, patience));
         self.reset()?;
+        // Receives that wait to be reposted count as in flight, so that they are flushed too.
+        self.receives.slots.requeue(|from, to| self.recv_wrs.copy(from, to));
+        pool.iter().for_each(|pool| pool.requeue());
         queues().for_each(|(cq, requests)| cqs[cq].flush(requests));
         self.start()?;
 

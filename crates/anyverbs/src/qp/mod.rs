@@ -10,6 +10,7 @@ mod counters;
 mod datagram;
 mod drain;
 mod endpoint;
+mod list;
 pub mod marker;
 mod migration;
 mod options;
@@ -36,9 +37,11 @@ pub use capacity::Capacity;
 pub use change::QpChange;
 pub use counters::QpCounters;
 pub use endpoint::Endpoint;
+pub use list::SendList;
 use marker::{Connected, Rc, Transport};
 pub use migration::{AltPath, MigrationState};
 pub use options::ConnectOptions;
+pub(crate) use payload::Part;
 pub use payload::{Source, Target};
 pub use qp_type::QpType;
 pub use receive::RecvRequest;
@@ -81,8 +84,8 @@ struct Inner {
     rate_limit: Option<Rate>,
     sends: WorkQueue,
     receives: WorkQueue,
-    /// For each slot of an RC receive queue that holds an exposed buffer, the part that it offers.
-    receive_parts: Box<[payload::Part]>,
+    /// The work request of each slot of `receives`.
+    recv_wrs: raw::RecvWrs,
     intake: Intake,
     budget: SendBudget,
     destinations: Destinations,
@@ -151,7 +154,7 @@ impl<T: Transport, S> QueuePair<T, S> {
             rate_limit: None,
             sends: WorkQueue::absent(),
             receives: WorkQueue::absent(),
-            receive_parts: Box::default(),
+            recv_wrs: raw::RecvWrs::new(0, 0),
             intake: Intake::Ring,
             budget: SendBudget::default(),
             destinations: Destinations::default(),

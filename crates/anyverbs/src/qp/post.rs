@@ -1,13 +1,19 @@
 //! Posting send requests: moving their memory into slots before the device gets them.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
+
 use super::marker::{Connected, Connects, Sends};
 use super::request::Destination;
-use super::rules::{Posted, SEALED, SEND, SHORT, flawed, full, only, salvage, seal};
+use super::rules::{
+    Posted, Rules, SEALED, SEND, SHORT, SendLimits, flawed, full, only, salvage, seal,
+};
 use super::{Inner, QpType, QueuePair, SendRequest};
+use crate::datagram::Destinations;
+use crate::error::Flaw;
 use crate::memory::Held;
-use crate::raw::{Mw, Via};
-use crate::slots::{Producer, Slot};
+use crate::raw::{self, Mw, Via};
+use crate::slots::{Filler, Producer, Slot};
 use crate::sys::IBV_SEND_SIGNALED;
 use crate::{BindRequest, Capacity, Error, Operation, Refused, RemoteMemory, Result};
 
@@ -37,72 +43,55 @@ impl<T: Sends> QueuePair<T, Connected> {
     where
         I: IntoIterator<Item = SendRequest<'a, T>, IntoIter: ExactSizeIterator>,
     {
-        let Inner { raw, poster, sends, rules, capacity, budget, destinations, .. } =
-            &mut *self.inner;
-        let mut requests = requests.into_iter();
+        let requests = requests.into_iter();
+        if self.inner.raw.is_extended() {
+            self.inner.post_sends::<T, true>(requests)
+        } else {
+            self.inner.post_sends::<T, false>(requests)
+        }
+    }
+}
+
+impl Inner {
+    // Without optimization, inlining this at every post only slows the build.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn post_sends<'a, T: Sends, const EXTENDED: bool>(
+        &mut self,
+        mut requests: impl ExactSizeIterator<Item = SendRequest<'a, T>>,
+    ) -> Posted {
+        let Self { raw, poster, sends, rules, capacity, budget, destinations, .. } = self;
         let count @ 1.. = requests.len() else { return Ok(()) };
         let (error, mut unposted) = 'refused: {
-            let room = budget.room(sends.slots.in_flight());
-            let Some(mut staging) = (if count <= room { sends.slots.stage(count) } else { None })
+            sends.slots.reclaim();
+            let room = budget.room(sends.slots.in_use());
+            let Some((staging, slots)) =
+                (if count <= room { sends.slots.stage(count) } else { None })
             else {
                 break 'refused (no_room(&sends.slots, SEND, count, capacity), Vec::new());
             };
-            let mut is_signaled = false;
-            let (mut batch, mut quiet_run) = (poster.sends(raw, count), 0);
-            for left in (0..count).rev() {
-                let Some(SendRequest {
-                    mut work,
-                    operation,
-                    remote_len,
-                    payload,
-                    held,
-                    user_data,
-                    is_quiet,
-                    destination,
-                    ..
-                }) = requests.next()
-                else {
-                    break 'refused flawed(SEND, SHORT.into(), staging.abandon(), Held::Nothing);
-                };
-                let is_quiet = is_quiet && matches!(held, Held::Nothing);
-                quiet_run = if is_quiet { quiet_run + 1 } else { 0 };
-                if left == 0 && (quiet_run < count || !budget.can_skip_signal(count)) {
-                    work.flags |= IBV_SEND_SIGNALED;
-                    is_signaled = true;
-                }
-                let wr_id = staging.wr_id();
-                // The type decides, so that a connection's requests pay nothing for the others.
-                let route = match (T::TYPE, destination) {
-                    (QpType::Ud, Destination::Datagram(to)) => {
-                        destinations.keep(wr_id, to, rules.pd)
-                    }
-                    (QpType::XrcSend, Destination::Srq(number)) => Some(Via::Srq(number)),
-                    _ => Some(Via::Peer),
-                };
-                let Some(route) = route else {
-                    break 'refused flawed(SEND, FOREIGN.into(), staging.abandon(), held);
-                };
-                let (data, len) =
-                    match rules.check_send(work.opcode, remote_len, payload, &held, capacity) {
-                        Ok(checked) => checked,
-                        Err(flaw) => break 'refused flawed(SEND, flaw, staging.abandon(), held),
-                    };
-                // SAFETY: the request fits the queue pair and the batch, and its slot has its
-                // memory before the device can.
-                unsafe {
-                    staging.push(Slot {
-                        user_data,
-                        len: if operation == Operation::Invalidate { work.imm } else { len },
-                        operation,
-                        held,
-                        quiet_run: quiet_run.min(u16::MAX.into()) as u16,
-                    });
-                    batch.add(wr_id, work, route, data);
+            let (wrs, limits) = (poster.sends::<EXTENDED>(raw, count), rules.send_limits(capacity));
+            let mut batch = Batch { wrs, slots, limits, rules, destinations };
+            // The last request is added apart, so that the loop does not test for it.
+            for _ in 1..count {
+                // SAFETY: `count` slots and work requests were made ready.
+                if let Err((flaw, held)) = unsafe { batch.add(requests.next(), false) } {
+                    drop(batch.wrs);
+                    break 'refused flawed(SEND, flaw, staging.abandon(), held);
                 }
             }
+            let last = requests.next();
+            let is_signaled = !(last.as_ref().is_some_and(SendRequest::is_quiet)
+                && batch.slots.is_all_quiet()
+                && budget.can_skip_signal(count));
+            // SAFETY: one slot and one work request are left.
+            if let Err((flaw, held)) = unsafe { batch.add(last, is_signaled) } {
+                drop(batch.wrs);
+                break 'refused flawed(SEND, flaw, staging.abandon(), held);
+            }
 
-            staging.publish();
-            let Err((accepted, error)) = batch.submit() else {
+            let Batch { wrs, slots, .. } = { batch };
+            staging.publish(slots);
+            let Err((accepted, error)) = wrs.submit() else {
                 budget.spend(room, count, is_signaled);
                 return Ok(());
             };
@@ -117,6 +106,67 @@ impl<T: Sends> QueuePair<T, Connected> {
             salvage(request.held, &mut unposted);
         }
         Err(Refused::new(error, unposted))
+    }
+}
+
+/// The slots and work requests of a batch that is being built.
+struct Batch<'qp, 'a, const EXTENDED: bool> {
+    wrs: raw::Sends<'qp, 'a, EXTENDED>,
+    slots: Filler<'qp>,
+    limits: SendLimits,
+    rules: &'qp mut Rules,
+    destinations: &'qp mut Destinations,
+}
+
+impl<'a, const EXTENDED: bool> Batch<'_, 'a, EXTENDED> {
+    /// Checks a request and adds it. It is `None` if the iterator has ended early.
+    ///
+    /// # Safety
+    /// Fewer requests have been added than the slots and the work requests have room for.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    unsafe fn add<T: Sends>(
+        &mut self,
+        request: Option<SendRequest<'a, T>>,
+        is_signaled: bool,
+    ) -> Result<(), (Flaw, Held)> {
+        let Some(request) = request else { return Err((SHORT.into(), Held::Nothing)) };
+        let is_quiet = request.is_quiet();
+        let SendRequest { mut work, operation, remote_len, payload, held, user_data, .. } = request;
+        // A destructor would keep it on the stack. Only a failed allocation can panic below.
+        let held = ManuallyDrop::new(held);
+        if is_signaled {
+            work.flags |= IBV_SEND_SIGNALED;
+        }
+        let wr_id = self.slots.wr_id();
+        // The type decides, so that a connection's requests pay nothing for the others.
+        let route = match (T::TYPE, request.destination) {
+            (QpType::Ud, Destination::Datagram(to)) => {
+                self.destinations.keep(wr_id, to, self.rules.pd)
+            }
+            (QpType::XrcSend, Destination::Srq(number)) => Some(Via::Srq(number)),
+            _ => Some(Via::Peer),
+        };
+        let Some(route) = route else {
+            return Err((FOREIGN.into(), ManuallyDrop::into_inner(held)));
+        };
+        let (data, len) =
+            match self.rules.check_send(work.opcode, remote_len, payload, &held, self.limits) {
+                Ok(checked) => checked,
+                Err(flaw) => return Err((flaw, ManuallyDrop::into_inner(held))),
+            };
+        // SAFETY: there is room, the request has passed the queue pair's checks, and its slot holds
+        // its memory before the device can use that.
+        unsafe {
+            if is_quiet {
+                self.slots.push_quiet(operation, user_data, is_signaled);
+            } else {
+                let mut slot = Slot::new(operation, user_data, ManuallyDrop::into_inner(held));
+                slot.len = if operation == Operation::Invalidate { work.imm } else { len };
+                self.slots.push(slot);
+            }
+            self.wrs.add(wr_id, work, route, data);
+        }
+        Ok(())
     }
 }
 
@@ -141,7 +191,7 @@ impl<T: Sends + Connects> QueuePair<T, Connected> {
 }
 
 #[cold]
-fn no_room(slots: &Producer, action: &str, count: usize, capacity: &Capacity) -> Error {
+pub(super) fn no_room(slots: &Producer, action: &str, count: usize, capacity: &Capacity) -> Error {
     match slots.is_sealed() {
         true => Error::invalid(action, SEALED),
         false => full(action, "max_send_wr", count, capacity.max_send_wr),

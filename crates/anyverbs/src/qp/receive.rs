@@ -6,6 +6,7 @@ use super::payload::Part;
 use super::rules::{LIMIT, Posted, RECEIVE, SEALED, SHORT, flawed, full, only, salvage, seal};
 use super::{Inner, Intake, QpType, QueuePair, Target};
 use crate::memory::Held;
+use crate::raw::Shortfall;
 use crate::slots::{Producer, Slot};
 use crate::{Buffer, Error, Operation, Refused};
 
@@ -66,59 +67,122 @@ impl<T: Receives, S> QueuePair<T, S> {
 
     /// Posts a batch of receives. If one is bad or there is no [room](Self::recv_room), none is
     /// posted. The error holds the buffers of those that were not.
+    ///
+    /// Receives that wait to be [reposted](Self::repost_recvs) may be posted first.
     #[inline(always)]
     pub fn post_recvs<I>(&mut self, requests: I) -> Posted
     where
         I: IntoIterator<Item: Into<RecvRequest>, IntoIter: ExactSizeIterator>,
     {
-        let Inner { raw, poster, receives, receive_parts, intake, rules, capacity, .. } =
-            &mut *self.inner;
-        if let (QpType::Ud, Intake::Datagrams(feeder)) = (T::TYPE, &mut *intake) {
+        let inner = &mut *self.inner;
+        if let (QpType::Ud, Intake::Datagrams(feeder)) = (T::TYPE, &mut inner.intake) {
             // SAFETY: the pool was made for this queue pair.
-            return unsafe { feeder.post(raw, requests) };
+            return unsafe { feeder.post(&inner.raw, requests) };
         }
         let mut requests = requests.into_iter().map(Into::<RecvRequest>::into);
         let count @ 1.. = requests.len() else { return Ok(()) };
         let (error, mut unposted) = 'refused: {
-            let Some(mut staging) = receives.slots.stage(count) else {
+            if !inner.receives.slots.reclaim()
+                && let Err(refused) = inner.repost_first()
+            {
+                break 'refused refused.into_parts();
+            }
+            let Inner { raw, receives, recv_wrs, intake, rules, capacity, .. } = inner;
+            let Some((staging, mut slots)) = receives.slots.stage(count) else {
                 break 'refused (
                     no_room(intake, &receives.slots, count, capacity.max_recv_wr),
                     Vec::new(),
                 );
             };
-            let mut batch = poster.receives(count, raw.cap.max_recv_sge);
+            let (first, limit) = (slots.wr_id(), (LIMIT, capacity.max_recv_sge));
             for _ in 0..count {
                 let Some(RecvRequest { part, held, user_data }) = requests.next() else {
                     break 'refused flawed(RECEIVE, SHORT.into(), staging.abandon(), Held::Nothing);
                 };
-                let (data, _) =
-                    match rules.list(&held, part, Buffer::room, (LIMIT, capacity.max_recv_sge)) {
-                        Ok(checked) => checked,
-                        Err(flaw) => break 'refused flawed(RECEIVE, flaw, staging.abandon(), held),
-                    };
-                let wr_id = staging.wr_id();
-                if let (QpType::Rc, Held::Loan(_)) = (T::TYPE, &held) {
-                    receive_parts[wr_id.place(receive_parts.len())] = part;
+                match rules.list(&held, part, Buffer::room, limit) {
+                    Ok((data, _)) => recv_wrs.set(slots.wr_id(), data),
+                    Err(flaw) => break 'refused flawed(RECEIVE, flaw, staging.abandon(), held),
                 }
-                // SAFETY: the request fits the queue pair and the batch, and its slot has its
-                // memory before the device can.
-                unsafe {
-                    staging.push(Slot::new(Operation::Receive, user_data, held));
-                    batch.add(wr_id, data);
-                }
+                // SAFETY: `count` slots were staged.
+                unsafe { slots.push(Slot::new(Operation::Receive, user_data, held)) };
             }
-            staging.publish();
-            let Err((accepted, error)) = batch.submit(raw) else { return Ok(()) };
-            let Some(accepted) = accepted else {
-                break 'refused (seal(raw, &mut receives.slots, error), Vec::new());
+            staging.publish(slots);
+            // SAFETY: the published slots hold the memory of these requests.
+            let Err(shortfall) = (unsafe { recv_wrs.submit(first, count, raw) }) else {
+                return Ok(());
             };
-            // SAFETY: the device says how many of the batch it accepted.
-            (error, unsafe { receives.slots.retract(count - accepted) })
+            // SAFETY: the shortfall is that of the newest `count` slots.
+            unsafe { inner.take_back(count, shortfall) }.into_parts()
         };
         for request in requests {
             salvage(request.held, &mut unposted);
         }
         Err(Refused::new(error, unposted))
+    }
+
+    /// Posts again, as one batch, the receives that were polled as [views](crate::CompletionRef),
+    /// and returns their number. Each has the same buffers and `user_data` as before.
+    ///
+    /// A receive can be reposted once its [batch](crate::CompletionBatch) has been dropped. Until it
+    /// is reposted it still takes [room](Self::recv_room), and a [drain](Self::drain) returns it as
+    /// flushed. If the device refuses some, the error holds their buffers.
+    ///
+    /// This is cheapest when `max_recv_wr` is a power of two and that many receives are in use.
+    /// Their buffers and work requests then stay where they are.
+    #[inline(always)]
+    pub fn repost_recvs(&mut self) -> Result<usize, Refused<Vec<Buffer>>> {
+        let inner = &mut *self.inner;
+        if let (QpType::Ud, Intake::Datagrams(feeder)) = (T::TYPE, &mut inner.intake) {
+            // SAFETY: the pool was made for this queue pair.
+            return unsafe { feeder.repost(&inner.raw) };
+        }
+        inner.repost()
+    }
+}
+
+impl Inner {
+    #[inline(always)]
+    fn repost(&mut self) -> Result<usize, Refused<Vec<Buffer>>> {
+        let Self { raw, receives, recv_wrs, .. } = self;
+        if receives.slots.is_sealed() {
+            return Err(Refused::new(Error::invalid(RECEIVE, SEALED), Vec::new()));
+        }
+        let (first, count @ 1..) = receives.slots.requeue(|from, to| recv_wrs.copy(from, to))
+        else {
+            return Ok(0);
+        };
+        recv_wrs.renumber(first, count);
+        // SAFETY: each work request was built for the slot that it lies beside, and has moved with
+        // it. The slots still hold that memory, and no view of it is left.
+        match unsafe { recv_wrs.submit(first, count, raw) } {
+            Ok(()) => Ok(count),
+            // SAFETY: the shortfall is that of the newest `count` slots.
+            Err(shortfall) => Err(unsafe { self.take_back(count, shortfall) }),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn repost_first(&mut self) -> Result<usize, Refused<Vec<Buffer>>> {
+        self.repost()
+    }
+
+    /// Takes back the receives that the device did not accept.
+    ///
+    /// # Safety
+    /// The newest `count` slots were just posted, with this outcome.
+    #[cold]
+    unsafe fn take_back(
+        &mut self,
+        count: usize,
+        (accepted, error): Shortfall,
+    ) -> Refused<Vec<Buffer>> {
+        let slots = &mut self.receives.slots;
+        match accepted {
+            // SAFETY: the device says how many of them it accepted.
+            Some(accepted) => Refused::new(error, unsafe { slots.retract(count - accepted) }),
+            None => Refused::new(seal(&mut self.raw, slots, error), Vec::new()),
+        }
     }
 }
 

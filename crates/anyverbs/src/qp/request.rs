@@ -218,6 +218,18 @@ impl<'a> SendRequest<'a, RawPacket> {
 }
 
 impl<T> SendRequest<'_, T> {
+    /// The same data, with other work.
+    #[inline(always)]
+    pub(super) fn doing(self, operation: Operation, work: Work) -> Self {
+        Self { operation, work, ..self }
+    }
+
+    /// Only a request that holds no memory can go without a completion.
+    #[inline(always)]
+    pub(super) fn is_quiet(&self) -> bool {
+        self.is_quiet && matches!(self.held, Held::Nothing)
+    }
+
     #[cfg(feature = "tokio")]
     pub(crate) fn into_buffers(self) -> Vec<crate::Buffer> {
         self.held.into_buffers()

@@ -27,7 +27,12 @@ impl QueuePair<Rc, Pending> {
         // The program may have read the endpoint already.
         inner.psn = psn;
         let requests = slots.into_iter().map(|(wr_id, Slot { held, user_data, .. })| {
-            let part = inner.receive_parts[wr_id.place(inner.receive_parts.len())];
+            let mut part = (0, 0);
+            if let Held::Loan(buffer) = &held {
+                let sge = inner.recv_wrs.first_sge(wr_id);
+                let start = sge.addr as usize - buffer.piece().start.addr().get();
+                part = (start, start + sge.length as usize);
+            }
             RecvRequest { part, held, user_data }
         });
         let requests = Vec::from_iter(requests);

@@ -80,6 +80,15 @@ pub(crate) struct Rules {
     list: Vec<ibv_sge>,
 }
 
+/// A copy of the limits that each send request is checked against. As a local it stays in registers,
+/// so a batch's checks can be hoisted out of its loop.
+#[derive(Clone, Copy)]
+pub(super) struct SendLimits {
+    max_inline_data: u32,
+    max_send_sge: u32,
+    max_message: u32,
+}
+
 impl Rules {
     /// `operations` are those that can be posted, of which an extended queue pair has no others.
     pub(crate) fn new(pd: &ProtectionDomain, operations: ibv_qp_create_send_ops_flags) -> Self {
@@ -96,6 +105,12 @@ impl Rules {
         entry(self.pd, piece)
     }
 
+    #[inline(always)]
+    pub(super) fn send_limits(&self, capacity: &Capacity) -> SendLimits {
+        let Capacity { max_inline_data, max_send_sge, .. } = *capacity;
+        SendLimits { max_inline_data, max_send_sge, max_message: self.max_message }
+    }
+
     /// Returns the request's data and its length.
     #[inline(always)]
     pub(super) fn check_send<'batch, 'now>(
@@ -104,18 +119,17 @@ impl Rules {
         remote_len: u64,
         payload: Payload<'batch>,
         held: &Held,
-        capacity: &Capacity,
+        SendLimits { max_inline_data, max_send_sge, max_message }: SendLimits,
     ) -> Result<(Data<'batch, 'now>, u32), Flaw> {
         let inline = |len: usize| {
-            LIMIT.at_most("the inline length", len, capacity.max_inline_data).map(|()| len as u64)
+            LIMIT.at_most("the inline length", len, max_inline_data).map(|()| len as u64)
         };
-        let Self { max_message, atomics, invalidation, .. } = *self;
+        let Self { atomics, invalidation, .. } = *self;
         let (data, len) = match payload {
             Payload::Borrowed(bytes) => (Data::Borrowed(bytes), inline(bytes.len())?),
             Payload::Small(bytes, len) => (Data::Small(bytes, len.into()), inline(len.into())?),
             Payload::Held(part) => {
-                let (data, len) =
-                    self.list(held, part, Buffer::piece, (LIMIT, capacity.max_send_sge))?;
+                let (data, len) = self.list(held, part, Buffer::piece, (LIMIT, max_send_sge))?;
                 Checker("the port").at_most("the message's length", len, max_message)?;
                 (data, len)
             }

@@ -12,9 +12,6 @@ use rustix::thread::futex::{self, Timespec};
 use super::{Context, Extras, Owned, Readers, Wanted, Wc, wait_for};
 use crate::{CqId, Error, ErrorKind, Result};
 
-/// The most completions that are taken from the device at once.
-const BATCH: usize = 32;
-
 pub(crate) struct Channel {
     pub(crate) context: Arc<Context>,
     pub(crate) handle: Owned<ibv_comp_channel>,
@@ -93,6 +90,8 @@ pub(crate) struct Cq {
 }
 
 impl Cq {
+    /// The most completions that are taken from the device at once.
+    pub(crate) const BATCH: usize = 32;
     pub(crate) const CREATE: &str = "create completion queue";
 
     pub(crate) fn classic(channel: &Arc<Channel>, id: CqId, cqe: u32, vector: u32) -> Result<Self> {
@@ -146,7 +145,7 @@ impl Cq {
         };
         // SAFETY: the context and the channel live.
         let cq = unsafe { ibv_create_cq_ex(channel.context.handle.get(), &mut attr) };
-        let batch = if singly { 1 } else { BATCH };
+        let batch = if singly { 1 } else { Self::BATCH };
         // SAFETY: the queue is new, and an extended one begins as a classic one.
         let queue = unsafe { Self::adopt(channel, cq.cast(), Some(Extended { readers, batch }))? };
         // SAFETY: the queue was just created, as an extended one.
@@ -205,25 +204,51 @@ impl Cq {
         self.context.provider.check("arm the completion queue", result)
     }
 
-    /// Appends a batch of completions. None of the program's code runs while the driver's lock is
-    /// held.
-    #[inline(always)]
-    pub(crate) fn fetch(&self, into: &mut Vec<Wc>, extras: &mut Vec<Extras>) -> Result<()> {
-        into.reserve(BATCH);
-        let result = match self.extended {
+    /// Appends a batch of completions, and returns a code for [`check_poll`](Self::check_poll). None
+    /// of the program's code runs while the driver's lock is held.
+    #[inline(never)]
+    pub(crate) fn fetch(&self, into: &mut Vec<Wc>, extras: &mut Vec<Extras>) -> i32 {
+        into.reserve(Self::BATCH);
+        match self.extended {
             Some(extended) => self.fetch_extended(extended, into, extras),
-            // SAFETY: the queue lives, there is room for a batch, and a `Wc` is an `ibv_wc`.
-            None => unsafe {
-                let count = ibv_poll_cq(
-                    self.handle.get(),
-                    BATCH as i32,
-                    into.as_mut_ptr().add(into.len()).cast(),
-                );
-                into.set_len(into.len() + count.max(0) as usize);
-                count.min(0)
-            },
-        };
-        self.context.provider.check("poll the completion queue", result)
+            // SAFETY: there is room for a batch.
+            None => unsafe { self.fetch_classic(into, into.len()) },
+        }
+    }
+
+    /// The same, in place of what the vectors hold.
+    #[inline(always)]
+    pub(crate) fn fetch_anew(&self, into: &mut Vec<Wc>, extras: &mut Vec<Extras>) -> i32 {
+        if self.extended.is_none() && into.capacity() >= Self::BATCH {
+            // SAFETY: there is room for a batch. A classic queue never has extras to clear.
+            return unsafe { self.fetch_classic(into, 0) };
+        }
+        into.clear();
+        extras.clear();
+        self.fetch(into, extras)
+    }
+
+    /// # Safety
+    /// `into` has at least `kept` entries, and capacity for a batch after them.
+    #[inline(always)]
+    unsafe fn fetch_classic(&self, into: &mut Vec<Wc>, kept: usize) -> i32 {
+        // SAFETY: the queue lives, a `Wc` is an `ibv_wc`, and the driver writes `count` of them.
+        unsafe {
+            let entries = into.as_mut_ptr().add(kept).cast();
+            let count = ibv_poll_cq(self.handle.get(), Self::BATCH as i32, entries);
+            if count < 0 {
+                std::hint::cold_path();
+                into.set_len(kept);
+                return count;
+            }
+            into.set_len(kept + count as usize);
+        }
+        0
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_poll(&self, code: i32) -> Result<()> {
+        self.context.provider.check("poll the completion queue", code)
     }
 
     fn fetch_extended(

@@ -35,7 +35,7 @@ pub(crate) use cq::{Channel, Cq};
 pub(crate) use flow::{Flow, FlowSpecs};
 pub(crate) use mr::{LibraryMemory, Mr};
 pub(crate) use mw::Mw;
-pub(crate) use post::{Data, Poster, Receiver, Via, Work};
+pub(crate) use post::{Data, Poster, Receiver, RecvWrs, SendWrs, Sends, Shortfall, Via, Work};
 pub(crate) use provider::Provider;
 pub(crate) use qp::{Qp, QpParts};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};

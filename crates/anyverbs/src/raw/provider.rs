@@ -67,7 +67,7 @@ impl Provider {
 
     /// Verbs return an errno, its negative, or -1 with `errno` set.
     #[cold]
-    fn error(self, action: impl fmt::Display, result: c_int) -> Error {
+    pub(super) fn error(self, action: impl fmt::Display, result: c_int) -> Error {
         let errno = match result {
             -1 => io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO),
             _ => result.saturating_abs(),

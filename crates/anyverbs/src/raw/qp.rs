@@ -168,6 +168,7 @@ impl Qp {
         self.object.get()
     }
 
+    #[inline]
     pub(crate) fn is_extended(&self) -> bool {
         self.extended.is_some()
     }

@@ -252,18 +252,43 @@ impl Wc {
         let wc = self.0.as_ptr();
         // SAFETY: only the fields that the status and the flags call valid are read.
         unsafe {
-            let mut report = Report::bare((*wc).status);
-            if report.status != IBV_WC_SUCCESS {
-                return Report { vendor_err: (*wc).vendor_err, ..report };
+            if (*wc).status != IBV_WC_SUCCESS {
+                std::hint::cold_path();
+                return Report { vendor_err: (*wc).vendor_err, ..Report::bare((*wc).status) };
             }
-            if self.wr_id().is_receive() {
-                report.byte_len = (*wc).byte_len;
-                if (*wc).wc_flags & IBV_WC_WITH_IMM != 0 {
-                    report.imm = Some(u32::from_be((*wc).__bindgen_anon_1.imm_data));
-                    report.is_write = (*wc).opcode == IBV_WC_RECV_RDMA_WITH_IMM;
-                } else if (*wc).wc_flags & invalidation != 0 {
-                    report.invalidated = Some((*wc).__bindgen_anon_1.invalidated_rkey);
-                }
+            if !self.wr_id().is_receive() {
+                return Report::bare(IBV_WC_SUCCESS);
+            }
+            let mut report = self.received();
+            if (*wc).wc_flags & invalidation != 0 && report.imm.is_none() {
+                report.invalidated = Some((*wc).__bindgen_anon_1.invalidated_rkey);
+            }
+            report
+        }
+    }
+
+    /// Whether it says that the receive `wr_id` succeeded, and invalidated no key.
+    #[inline(always)]
+    pub(crate) fn is_plain_receive(&self, wr_id: WrId, readers: Readers) -> bool {
+        self.wr_id() == wr_id
+            && self.status() == IBV_WC_SUCCESS
+            // SAFETY: the flags of a receive that succeeded are valid.
+            && unsafe { (*self.0.as_ptr()).wc_flags } & readers.invalidation == 0
+    }
+
+    /// A receive's report, but for any key that it invalidated.
+    ///
+    /// # Safety
+    /// It names a receive, which succeeded.
+    #[inline(always)]
+    pub(crate) unsafe fn received(&self) -> Report {
+        let wc = self.0.as_ptr();
+        // SAFETY: such a completion has a valid length and flags, and what the flags call valid.
+        unsafe {
+            let mut report = Report { byte_len: (*wc).byte_len, ..Report::bare(IBV_WC_SUCCESS) };
+            if (*wc).wc_flags & IBV_WC_WITH_IMM != 0 {
+                report.imm = Some(u32::from_be((*wc).__bindgen_anon_1.imm_data));
+                report.is_write = (*wc).opcode == IBV_WC_RECV_RDMA_WITH_IMM;
             }
             report
         }

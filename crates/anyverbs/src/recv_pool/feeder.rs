@@ -64,24 +64,51 @@ impl Feeder {
         // The iterator is the user's code, so it runs before the pool is locked.
         self.requests.clear();
         self.requests.extend(requests.into_iter().map(Into::into));
-        // SAFETY: the caller's promise.
-        if self.requests.is_empty() { Ok(()) } else { unsafe { self.post_gathered(queue) } }
+        // SAFETY: `queue` is the pool's.
+        unsafe { self.post_gathered(queue, false) }.map(drop)
     }
 
-    unsafe fn post_gathered(&mut self, queue: &impl Receiver) -> Posted {
+    /// Posts the receives that the pool [keeps](Pool::keep), and returns their number.
+    ///
+    /// # Safety
+    /// `queue` is the pool's: it has the pool's sizes, and keeps its lease.
+    pub(crate) unsafe fn repost(
+        &mut self,
+        queue: &impl Receiver,
+    ) -> Result<usize, Refused<Vec<Buffer>>> {
+        self.requests.clear();
+        // SAFETY: `queue` is the pool's.
+        unsafe { self.post_gathered(queue, true) }
+    }
+
+    /// Posts `requests`, or the kept receives in their place, and returns their number.
+    unsafe fn post_gathered(
+        &mut self,
+        queue: &impl Receiver,
+        takes_kept: bool,
+    ) -> Result<usize, Refused<Vec<Buffer>>> {
         let Self { pool, shape, rules, poster, requests, staged, list } = self;
-        let (Shape { names: (name, field), depth, max_sge }, count) = (*shape, requests.len());
+        let Shape { names: (name, field), depth, max_sge } = *shape;
+        let mut state = lock(&pool.state);
+        let mut room = state.vacant.len().saturating_sub(state.kept.len());
+        if takes_kept {
+            // Another thread may have filled a receive's room while that was being viewed.
+            room = state.kept.len().min(state.vacant.len());
+            requests.extend(state.kept.drain(..room));
+        }
+        let count @ 1.. = requests.len() else { return Ok(0) };
         let mut requests = requests.drain(..);
         staged.clear();
         let (accepted, error) = 'refused: {
-            let mut state = lock(&pool.state);
-            if count > state.vacant.len() {
+            // Moved here so that every way out of the block unlocks it.
+            let mut state = state;
+            if count > room {
                 break 'refused (0, full(RECEIVE, field, count, depth));
             }
             let mut batch = poster.receives(count, max_sge + 1);
             for RecvRequest { part, held, user_data } in &mut requests {
                 let slot = Slot::new(Operation::Receive, user_data, held);
-                let (wr_id, slot, header) = pool.insert(&mut state, slot);
+                let (wr_id, slot, header) = pool.insert(&mut state, slot, part);
                 staged.push(wr_id);
                 let header = header.map(|header| rules.entry(header.room())).transpose();
                 let own = rules.list(&slot.held, part, Buffer::room, (Checker(name), max_sge));
@@ -96,7 +123,7 @@ impl Feeder {
                 unsafe { batch.add(wr_id, data) };
             }
             drop(state);
-            let Err((accepted, error)) = batch.submit(queue) else { return Ok(()) };
+            let Err((accepted, error)) = batch.submit(queue) else { return Ok(count) };
             // One that the device never took stays until a drain, as only its own CQE frees it.
             (accepted.unwrap_or(count), error)
         };

@@ -17,11 +17,12 @@ pub(crate) use tagged::Tagged;
 
 use crate::cq::Arrival;
 use crate::datagram::header;
+use crate::qp::Part;
 use crate::raw::{Extras, Parent, Report, Wc};
 use crate::slots::Slot;
 use crate::sys::IBV_WC_WR_FLUSH_ERR;
 use crate::wr_id::{Indices, WrId};
-use crate::{Buffer, Completion, Device, Operation, ProtectionDomain, Result, lock};
+use crate::{Buffer, Completion, Device, Operation, ProtectionDomain, RecvRequest, Result, lock};
 
 static INDICES: LazyLock<Mutex<Indices>> = LazyLock::new(Mutex::default);
 
@@ -38,6 +39,8 @@ pub(crate) struct Pool {
 struct State {
     places: Vec<Place>,
     vacant: Vec<usize>,
+    /// The receives that were polled as views, and wait to be reposted.
+    kept: Vec<RecvRequest>,
     /// How many receives have been posted.
     posted: u64,
     /// How many [operations](Pool::name_operation) have been named.
@@ -53,6 +56,8 @@ struct Place {
     position: u64,
     /// The receive, and how many were posted before it.
     receive: Option<(Slot, u64)>,
+    /// The part of an exposed buffer that the receive offers.
+    part: Part,
     /// The device's while there is a receive.
     header: Option<Buffer>,
 }
@@ -63,10 +68,10 @@ struct Lease(Arc<Pool>);
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut state = lock(&self.0.state);
-        let places = mem::take(&mut state.places);
+        let memory = (mem::take(&mut state.places), mem::take(&mut state.kept));
         (state.vacant, state.is_closed) = (Vec::new(), true);
         drop(state);
-        drop(places);
+        drop(memory);
     }
 }
 
@@ -88,10 +93,12 @@ impl Pool {
         };
         let (index, start) = lock(&INDICES).take();
         let start = start.next_multiple_of(stride as u64);
-        let place = |position| Place { position, receive: None, header: headers.next() };
+        let place =
+            |position| Place { position, receive: None, part: (0, 0), header: headers.next() };
         let state = Mutex::new(State {
             places: (start..).take(depth).map(place).collect(),
             vacant: (0..depth).rev().collect(),
+            kept: Vec::new(),
             posted: 0,
             operations: 0,
             end: start,
@@ -103,7 +110,25 @@ impl Pool {
     }
 
     pub(crate) fn room(&self) -> usize {
-        lock(&self.state).vacant.len()
+        let state = lock(&self.state);
+        state.vacant.len().saturating_sub(state.kept.len())
+    }
+
+    /// Keeps a completed receive until it is reposted. If the queue is gone, drops it.
+    pub(crate) fn keep(&self, request: RecvRequest) {
+        let mut state = lock(&self.state);
+        if !state.is_closed {
+            state.kept.push(request);
+        }
+    }
+
+    /// Counts the kept receives as in flight without posting them. Their queue has been reset.
+    pub(crate) fn requeue(&self) {
+        let mut state = lock(&self.state);
+        let count = state.kept.len().min(state.vacant.len());
+        for RecvRequest { part, held, user_data } in Vec::from_iter(state.kept.drain(..count)) {
+            self.insert(&mut state, Slot::new(Operation::Receive, user_data, held), part);
+        }
     }
 
     /// The receives in flight, oldest first.
@@ -130,10 +155,16 @@ impl Pool {
     }
 
     /// There must be room.
-    fn insert<'a>(&self, state: &'a mut State, slot: Slot) -> (WrId, &'a Slot, Option<&'a Buffer>) {
-        let Place { position, receive, header } =
+    fn insert<'a>(
+        &self,
+        state: &'a mut State,
+        slot: Slot,
+        offered: Part,
+    ) -> (WrId, &'a Slot, Option<&'a Buffer>) {
+        let Place { position, receive, part, header } =
             &mut state.places[state.vacant.pop().expect("there is room")];
         let stride = self.stride as u64;
+        *part = offered;
         *position += stride;
         if *position >= WrId::POSITIONS {
             *position = self.start + *position % stride;
@@ -161,24 +192,28 @@ impl Pool {
 
     /// Takes out the receive that `wc` completes, unless that is stale or invented, or the device
     /// is not done with it. For a datagram it leaves the header out of `wc`'s length.
+    ///
+    /// Returns too the part that reposting it needs, except for a tagged receive.
     pub(crate) fn take(
         &self,
         wc: &mut Wc,
         extras: &[Extras],
         device: &Device,
-    ) -> Option<(Slot, Arrival)> {
+    ) -> Option<(Slot, Arrival, Option<Part>)> {
         let mut state = lock(&self.state);
         let tagging = wc.extras(extras).and_then(|extras| extras.tagging);
         if !state.tagged.is_empty() {
-            return self.take_tagged(&mut state, wc, tagging);
+            let (slot, arrival) = self.take_tagged(&mut state, wc, tagging)?;
+            return Some((slot, arrival, None));
         }
+        let part = state.places.get(wc.wr_id().place(self.stride))?.part;
         let (mut slot, header) = self.remove(&mut state, wc.wr_id())?;
         if let Some(unexpected) = tagging.filter(|tagging| tagging.has_tag) {
             (slot.operation, slot.len) = (Operation::ReceiveUnexpected, unexpected.len);
             slot.held.fill(unexpected.len as usize);
         }
         let envelope = header.and_then(|header| header::strip(header, wc, device));
-        Some((slot, envelope.map_or(Arrival::Plain, Arrival::Datagram)))
+        Some((slot, envelope.map_or(Arrival::Plain, Arrival::Datagram), Some(part)))
     }
 
     /// Flushes every receive, oldest first. Their queue has been destroyed.
@@ -189,7 +224,10 @@ impl Pool {
         state.vacant = (0..state.places.len()).rev().collect();
         receives.sort_by_key(|(_, order)| *order);
         let flushed = Report::bare(IBV_WC_WR_FLUSH_ERR);
-        receives.into_iter().map(|(slot, _)| Completion::new(slot, flushed, 0, device)).collect()
+        let kept =
+            state.kept.drain(..).map(|it| Slot::new(Operation::Receive, it.user_data, it.held));
+        let slots = receives.into_iter().map(|(slot, _)| slot).chain(kept);
+        slots.map(|slot| Completion::new(slot, flushed, 0, device)).collect()
     }
 }
 
@@ -206,8 +244,12 @@ mod tests {
     use crate::memory::Held;
 
     fn post(pool: &Pool, user_data: u64) -> WrId {
-        pool.insert(&mut lock(&pool.state), Slot::new(Operation::Receive, user_data, Held::Nothing))
-            .0
+        pool.insert(
+            &mut lock(&pool.state),
+            Slot::new(Operation::Receive, user_data, Held::Nothing),
+            (0, 0),
+        )
+        .0
     }
 
     fn take(pool: &Pool, wr_id: WrId) -> Option<u64> {

@@ -56,7 +56,7 @@ impl Pool {
         if state.vacant.is_empty() {
             return Err(slot);
         }
-        let wr_id = self.insert(&mut state, slot).0;
+        let wr_id = self.insert(&mut state, slot, (0, 0)).0;
         state.tagged[wr_id.place(self.stride)] = Progress::Listed;
         Ok(Tagged { wr_id, order: state.posted })
     }
@@ -150,7 +150,7 @@ mod tests {
             let tagging = Some(Tagging { has_tag: true, matched, has_data, len: 32 });
             let (mut wc, extras) =
                 (Wc::of(wr_id, status, 0), Extras { tagging, ..Extras::default() });
-            let (slot, arrival) = pool.take(&mut wc, &[extras], &device)?;
+            let (slot, arrival, _) = pool.take(&mut wc, &[extras], &device)?;
             let Arrival::Tagged(info) = arrival else { panic!("{arrival:?}") };
             Some((wc.status(), slot.len, info))
         };

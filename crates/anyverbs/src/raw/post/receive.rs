@@ -1,11 +1,10 @@
 //! Batches of receive requests.
 
 use std::ffi::c_int;
-use std::ptr;
 
 use anyverbs_sys::*;
 
-use super::{Data, Entry, Poster, Scratch, Shortfall, accepted, attach};
+use super::{Data, Entry, Poster, Scratch, Shortfall, post_list};
 use crate::raw::{Provider, Qp, Srq};
 use crate::wr_id::WrId;
 
@@ -14,7 +13,7 @@ pub(crate) trait Receiver {
     fn provider(&self) -> &Provider;
 
     /// # Safety
-    /// As for the verb.
+    /// `wr` is a valid list, whose memory is the device's until each request has completed.
     unsafe fn post(&self, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int;
 }
 
@@ -28,7 +27,7 @@ macro_rules! receivers {
 
             #[inline(always)]
             unsafe fn post(&self, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int {
-                // SAFETY: the queue lives, and the caller answers for the requests.
+                // SAFETY: `self` keeps the queue alive, and the list is valid.
                 unsafe { $verb(self.as_ptr(), wr, bad) }
             }
         }
@@ -44,17 +43,16 @@ impl Poster {
     /// Begins a batch of `count` receive requests, at least one. `max_sge` never changes.
     #[inline(always)]
     pub(crate) fn receives(&mut self, count: usize, max_sge: u32) -> Receives<'_> {
-        self.receives.prepare(count, max_sge);
-        let Scratch { entries, lists } = &mut self.receives;
-        Receives { entries: entries.as_mut_ptr(), lists, len: 0 }
+        let first = self.receives.prepare(count, max_sge);
+        Receives { scratch: &mut self.receives, first, next: first }
     }
 }
 
 /// A batch of receive requests. Dropping it posts none of them.
 pub(crate) struct Receives<'a> {
-    entries: *mut Entry<ibv_recv_wr>,
-    lists: &'a mut Vec<ibv_sge>,
-    len: usize,
+    scratch: &'a mut Scratch<ibv_recv_wr>,
+    first: *mut Entry<ibv_recv_wr>,
+    next: *mut Entry<ibv_recv_wr>,
 }
 
 impl Receives<'_> {
@@ -63,28 +61,21 @@ impl Receives<'_> {
     /// has completed.
     #[inline(always)]
     pub(crate) unsafe fn add(&mut self, wr_id: WrId, data: Data) {
-        // SAFETY: the batch has room for this entry. The last one's `next` is cleared on
-        // submission.
+        // SAFETY: the batch has room, so `next` is a prepared entry.
         unsafe {
-            let entry = self.entries.add(self.len);
-            let (sg_list, num_sge) = attach(entry, self.lists, data);
-            let next = entry.add(1).cast();
-            (*entry).wr = ibv_recv_wr { wr_id: wr_id.0, next, sg_list, num_sge };
+            (*self.next).wr.num_sge = self.scratch.attach(self.next, data);
+            (*self.next).wr.wr_id = wr_id.0;
+            self.next = self.next.add(1);
         }
-        self.len += 1;
     }
 
     /// Posts the requests, of which there is at least one.
     #[inline(always)]
     pub(crate) fn submit(self, queue: &impl Receiver) -> Result<(), Shortfall> {
-        assert!(self.len > 0);
-        let (entries, mut bad) = (self.entries, ptr::null_mut());
-        // SAFETY: `add` filled these entries, and its caller answers for their memory.
-        let result = unsafe {
-            (*entries.add(self.len - 1)).wr.next = ptr::null_mut();
-            queue.post(entries.cast(), &mut bad)
-        };
-        let posted = queue.provider().check("post a receive request", result);
-        posted.map_err(|error| (accepted(entries, self.len, bad), error))
+        assert!(self.next != self.first);
+        // SAFETY: `add` filled these entries, with memory that is the device's.
+        let posted = unsafe { post_list(self.first, self.next, |wr, bad| queue.post(wr, bad)) };
+        let provider = queue.provider();
+        posted.map_err(|(count, result)| (count, provider.error("post a receive request", result)))
     }
 }

@@ -1,11 +1,12 @@
 //! Batches of send requests.
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ptr;
 
 use anyverbs_sys::*;
 
-use super::{Data, Entry, Poster, Shortfall, accepted, attach};
+use super::{Data, Entry, Poster, Scratch, Shortfall, post_list};
 use crate::raw::Qp;
 use crate::wr_id::WrId;
 
@@ -31,44 +32,38 @@ pub(crate) enum Via {
 }
 
 impl Poster {
-    /// Begins a batch of `count` send requests, at least one.
+    /// Begins a batch of `count` send requests, at least one. `EXTENDED` chooses `ibv_wr_*`, for a
+    /// queue pair that has those. It is a constant so that the classic loop has no call in it.
     #[inline(always)]
-    pub(crate) fn sends<'a, 'batch>(
+    pub(crate) fn sends<'a, 'batch, const EXTENDED: bool>(
         &'a mut self,
         qp: &'a mut Qp,
         count: usize,
-    ) -> Sends<'a, 'batch> {
-        let extended = qp.extended.as_ref().map_or(ptr::null_mut(), |handle| handle.get());
-        if extended.is_null() {
-            self.sends.prepare(count, qp.cap.max_send_sge);
-        } else {
+    ) -> Sends<'a, 'batch, EXTENDED> {
+        let (mut first, mut extended) = (ptr::null_mut(), ptr::null_mut());
+        if EXTENDED {
+            extended = qp.extended.as_ref().expect("the queue pair is extended").get();
             // SAFETY: the queue pair is extended, and the batch ends this in `submit` or its drop.
             unsafe { (*extended).wr_start.unwrap_unchecked()(extended) };
+        } else {
+            first = self.sends.prepare(count, qp.cap.max_send_sge);
         }
-        Sends {
-            entries: self.sends.entries.as_mut_ptr(),
-            lists: &mut self.sends.lists,
-            qp,
-            extended,
-            len: 0,
-            borrowed: PhantomData,
-        }
+        Sends { scratch: &mut self.sends, first, next: first, qp, extended, borrowed: PhantomData }
     }
 }
 
 /// A batch of send requests. Dropping it posts none of them.
-pub(crate) struct Sends<'a, 'batch> {
-    entries: *mut Entry<ibv_send_wr>,
-    lists: &'a mut Vec<ibv_sge>,
+pub(crate) struct Sends<'a, 'batch, const EXTENDED: bool> {
+    scratch: &'a mut Scratch<ibv_send_wr>,
+    first: *mut Entry<ibv_send_wr>,
+    next: *mut Entry<ibv_send_wr>,
     qp: &'a mut Qp,
-    /// Null for classic posting, and once the batch is submitted.
     extended: *mut ibv_qp_ex,
-    len: usize,
     /// Inline bytes must outlive the batch, so this is invariant.
     borrowed: PhantomData<*mut &'batch [u8]>,
 }
 
-impl<'batch> Sends<'_, 'batch> {
+impl<'batch, const EXTENDED: bool> Sends<'_, 'batch, EXTENDED> {
     /// # Safety
     /// The batch has room, the queue pair was created for the operation, the data's size and
     /// its route, and what the entries and the route name is the device's until the request has
@@ -84,27 +79,25 @@ impl<'batch> Sends<'_, 'batch> {
         if matches!(data, Data::Borrowed(_) | Data::Small(..)) {
             work.flags |= IBV_SEND_INLINE;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: both have the conditions of this function, and `EXTENDED` says which was begun.
         unsafe {
-            if self.extended.is_null() {
-                self.add_classic(wr_id, work, route, data);
-            } else {
+            if EXTENDED {
                 self.add_extended(wr_id, work, route, data);
+            } else {
+                self.add_classic(wr_id, work, route, data);
             }
         }
-        self.len += 1;
     }
 
     #[inline(always)]
     unsafe fn add_classic(&mut self, wr_id: WrId, work: Work, route: Via, data: Data) {
-        // SAFETY: the batch has room for this entry. The last one's `next` is cleared on
-        // submission.
+        // SAFETY: the batch has room, so `next` is a prepared entry.
         unsafe {
-            let entry = self.entries.add(self.len);
-            let (sg_list, num_sge) = attach(entry, self.lists, data);
+            let entry = self.next;
+            self.next = entry.add(1);
+            let num_sge = self.scratch.attach(entry, data);
             let wr = &mut (*entry).wr;
-            wr.next = entry.add(1).cast();
-            (wr.wr_id, wr.sg_list, wr.num_sge) = (wr_id.0, sg_list, num_sge);
+            (wr.wr_id, wr.num_sge) = (wr_id.0, num_sge);
             (wr.opcode, wr.send_flags) = (work.opcode, work.flags);
             if matches!(work.opcode, IBV_WR_SEND_WITH_IMM | IBV_WR_RDMA_WRITE_WITH_IMM) {
                 wr.__bindgen_anon_1.imm_data = work.imm.to_be();
@@ -181,30 +174,27 @@ impl<'batch> Sends<'_, 'batch> {
 
     /// Posts the requests, of which there is at least one.
     #[inline(always)]
-    pub(crate) fn submit(mut self) -> Result<(), Shortfall> {
+    pub(crate) fn submit(self) -> Result<(), Shortfall> {
         const ACTION: &str = "post a send request";
-        let extended = std::mem::take(&mut self.extended);
-        if !extended.is_null() {
+        let this = ManuallyDrop::new(self);
+        let Self { first, next, extended, ref qp, .. } = *this;
+        if EXTENDED {
             // SAFETY: this ends what `wr_start` began. The device takes all of the batch or none.
             let result = unsafe { (*extended).wr_complete.unwrap_unchecked()(extended) };
-            return self.qp.provider.check(ACTION, result).map_err(|error| (Some(0), error));
+            return qp.provider.check(ACTION, result).map_err(|error| (Some(0), error));
         }
-        assert!(self.len > 0);
-        let (entries, mut bad) = (self.entries, ptr::null_mut());
-        // SAFETY: `add` filled these entries, and its caller answers for their memory.
-        let result = unsafe {
-            (*entries.add(self.len - 1)).wr.next = ptr::null_mut();
-            ibv_post_send(self.qp.as_ptr(), entries.cast(), &mut bad)
-        };
-        let posted = self.qp.provider.check(ACTION, result);
-        posted.map_err(|error| (accepted(entries, self.len, bad), error))
+        assert!(next != first);
+        // SAFETY: `add` filled these entries, with memory that is the device's.
+        let posted =
+            unsafe { post_list(first, next, |wr, bad| ibv_post_send(qp.as_ptr(), wr, bad)) };
+        posted.map_err(|(count, result)| (count, qp.provider.error(ACTION, result)))
     }
 }
 
-impl Drop for Sends<'_, '_> {
+impl<const EXTENDED: bool> Drop for Sends<'_, '_, EXTENDED> {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.extended.is_null() {
+        if EXTENDED {
             // SAFETY: this ends what `wr_start` began.
             unsafe { (*self.extended).wr_abort.unwrap_unchecked()(self.extended) };
         }
