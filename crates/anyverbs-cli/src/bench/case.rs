@@ -8,6 +8,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 const MAX_SIZE: usize = 1 << 30;
+pub(super) const MAX_QPS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -59,6 +60,18 @@ pub(super) struct Case {
     pub(super) measure: Measure,
     pub(super) size: usize,
     pub(super) memory: Memory,
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub(super) qps: usize,
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub(super) cqs: usize,
+}
+
+fn one() -> usize {
+    1
+}
+
+fn is_one(count: &usize) -> bool {
+    *count == 1
 }
 
 impl Case {
@@ -66,6 +79,8 @@ impl Case {
     pub(super) fn checked(self) -> Result<Self> {
         let (size, sizes) = (self.size, if self.op == Op::Atomic { 8..=8 } else { 1..=MAX_SIZE });
         ensure!(sizes.contains(&size), "the client's size is {size}, but must be in {sizes:?}");
+        let (qps, range) = (self.qps, 1..=MAX_QPS);
+        ensure!(range.contains(&qps), "the client's qps is {qps}, but must be in {range:?}");
         Ok(self)
     }
 
@@ -117,7 +132,7 @@ pub(super) fn select(args: &super::Args) -> Result<Vec<Case>> {
     for gpu in memories.iter().filter_map(|memory| memory.gpu()) {
         gpu.query()?;
     }
-    let mut cases = Vec::new();
+    let (qps, cqs, mut cases) = (args.qps.into(), args.cqs.into(), Vec::new());
     for &op in or_all(&args.op) {
         for &measure in or_all(&args.measure) {
             let is_bulk = measure == Measure::Bandwidth;
@@ -133,7 +148,14 @@ pub(super) fn select(args: &super::Args) -> Result<Vec<Case>> {
                     );
                     continue;
                 }
-                cases.extend(memories.iter().map(|&memory| Case { op, measure, size, memory }));
+                cases.extend(memories.iter().map(|&memory| Case {
+                    op,
+                    measure,
+                    size,
+                    memory,
+                    qps,
+                    cqs,
+                }));
             }
         }
     }

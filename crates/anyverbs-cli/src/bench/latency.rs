@@ -1,122 +1,164 @@
-//! One message at a time.
+//! One message at a time, on the queue pairs in turn.
 
 use anyhow::Result;
-use anyverbs::{Completion, Operation, SendRequest};
+use anyverbs::SendRequest;
 
 use super::case::Op;
-use super::rig::{Patience, RECV_DEPTH, Rig, Role, SEND_DEPTH};
+use super::rig::{Rig, Role};
+use super::spin::Spin;
 
-/// Notes the processor's counter just after each post, while the message is under way. The system
-/// clock would take a good part of a trip to read.
-pub(super) struct Stopwatch<'a> {
-    pub(super) clock: &'a quanta::Clock,
-    pub(super) stamps: std::slice::IterMut<'a, u64>,
+/// Times each trip where `ucx_perftest` does, so that the two compare: both sides read the
+/// processor's counter once a trip, and the leader does so between the reply and its next post.
+pub(super) struct Stopwatch {
+    clock: quanta::Clock,
+    last: u64,
+    /// The latest trips' lengths, in ticks.
+    trips: Vec<u64>,
+    next: usize,
 }
 
-impl Stopwatch<'_> {
+impl Stopwatch {
+    pub(super) fn new(trips: u64) -> Self {
+        // Not zeros, which would leave the page faults to the timed loop.
+        let trips = vec![u64::MAX; trips.min(1 << 22) as usize];
+        Self { clock: quanta::Clock::new(), last: 0, trips, next: 0 }
+    }
+
     #[inline(always)]
     fn lap(&mut self) {
-        if let Some(stamp) = self.stamps.next() {
-            *stamp = self.clock.raw();
-        }
+        let now = self.clock.raw();
+        self.trips[self.next] = now.wrapping_sub(std::mem::replace(&mut self.last, now));
+        self.next = if self.next + 1 < self.trips.len() { self.next + 1 } else { 0 };
+    }
+
+    pub(super) fn into_trips(self) -> Vec<std::time::Duration> {
+        self.trips.iter().map(|&ticks| self.clock.delta(0, ticks)).collect()
     }
 }
 
 impl Rig {
-    pub(super) fn latency(&mut self, count: u64, mut watch: Stopwatch) -> Result<()> {
+    pub(super) fn latency(&mut self, count: u64, watch: &mut Stopwatch) -> Result<()> {
+        watch.last = watch.clock.raw();
         match (self.case.op, self.role) {
-            (Op::Send, _) => self.send_ping_pong(count, &mut watch)?,
-            (Op::Write, _) => self.write_ping_pong(count, &mut watch)?,
-            (_, Role::Leader) => self.fetch_singly(count, &mut watch)?,
-            (_, Role::Follower) => {}
+            (Op::Send, _) => self.send_ping_pong(count, watch),
+            (Op::Write, _) => self.write_ping_pong(count, watch),
+            (Op::Read, Role::Leader) => self.read_singly(count, watch),
+            (Op::Atomic, Role::Leader) => self.add_singly(count, watch),
+            (_, Role::Follower) => Ok(()),
         }
-        watch.lap();
-        Ok(())
+    }
+
+    /// For each trip, how many are left with it, and its queue pair.
+    fn trips(&self, count: u64) -> impl Iterator<Item = (u64, usize)> + use<> {
+        (0..count).rev().map(|after| after + 1).zip((0..self.qps.len()).cycle())
     }
 
     #[inline(never)]
     fn send_ping_pong(&mut self, count: u64, watch: &mut Stopwatch) -> Result<()> {
-        let mut unposted = count.saturating_sub(RECV_DEPTH as u64);
-        for trip in 0..count {
-            if self.role == Role::Follower {
-                self.await_message()?;
+        let is_leader = self.role == Role::Leader;
+        for (left, index) in self.trips(count) {
+            if !is_leader {
+                self.await_message(left)?;
             }
+            // Each queue pair's last request is reported, so that the round knows when it is over.
+            let is_quiet = left > self.qps.len() as u64;
+            let qp = &mut self.qps[index];
             if self.is_inline {
-                self.qp.post_send(SendRequest::send(&self.message[..]).quiet(trip + 1 < count))?;
+                qp.post_send(SendRequest::send(&self.message[..]).quiet(is_quiet))?;
             } else {
-                self.qp.post_send(SendRequest::send(self.source.range(0..)))?;
+                qp.post_send(SendRequest::send(self.source.range(0..)))?;
             }
-            watch.lap();
-            self.replenish(&mut unposted)?;
-            if self.role == Role::Leader {
-                self.await_message()?;
+            if !is_leader {
+                watch.lap();
+            }
+            qp.repost_recvs()?;
+            if self.recv_cq.is_some() {
+                self.poll_sends()?;
+                self.await_room(index, 1)?;
+            }
+            if is_leader {
+                self.await_message(left)?;
+                watch.lap();
             }
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn await_message(&mut self) -> Result<()> {
-        loop {
-            let completion = self.next()?;
-            let is_message = completion.operation() == Operation::Receive;
-            self.recycle(completion, is_message && self.receives_into_spares())?;
-            if is_message {
-                return Ok(());
-            }
+    fn await_message(&mut self, left: u64) -> Result<()> {
+        let mut spin = Spin::default();
+        while self.poll_messages(left)? == 0 {
+            spin.again()?;
         }
+        Ok(())
     }
 
     /// Each side watches the last byte of its memory, which the other changes with every WRITE.
     #[inline(never)]
     fn write_ping_pong(&mut self, count: u64, watch: &mut Stopwatch) -> Result<()> {
-        let (last, mut previous) = (self.case.size - 1, None);
-        for trip in 0..count {
-            let mark = (trip % 255) as u8 + 1;
-            self.message[last] = mark;
-            if self.role == Role::Follower {
+        let (last, is_leader) = (self.case.size - 1, self.role == Role::Leader);
+        let mark_of = |left: u64| (left % 255) as u8 + 1;
+        self.message[last] = mark_of(count);
+        for (left, index) in self.trips(count) {
+            let mark = self.message[last];
+            if !is_leader {
                 self.await_mark(mark)?;
-            } else if let Some(previous) = previous.replace(mark) {
-                self.await_mark(previous)?;
             }
+            let is_quiet = left > self.qps.len() as u64;
+            let qp = &mut self.qps[index];
             if self.is_inline {
-                self.qp.post_send(
-                    SendRequest::write(&self.message[..], self.remote).quiet(trip + 1 < count),
-                )?;
+                qp.post_send(SendRequest::write(&self.message[..], self.remote).quiet(is_quiet))?;
             } else {
                 self.source.write(last, &[mark])?;
-                self.qp.post_send(SendRequest::write(self.source.range(0..), self.remote))?;
+                qp.post_send(SendRequest::write(self.source.range(0..), self.remote))?;
             }
-            watch.lap();
-            let mut patience = Patience::default();
-            while self.qp.send_room() < SEND_DEPTH / 4 {
-                self.cq.poll()?.as_ref().map(Completion::result).transpose()?;
-                patience.spend()?;
+            if !is_leader {
+                watch.lap();
+            }
+            if left > 1 {
+                self.message[last] = mark_of(left - 1);
+            }
+            self.await_room(index, self.send_depth / 4)?;
+            if is_leader {
+                self.await_mark(mark)?;
+                watch.lap();
             }
         }
-        previous.map_or(Ok(()), |mark| self.await_mark(mark))
+        Ok(())
     }
 
     #[inline(always)]
     fn await_mark(&mut self, mark: u8) -> Result<()> {
-        let (word, mut patience) = (self.landing.last_word(), Patience::default());
+        let (word, mut spin) = (self.landing.last_word(), Spin::default());
         while word.load()?.to_ne_bytes()[7] != mark {
             if self.is_networked {
-                self.cq.poll()?.as_ref().map(Completion::result).transpose()?;
+                self.cq.poll()?.map(|completion| completion.result()).transpose()?;
             }
-            patience.spend()?;
+            spin.again()?;
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn fetch_singly(&mut self, count: u64, watch: &mut Stopwatch) -> Result<()> {
-        for _ in 0..count {
-            self.post_batch(1)?;
+    fn read_singly(&mut self, count: u64, watch: &mut Stopwatch) -> Result<()> {
+        for (_, index) in self.trips(count) {
+            let request = SendRequest::read(self.landing_range(), self.remote);
+            self.qps[index].post_send(request)?;
+            self.next()?.result()?;
             watch.lap();
-            let completion = self.next()?;
-            self.recycle(completion, self.case.op == Op::Atomic)?;
         }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn add_singly(&mut self, count: u64, watch: &mut Stopwatch) -> Result<()> {
+        let mut result = self.results.pop().expect("a round begins with every buffer at hand");
+        for (_, index) in self.trips(count) {
+            self.qps[index].post_send(SendRequest::fetch_add(result, self.remote, 1))?;
+            result = self.next()?.into_buffer()?;
+            watch.lap();
+        }
+        self.results.push(result);
         Ok(())
     }
 }

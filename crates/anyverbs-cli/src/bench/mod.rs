@@ -7,9 +7,11 @@ mod case;
 mod control;
 mod latency;
 mod place;
+mod poll;
 mod remote;
 mod report;
 mod rig;
+mod spin;
 mod stream;
 
 use std::io::IsTerminal;
@@ -40,6 +42,12 @@ pub(crate) struct Args {
     /// Whose memory the data is in [default: library and private]
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     memory: Vec<Memory>,
+    /// How many queue pairs take turns
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=case::MAX_QPS as i64))]
+    qps: u8,
+    /// How many completion queues: with 2, receives complete on their own
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=2))]
+    cqs: u8,
     /// The device [default: an active card, else soft0]
     #[arg(long, value_name = "NAME")]
     device: Option<String>,
@@ -47,7 +55,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "MS", default_value_t = 250, value_parser = clap::value_parser!(u64).range(1..=60_000))]
     millis: u64,
     /// Serve one client's measurements at this IP address and port, then exit
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["op", "measure", "size", "memory", "millis", "connect", "json"])]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["op", "measure", "size", "memory", "qps", "cqs", "millis", "connect", "json"])]
     listen: Option<String>,
     /// Measure against the host that listens at this address, and not a second process here
     #[arg(long, value_name = "ADDR")]

@@ -11,7 +11,7 @@ use anyverbs::{
 };
 
 /// The private data of the first connection, which names the protocol, and of each case's.
-const GREETING: &[u8] = b"anyverbs bench 1";
+const GREETING: &[u8] = b"anyverbs bench 2";
 const CASE: &[u8] = b"anyverbs bench case";
 
 const DEPTH: usize = 4;

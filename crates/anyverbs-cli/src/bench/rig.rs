@@ -3,9 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use anyverbs::{
-    Access, Buffer, Completion, CompletionQueue, Device, ExposedRange, QueuePair, RemoteMemory,
-};
+use anyverbs::{Access, Buffer, CompletionQueue, Device, ExposedRange, QueuePair, RemoteMemory};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::case::{Case, Measure, Op};
@@ -13,9 +11,11 @@ use super::control::Control;
 use super::latency::Stopwatch;
 use super::place::{self, Place};
 
-pub(super) const SEND_DEPTH: usize = 128;
-pub(super) const RECV_DEPTH: usize = 512;
-/// Messages of host memory up to this size are sent inline, and received into buffers of their own.
+/// How many send requests are in flight at most, if few queue pairs share them.
+const SEND_DEPTH: usize = 128;
+/// Messages of host memory up to this size are sent inline, if the device allows.
+const INLINE: usize = 512;
+/// Those up to this size are received into buffers of their own.
 const SMALL: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,8 +46,14 @@ pub(super) struct Timing {
 pub(super) struct Rig {
     pub(super) case: Case,
     pub(super) role: Role,
-    pub(super) qp: QueuePair,
+    pub(super) qps: Vec<QueuePair>,
+    /// That of each queue pair.
+    pub(super) send_depth: usize,
     pub(super) cq: CompletionQueue,
+    /// Present if receives complete on a queue of their own.
+    pub(super) recv_cq: Option<CompletionQueue>,
+    /// How many of a round's last messages are checked as they are polled: one for each buffer.
+    pub(super) checked_messages: u64,
     /// This round's message, which both sides know.
     pub(super) message: Vec<u8>,
     pub(super) is_inline: bool,
@@ -59,8 +65,8 @@ pub(super) struct Rig {
     pub(super) landing: Place,
     pub(super) start: usize,
     pub(super) remote: RemoteMemory,
-    /// Buffers for small receives and for atomics' results.
-    pub(super) spare: Vec<Buffer>,
+    /// Buffers for atomics' results.
+    pub(super) results: Vec<Buffer>,
     seed: u64,
 }
 
@@ -73,31 +79,63 @@ impl Rig {
         forces_udp: bool,
     ) -> Result<Self> {
         let pd = device.alloc_pd()?;
-        let cq = device.create_cq((SEND_DEPTH + RECV_DEPTH) as u32)?;
-        let builder =
-            pd.qp_builder(&cq).max_send_wr(SEND_DEPTH as u32).max_recv_wr(RECV_DEPTH as u32);
-        let qp = control.connect(builder.build()?)?;
+        let send_depth = (SEND_DEPTH / case.qps).next_power_of_two().max(32);
+        let recv_depth = 4 * send_depth;
+        let create_cq = || device.create_cq((case.qps * (send_depth + recv_depth)) as u32);
+        let (cq, recv_cq) = (create_cq()?, (case.cqs > 1).then(create_cq).transpose()?);
+        let is_host = case.memory.gpu().is_none();
+        let builder = || {
+            let builder = pd.qp_builder(&cq).recv_cq(recv_cq.as_ref().unwrap_or(&cq));
+            builder.max_send_wr(send_depth as u32).max_recv_wr(recv_depth as u32)
+        };
+        let build = || match is_host && (SMALL + 1..=INLINE).contains(&case.size) {
+            true => {
+                builder().max_inline_data(case.size as u32).build().or_else(|_| builder().build())
+            }
+            false => builder().build(),
+        };
+        let qps = (0..case.qps).map(|_| control.connect(build()?));
+        let mut qps = qps.collect::<Result<Vec<_>>>()?;
+
         let access =
             if case.op == Op::Atomic { Access::ATOMIC } else { Access::READ | Access::WRITE };
         let landing = Place::new(&pd, case.memory, case.size.next_multiple_of(8), access)?;
         let start = landing.len() - case.size;
         control.send(&landing.remote().slice(start..)?)?;
-        let mut spare = place::allocate(&pd, case.memory, RECV_DEPTH * SMALL)?.into_chunks(SMALL);
-        spare.truncate(RECV_DEPTH);
+        let small_buffers = |count: usize| -> Result<_> {
+            let mut buffers = place::allocate(&pd, case.memory, count * SMALL)?.into_chunks(SMALL);
+            buffers.truncate(count);
+            Ok(buffers)
+        };
+        let has_own_buffers = case.op == Op::Send && is_host && case.size <= SMALL;
+        for qp in qps.iter_mut().filter(|_| case.op == Op::Send) {
+            if has_own_buffers {
+                qp.post_recvs(small_buffers(recv_depth)?)?;
+            } else {
+                qp.post_recvs(std::iter::repeat_n(landing.range(start..), recv_depth))?;
+            }
+        }
         Ok(Self {
             case,
             role,
-            is_inline: case.memory.gpu().is_none()
-                && case.size <= SMALL.min(qp.capacity().max_inline_data as usize),
+            is_inline: is_host
+                && case.size <= INLINE.min(qps[0].capacity().max_inline_data as usize),
             is_networked: matches!(control, Control::Remote(_)) || forces_udp,
-            qp,
+            qps,
+            send_depth,
             cq,
+            recv_cq,
+            checked_messages: if has_own_buffers { (case.qps * recv_depth) as u64 } else { 0 },
             message: vec![0; case.size],
             source: Place::new(&pd, case.memory, case.size, Access::empty())?,
             landing,
             start,
             remote: control.receive()?,
-            spare,
+            results: if case.op == Op::Atomic {
+                small_buffers(case.qps * send_depth)?
+            } else {
+                Vec::new()
+            },
             seed: 0,
         })
     }
@@ -105,32 +143,18 @@ impl Rig {
     /// Moves `count` messages and checks them. Only the leader's timing means anything.
     pub(super) fn round(&mut self, control: &mut Control, count: u64) -> Result<Timing> {
         self.prepare()?;
-        let (clock, mut stamps) = (quanta::Clock::new(), Vec::new());
-        if self.case.measure == Measure::Latency && self.role == Role::Leader {
-            stamps.resize(count.min(1 << 22) as usize + 1, u64::MAX);
-        }
-        let is_ping_pong =
-            self.case.measure == Measure::Latency && matches!(self.case.op, Op::Send | Op::Write);
-        let receives = self.case.op == Op::Send && (is_ping_pong || self.role == Role::Follower);
-        if receives {
-            self.post_receives(count.min(RECV_DEPTH as u64) as usize)?;
-        }
+        let is_latency = self.case.measure == Measure::Latency;
+        let is_ping_pong = is_latency && matches!(self.case.op, Op::Send | Op::Write);
+        let mut watch = Stopwatch::new(if is_latency { count } else { 0 });
         control.meet()?;
         let start = Instant::now();
-        match self.case.measure {
-            Measure::Latency => {
-                self.latency(count, Stopwatch { clock: &clock, stamps: stamps.iter_mut() })?
-            }
-            _ => self.stream(count)?,
-        }
+        if is_latency { self.latency(count, &mut watch) } else { self.stream(count) }?;
         let elapsed = start.elapsed();
-        while self.qp.send_room() < SEND_DEPTH {
-            self.next()?.result()?;
-        }
+        self.await_sends()?;
         control.meet()?;
-        self.check(count, receives)?;
+        self.check(count, is_ping_pong)?;
         control.meet()?;
-        let trips = stamps.windows(2).map(|pair| clock.delta(pair[0], pair[1])).collect();
+        let trips = if self.role == Role::Leader { watch.into_trips() } else { Vec::new() };
         Ok(Timing { count, elapsed, trips, legs: if is_ping_pong { 2 } else { 1 } })
     }
 
@@ -147,23 +171,25 @@ impl Rig {
         } else {
             self.landing.write(0, &vec![0; self.landing.len()])?;
         }
-        for buffer in &mut self.spare {
-            buffer.set_len(if self.case.op == Op::Atomic { 8 } else { SMALL });
+        for buffer in &mut self.results {
+            buffer.set_len(8);
             buffer.fill(0);
+        }
+        for qp in &mut self.qps {
+            qp.repost_recvs()?;
         }
         Ok(())
     }
 
-    fn check(&mut self, count: u64, receives: bool) -> Result<()> {
+    fn check(&mut self, count: u64, is_ping_pong: bool) -> Result<()> {
         let is_target = match self.case.op {
-            Op::Send => receives,
-            Op::Write => self.role == Role::Follower || self.case.measure == Measure::Latency,
+            Op::Send | Op::Write => self.role == Role::Follower || is_ping_pong,
             Op::Read => self.role == Role::Leader,
             Op::Atomic => self.role == Role::Follower,
         };
         if self.case.op == Op::Atomic {
             let last_seen = self
-                .spare
+                .results
                 .iter()
                 .filter_map(|buffer| Some(u64::from_ne_bytes(*buffer.first_chunk()?)))
                 .max();
@@ -173,11 +199,7 @@ impl Rig {
                 last_seen.unwrap_or(0) + 1
             };
             ensure!(sum == count, "{count} additions of 1 made {sum}");
-        } else if is_target && self.receives_into_spares() {
-            let arrived = self.spare.iter().filter(|buffer| buffer[..] == self.message).count();
-            let used = self.spare.iter().filter(|buffer| buffer[..] != [0; SMALL]).count();
-            ensure!(arrived > 0 && arrived == used, "{} messages arrived changed", used - arrived);
-        } else if is_target {
+        } else if is_target && self.checked_messages == 0 {
             let mut landed = vec![0; self.case.size];
             self.landing.read(self.start, &mut landed)?;
             ensure!(landed == self.message, "the data arrived changed");
@@ -185,67 +207,8 @@ impl Rig {
         Ok(())
     }
 
-    pub(super) fn receives_into_spares(&self) -> bool {
-        self.case.op == Op::Send && self.case.size <= SMALL && self.case.memory.gpu().is_none()
-    }
-
     /// Large messages all land in one place, as in other RDMA benchmarks.
     pub(super) fn landing_range(&self) -> ExposedRange {
         self.landing.range(self.start..)
-    }
-
-    #[inline(always)]
-    pub(super) fn post_receives(&mut self, count: usize) -> Result<()> {
-        if self.receives_into_spares() {
-            Ok(self.qp.post_recvs(self.spare.drain(self.spare.len() - count..))?)
-        } else {
-            Ok(self.qp.post_recvs(std::iter::repeat_n(self.landing_range(), count))?)
-        }
-    }
-
-    /// Spins until there is a completion.
-    #[inline(always)]
-    pub(super) fn next(&mut self) -> Result<Completion> {
-        let mut patience = Patience::default();
-        loop {
-            if let Some(completion) = self.cq.poll()? {
-                return Ok(completion);
-            }
-            patience.spend()?;
-        }
-    }
-
-    /// Checks a completion, and keeps its buffer if it had one of the spares.
-    #[inline(always)]
-    pub(super) fn recycle(&mut self, completion: Completion, has_spare: bool) -> Result<()> {
-        if has_spare {
-            self.spare.push(completion.into_buffer()?);
-        } else {
-            completion.result()?;
-        }
-        Ok(())
-    }
-}
-
-/// Keeps a spinning loop from hogging a shared core, or from outliving its peer.
-#[derive(Default)]
-pub(super) struct Patience {
-    spins: u32,
-    since: Option<Instant>,
-}
-
-impl Patience {
-    #[inline(always)]
-    pub(super) fn spend(&mut self) -> Result<()> {
-        self.spins = self.spins.wrapping_add(1);
-        if self.spins.is_multiple_of(1024) { self.pause() } else { Ok(()) }
-    }
-
-    #[cold]
-    fn pause(&mut self) -> Result<()> {
-        std::thread::yield_now();
-        let waited = self.since.get_or_insert_with(Instant::now).elapsed();
-        ensure!(waited.as_secs() < 10, "the other process has not answered for 10 s");
-        Ok(())
     }
 }

@@ -1,14 +1,15 @@
-//! As many messages in flight as the queues hold.
+//! As many messages in flight as the queues hold, in lists that go to the queue pairs in turn.
 
 use std::iter;
 
 use anyhow::Result;
-use anyverbs::SendRequest;
+use anyverbs::{RemoteMemory, SendList, SendRequest};
 
 use super::case::Op;
-use super::rig::{RECV_DEPTH, Rig, Role, SEND_DEPTH};
+use super::rig::{Rig, Role};
+use super::spin::Spin;
 
-const BATCH: usize = 16;
+const LIST: usize = 16;
 
 impl Rig {
     pub(super) fn stream(&mut self, count: u64) -> Result<()> {
@@ -20,67 +21,85 @@ impl Rig {
     }
 
     #[inline(never)]
-    fn produce(&mut self, mut unposted: u64) -> Result<()> {
-        let has_spare = self.case.op == Op::Atomic;
-        while unposted > 0 || self.qp.send_room() < SEND_DEPTH {
-            let batch = unposted.min(BATCH as u64);
-            if batch > 0 && self.qp.send_room() >= BATCH {
-                self.post_batch(batch as usize)?;
-                unposted -= batch;
-            } else {
-                let completion = self.next()?;
-                self.recycle(completion, has_spare)?;
+    fn produce(&mut self, count: u64) -> Result<()> {
+        let (mut index, mut list) = (0, self.inline_list()?);
+        for _ in 0..count / LIST as u64 {
+            self.await_room(index, LIST)?;
+            match &mut list {
+                Some(list) => self.qps[index].post_list(list)?,
+                None => self.post_anew(index, LIST)?,
             }
+            index = if index + 1 < self.qps.len() { index + 1 } else { 0 };
         }
-        Ok(())
+        let rest = count as usize % LIST;
+        self.await_room(index, rest)?;
+        self.post_anew(index, rest)?;
+        self.await_sends()
     }
 
-    #[inline(always)]
-    pub(super) fn post_batch(&mut self, count: usize) -> Result<()> {
-        let (message, remote) = (&self.message[..], self.remote);
+    /// Small SENDs and WRITEs go in a list that is built once.
+    fn inline_list(&self) -> Result<Option<SendList>> {
+        let is_listed = self.is_inline && matches!(self.case.op, Op::Send | Op::Write);
+        let requests = inline_requests(self.case.op, &self.message, self.remote, LIST);
+        Ok(is_listed.then(|| SendList::new(requests)).transpose()?)
+    }
+
+    #[inline(never)]
+    fn post_anew(&mut self, index: usize, count: usize) -> Result<()> {
+        let (qp, op, remote) = (&mut self.qps[index], self.case.op, self.remote);
         let sources = || iter::repeat_n(self.source.range(0..), count);
-        Ok(match (self.case.op, self.is_inline) {
-            (Op::Send, true) => self
-                .qp
-                .post_sends((0..count).map(|at| SendRequest::send(message).quiet(at < count - 1))),
-            (Op::Send, false) => self.qp.post_sends(sources().map(SendRequest::send)),
-            (Op::Write, true) => self.qp.post_sends(
-                (0..count).map(|at| SendRequest::write(message, remote).quiet(at < count - 1)),
-            ),
+        Ok(match (op, self.is_inline) {
+            (Op::Send | Op::Write, true) => {
+                qp.post_sends(inline_requests(op, &self.message, remote, count))
+            }
+            (Op::Send, false) => qp.post_sends(sources().map(SendRequest::send)),
             (Op::Write, false) => {
-                self.qp.post_sends(sources().map(|source| SendRequest::write(source, remote)))
+                qp.post_sends(sources().map(|source| SendRequest::write(source, remote)))
             }
             (Op::Read, _) => {
-                let targets = iter::repeat_n(self.landing_range(), count);
-                self.qp.post_sends(targets.map(|target| SendRequest::read(target, remote)))
+                let targets = iter::repeat_n(self.landing.range(self.start..), count);
+                qp.post_sends(targets.map(|target| SendRequest::read(target, remote)))
             }
             (Op::Atomic, _) => {
-                let targets = self.spare.drain(self.spare.len() - count..);
-                self.qp.post_sends(targets.map(|target| SendRequest::fetch_add(target, remote, 1)))
+                let targets = self.results.drain(self.results.len() - count..);
+                qp.post_sends(targets.map(|target| SendRequest::fetch_add(target, remote, 1)))
             }
         }?)
     }
 
     #[inline(never)]
-    fn consume(&mut self, count: u64) -> Result<()> {
-        let has_spare = self.receives_into_spares();
-        let mut unposted = count.saturating_sub(RECV_DEPTH as u64);
-        for _ in 0..count {
-            let completion = self.next()?;
-            self.recycle(completion, has_spare)?;
-            self.replenish(&mut unposted)?;
+    fn consume(&mut self, mut left: u64) -> Result<()> {
+        let (mut spin, mut unposted) = (Spin::default(), 0);
+        while left > 0 {
+            let count @ 1.. = self.poll_messages(left)? else {
+                spin.again()?;
+                continue;
+            };
+            (left, unposted, spin) =
+                (left.saturating_sub(count), unposted + count, Spin::default());
+            if unposted >= LIST as u64 {
+                for qp in &mut self.qps {
+                    qp.repost_recvs()?;
+                }
+                unposted = 0;
+            }
         }
         Ok(())
     }
+}
 
-    /// Posts a batch of the receives that are still needed, if there is room for it.
-    #[inline(always)]
-    pub(super) fn replenish(&mut self, unposted: &mut u64) -> Result<()> {
-        if *unposted > 0 && self.qp.recv_room() >= BATCH {
-            let batch = (*unposted).min(BATCH as u64);
-            self.post_receives(batch as usize)?;
-            *unposted -= batch;
-        }
-        Ok(())
-    }
+/// SENDs or WRITEs, of which only the last is reported.
+fn inline_requests(
+    op: Op,
+    message: &[u8],
+    remote: RemoteMemory,
+    count: usize,
+) -> impl ExactSizeIterator<Item = SendRequest<'_>> {
+    (0..count).map(move |at| {
+        let request = match op {
+            Op::Send => SendRequest::send(message),
+            _ => SendRequest::write(message, remote),
+        };
+        request.quiet(at + 1 < count)
+    })
 }

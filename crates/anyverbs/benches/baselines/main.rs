@@ -23,7 +23,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// A name, a unit, and what both processes run.
 type Baseline = (&'static str, &'static str, fn(&Pair) -> Result<f64>);
 
-const BASELINES: [Baseline; 15] = [
+const BASELINES: [Baseline; 17] = [
     ("bare-65536", "GB/s", |pair| bare::bandwidth(pair, 1 << 16, false)),
     ("bare-1048576", "GB/s", |pair| bare::bandwidth(pair, 1 << 20, false)),
     ("bare-read", "GB/s", |pair| bare::bandwidth(pair, 1 << 20, true)),
@@ -35,9 +35,11 @@ const BASELINES: [Baseline; 15] = [
     ("async-tcp", "k/s", echo::tcp),
     ("bare-pages", "GB/s", pages::bare),
     ("safe-pages", "GB/s", pages::transfer),
-    ("safe-send", "M/s", |pair| rate::measure::<safe::Safe>(pair, Op::Send)),
+    ("safe-send", "M/s", |pair| rate::measure::<safe::Safe<true>>(pair, Op::Send)),
+    ("fresh-send", "M/s", |pair| rate::measure::<safe::Safe<false>>(pair, Op::Send)),
     ("raw-send", "M/s", |pair| rate::measure::<raw::Raw>(pair, Op::Send)),
-    ("safe-write", "M/s", |pair| rate::measure::<safe::Safe>(pair, Op::Write)),
+    ("safe-write", "M/s", |pair| rate::measure::<safe::Safe<true>>(pair, Op::Write)),
+    ("fresh-write", "M/s", |pair| rate::measure::<safe::Safe<false>>(pair, Op::Write)),
     ("raw-write", "M/s", |pair| rate::measure::<raw::Raw>(pair, Op::Write)),
 ];
 

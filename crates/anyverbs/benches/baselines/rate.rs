@@ -12,6 +12,8 @@ use crate::pair::{Pair, Round};
 
 /// How many requests are posted at once. Of sends, only the last is signaled.
 pub(crate) const LIST: usize = 16;
+/// The most completions that a poll takes, as in the safe API.
+pub(crate) const POLL: usize = 32;
 const SEND_DEPTH: u64 = 128;
 pub(crate) const RECV_DEPTH: usize = 512;
 /// The size of a receive's buffer: a cache line.
@@ -33,14 +35,21 @@ pub(crate) struct Connection {
 pub(crate) trait Verbs {
     /// `slots` has room for every receive.
     fn new(connection: Connection, slots: Buffer) -> Self;
+    /// Is told what the round's lists will be, before it is timed.
+    fn prepare_sends(&mut self, _op: Op, _message: &[u8; 8]) -> Result<()> {
+        Ok(())
+    }
     /// Posts a list of inline requests.
     fn post_sends(&mut self, op: Op, message: &[u8; 8]) -> Result<()>;
-    /// Posts a list of receives.
-    fn post_receives(&mut self) -> Result<()>;
+    /// Posts a receive for every slot.
+    fn post_all_receives(&mut self) -> Result<()>;
+    /// Posts again some of the receives that have completed, and says how many.
+    fn repost_receives(&mut self) -> Result<u64>;
     /// Polls once, and says how many sends that retired.
     fn poll_sends(&mut self) -> Result<u64>;
-    /// Polls once, and says how many messages that brought.
-    fn poll_receives(&mut self) -> Result<u64>;
+    /// Polls once, and says how many messages that brought. At most `reposted` of their receives
+    /// are to be posted again.
+    fn poll_receives(&mut self, reposted: u64) -> Result<u64>;
     /// Whether every slot holds `message`. No receive may be outstanding.
     fn all_slots_hold(&self, message: &[u8; 8]) -> bool;
 }
@@ -88,10 +97,10 @@ impl<V: Verbs> Stream<V> {
     fn consume(&mut self, count: u64) -> Result<()> {
         let (mut posted, mut received) = (RECV_DEPTH as u64, 0);
         while received < count {
-            received += spin(|| self.verbs.poll_receives())?;
+            let reposted = (count - RECV_DEPTH as u64).saturating_sub(received);
+            received += spin(|| self.verbs.poll_receives(reposted))?;
             while posted < count && posted - received <= (RECV_DEPTH - LIST) as u64 {
-                self.verbs.post_receives()?;
-                posted += LIST as u64;
+                posted += self.verbs.repost_receives()?;
             }
         }
         Ok(())
@@ -104,8 +113,9 @@ impl<V: Verbs> Round for Stream<V> {
 
     fn prepare(&mut self, word: u64) -> Result<()> {
         self.message = word.to_ne_bytes();
+        self.verbs.prepare_sends(self.op, &self.message)?;
         if self.op == Op::Send && !self.is_sender {
-            (0..RECV_DEPTH / LIST).try_for_each(|_| self.verbs.post_receives())?;
+            self.verbs.post_all_receives()?;
         }
         Ok(())
     }

@@ -7,10 +7,7 @@ use anyverbs::Buffer;
 use anyverbs_sys::*;
 
 use crate::Result;
-use crate::rate::{Connection, LIST, Op, RECV_DEPTH, SLOT, Verbs};
-
-/// As many completions as the safe API takes at once.
-const POLL: usize = 32;
+use crate::rate::{Connection, LIST, Op, POLL, RECV_DEPTH, SLOT, Verbs};
 
 pub(crate) struct Raw {
     /// Comes first, so that the queue pair is destroyed before the memory that it may write.
@@ -88,8 +85,12 @@ impl Verbs for Raw {
         posted(unsafe { ibv_post_send(self.qp, list, &mut ptr::null_mut()) })
     }
 
+    fn post_all_receives(&mut self) -> Result<()> {
+        (0..RECV_DEPTH / LIST).try_for_each(|_| self.repost_receives().map(drop))
+    }
+
     #[inline(always)]
-    fn post_receives(&mut self) -> Result<()> {
+    fn repost_receives(&mut self) -> Result<u64> {
         let (list, sges) = (self.receives.as_mut_ptr(), self.sges.as_mut_ptr());
         for index in 0..LIST {
             let slot = (self.next_slot + index) as u64;
@@ -101,7 +102,7 @@ impl Verbs for Raw {
         }
         self.next_slot = (self.next_slot + LIST) % RECV_DEPTH;
         // SAFETY: the list is whole, and the slots are read only once every receive has completed.
-        posted(unsafe { ibv_post_recv(self.qp, list, &mut ptr::null_mut()) })
+        posted(unsafe { ibv_post_recv(self.qp, list, &mut ptr::null_mut()) }).map(|()| LIST as u64)
     }
 
     #[inline(always)]
@@ -110,7 +111,7 @@ impl Verbs for Raw {
     }
 
     #[inline(always)]
-    fn poll_receives(&mut self) -> Result<u64> {
+    fn poll_receives(&mut self, _: u64) -> Result<u64> {
         self.poll()
     }
 
