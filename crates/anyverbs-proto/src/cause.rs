@@ -94,6 +94,7 @@ causes! {
     PeerOtherPartition = 60, IBV_WC_RETRY_EXC_ERR, "the peer's P_Key is of another partition, or both are limited members";
     PeerOtherLink = 61, IBV_WC_RETRY_EXC_ERR, "one end is on InfiniBand and the other on Ethernet";
     PortDown = 62, IBV_WC_RETRY_EXC_ERR, "the port at one end is down";
+    PeerOldLayout = 63, IBV_WC_RETRY_EXC_ERR, "the peer's soft0 has an older shared-memory layout, and cannot fall back to UDP; build both with the same release";
 
     WindowGone = 64, IBV_WC_MW_BIND_ERR, "the window no longer exists";
     WindowDomain = 65, IBV_WC_MW_BIND_ERR, "the window, its region and the queue pair are not all in one protection domain";
@@ -110,6 +111,7 @@ causes! {
     FailedAtPeer = 82, IBV_WC_REM_OP_ERR, "the peer failed to carry out the request";
     MtuMismatch = 83, IBV_WC_REM_INV_REQ_ERR, "the two ends' path_mtu differ, and the message is longer than the smaller";
     RemoteCopy = 84, IBV_WC_REM_ACCESS_ERR, "the remote region's GPU or file has failed a copy";
+    PeerOtherLayout = 85, IBV_WC_RETRY_EXC_ERR, "the peer's soft0 has another shared-memory layout, and UDP cannot be used instead; build both with the same release";
 
     TagGone = 96, IBV_WC_TM_ERR, "the tag is not in the list; a message has matched it, or it was deleted";
     RendezvousLeft = 97, IBV_WC_TM_RNDV_INCOMPLETE, "the buffer is too small or the queue pair cannot read, so it holds the rendezvous request instead";

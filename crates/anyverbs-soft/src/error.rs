@@ -24,6 +24,13 @@ pub(crate) fn announce(sentence: impl Display) {
     }
 }
 
+/// Writes to stderr in one call, so that lines never mix.
+pub(crate) fn say(text: impl Display) {
+    let text = format!("anyverbs: {text}\n");
+    let _ =
+        rustix::io::retry_on_intr(|| rustix::io::write(rustix::stdio::stderr(), text.as_bytes()));
+}
+
 /// Why memory or a thread was refused, if `ulimit -l` bounds all that the process maps.
 #[cold]
 pub fn locked_memory_reason() -> Option<String> {
@@ -145,6 +152,10 @@ impl From<Errno> for Error {
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        Errno::from_io_error(&error).map_or_else(|| Self::new(Errno::IO, error), Self::from)
+        match Errno::from_io_error(&error) {
+            Some(errno) => errno.into(),
+            None if error.kind() == io::ErrorKind::OutOfMemory => Self::new(Errno::NOMEM, error),
+            None => Self::new(Errno::IO, error),
+        }
     }
 }

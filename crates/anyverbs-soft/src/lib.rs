@@ -4,40 +4,54 @@
 //! that crate instead.
 //!
 //! The device is reached only through the libibverbs ABI: `VERBS` stands where rdma-core's table
-//! would. From the outside in, the modules are:
+//! would. The modules are layers. Each uses only those above it in this table:
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `abi` | The C entry points |
+//! | `limits` | The sizes that the device allows |
+//! | `extensions` | What it offers beyond the C ABI |
+//! | `os` | System calls, mappings, copies and locks |
+//! | `error` | Errnos with their reasons |
+//! | `types` | Small values that several layers share |
+//! | `shm` | The structures that processes share, and their ordering rules |
+//! | `host` | This process among others: its arena, its peers and its service thread |
+//! | `mr` | Memory regions, windows and library memory |
+//! | `udp` | Sockets, packet batches and packet faults |
+//! | `nic` | One context's settings, ports, addresses and events |
+//! | `cq` | Completion queues |
+//! | `wq` | Send, receive and shared receive queues |
+//! | `qp` | What a QP is on every transport |
+//! | `transport` | Shared memory, RoCEv2, datagrams and XRC |
+//! | `engine` | Locking, polling, timers and changes of state |
 //! | `cm` | The connection manager |
-//! | `device` | Contexts, completion queues and events |
-//! | `qp` | Queue pairs: the requester and the responder |
-//! | `memory` | Registered regions and library memory |
-//! | `node` | What a process has once: its peers and its service thread |
-//! | `net` | UDP sockets, and who reads them |
-//! | `shm` | The structures that processes share |
-//! | `os` | Mappings, copies and locks |
+//! | `device` | What owns all of these, and contexts |
+//! | `abi` | The C entry points |
 
 mod abi;
 mod cm;
-mod debug;
+mod cq;
 mod device;
+mod engine;
 mod error;
 #[doc(hidden)]
 pub mod extensions;
+mod host;
 mod limits;
-mod memory;
-mod net;
-mod node;
+mod mr;
+mod nic;
 mod os;
 mod qp;
 mod shm;
+mod transport;
+mod types;
+mod udp;
+mod wq;
 
 #[doc(hidden)]
 pub use abi::{EXTENSIONS, VERBS};
 pub use error::locked_memory_reason;
 #[doc(hidden)]
-pub use memory::{check_unmap_events, yield_to_userfaultfd};
+pub use mr::{check_unmap_events, yield_to_userfaultfd};
 
 /// The name under which the device is listed.
 #[doc(hidden)]

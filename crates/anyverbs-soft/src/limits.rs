@@ -1,5 +1,7 @@
 //! The sizes that `soft0` allows.
 
+use std::time::Duration;
+
 use anyverbs_proto::limits::{Checker, QpLimits};
 
 pub(crate) const CHECK: Checker = Checker(crate::DEVICE_NAME);
@@ -44,3 +46,17 @@ pub(crate) const QP: QpLimits = QpLimits {
     ports: 8,
     pkeys: 128,
 };
+
+/// How many values the upper 24 bits of a key take at each index of the key table.
+pub(crate) const KEY_PREFIXES: u32 = 60;
+pub(crate) const KEYS_PER_INDEX: u32 = KEY_PREFIXES << 8;
+/// The first is not used, since no key is zero, nor is the last, which has too few prefixes.
+pub(crate) const KEY_INDICES: usize = (u32::MAX / KEYS_PER_INDEX) as usize + 1;
+
+#[inline(always)]
+pub(crate) fn key_index(key: u32) -> usize {
+    (key / KEYS_PER_INDEX) as usize
+}
+
+/// How often the service thread looks at a QP that has work outstanding.
+pub(crate) const TICK: Duration = Duration::from_millis(2);

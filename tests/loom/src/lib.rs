@@ -7,25 +7,28 @@
 mod atomic;
 mod check;
 mod doorbells;
-mod lanes;
+mod revocation;
 mod rings;
 mod surroundings;
 mod wakeups;
 
-use surroundings::{limits, memory, os};
+use surroundings::{limits, os, types};
 
 #[allow(dead_code)]
+#[path = "../../../crates/anyverbs-soft/src/shm"]
 mod shm {
-    macro_rules! copied {
-        ($($name:ident)*) => {
-            $(pub(crate) mod $name {
-                include!(concat!(env!("OUT_DIR"), "/", stringify!($name), ".rs"));
-            })*
-        };
-    }
-    copied!(board directory doorbell inbox lane offer ring);
+    pub(crate) mod access;
+    pub(crate) mod copy_request;
+    pub(crate) mod directory;
+    pub(crate) mod doorbell;
+    pub(crate) mod notify;
+    pub(crate) mod record;
+    pub(crate) mod ring;
+    pub(crate) mod segment;
+    pub(crate) mod table;
 
     pub(crate) use doorbell::Doorbell;
 
-    use crate::surroundings::{Apart, ArenaHeader, Deputy};
+    use crate::atomic;
+    use crate::surroundings::{ArenaHeader, CachePadded, DirectWaiter};
 }

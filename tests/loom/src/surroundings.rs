@@ -5,9 +5,9 @@ use zerocopy::FromBytes;
 
 /// Cache lines mean nothing to the model.
 #[derive(FromBytes)]
-pub(crate) struct Apart<T>(T);
+pub(crate) struct CachePadded<T>(T);
 
-impl<T> std::ops::Deref for Apart<T> {
+impl<T> std::ops::Deref for CachePadded<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -16,7 +16,16 @@ impl<T> std::ops::Deref for Apart<T> {
 }
 
 pub(crate) type ArenaHeader = u32;
-pub(crate) type Deputy = u32;
+
+/// No thread waits directly, so every wake-up is the service thread's.
+#[derive(FromBytes)]
+pub(crate) struct DirectWaiter;
+
+impl DirectWaiter {
+    pub(crate) fn wake(&self) -> bool {
+        false
+    }
+}
 
 pub(crate) mod limits {
     pub(crate) const MAX_QP: usize = 1 << 14;
@@ -28,11 +37,17 @@ pub(crate) mod limits {
     pub(crate) struct QpLimits {
         pub(crate) ports: u8,
     }
+
+    pub(crate) const KEY_INDICES: usize = 1;
+
+    pub(crate) fn key_index(_: u32) -> usize {
+        0
+    }
 }
 
-pub(crate) mod memory {
+pub(crate) mod types {
     #[derive(Clone, Copy, Default)]
-    pub(crate) struct Grant {
+    pub(crate) struct MrPermissions {
         pub(crate) pd: u32,
         pub(crate) qp_num: u32,
         pub(crate) access: u32,
@@ -45,12 +60,6 @@ pub(crate) mod memory {
         pub(crate) addr: u64,
         pub(crate) len: u32,
         pub(crate) key: u32,
-    }
-
-    pub(crate) const KEY_INDICES: usize = 1;
-
-    pub(crate) fn key_index(_: u32) -> usize {
-        0
     }
 }
 
@@ -76,6 +85,6 @@ pub(crate) mod os {
     }
 
     pub(crate) mod process {
-        pub(crate) type Lifeline = u32;
+        pub(crate) type LivenessFutex = u32;
     }
 }

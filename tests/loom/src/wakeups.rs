@@ -1,121 +1,143 @@
-//! A receiver that stops looking misses no message, and a sender no acknowledgement.
-//!
-//! The inbox, the ring and the doorbell are the device's. The order of the calls on them is
-//! repeated here from the functions of the same names in `qp/link.rs` and `qp/progress.rs`.
+//! A receiver that stops looking misses no message, and a sender no ACK.
 
 use zerocopy::FromBytes;
 
-use crate::atomic::Ordering::SeqCst;
-use crate::atomic::fence;
+use crate::atomic::Ordering::{Relaxed, SeqCst};
 use crate::check::{Shared, beside, check, zeroed};
-use crate::shm::Doorbell;
-use crate::shm::inbox::{Attention, Inbox, Receipt};
+use crate::rings::push;
+use crate::shm::directory::Directory;
+use crate::shm::notify::NotifyMode;
 use crate::shm::ring::Producer;
+use crate::shm::segment::{AckWord, RxSegment};
 
-/// What a queue pair and its completion queue show their peer.
+/// What a QP and its process show their peer.
 #[derive(FromBytes)]
-struct Shown {
-    inbox: Inbox,
-    bell: Doorbell,
+struct Owner {
+    segment: RxSegment,
+    directory: Directory,
 }
 
 /// The peer's side. Each returns whether it wakes the service thread.
-impl Shown {
-    fn announce_requests(&self) -> bool {
-        Producer::new().publish(&self.inbox.requests, 0, 0);
-        fence(SeqCst);
-        let attention = self.inbox.attention();
-        if attention != Attention::Polled {
-            self.bell.ring(0);
-        }
-        attention == Attention::Asleep || self.bell.is_armed()
+impl Owner {
+    fn send(&self) -> bool {
+        assert!(push(&mut Producer::new(), &self.segment, 0, 0, || ()));
+        self.segment.notify_requests(&self.directory)
     }
 
-    fn announce_receipt(&self) -> bool {
-        self.inbox.publish_receipt(Receipt::default().next());
-        fence(SeqCst);
-        self.inbox.attention() == Attention::Asleep || self.bell.is_armed()
+    fn acknowledge(&self) -> bool {
+        self.segment.notify_ack(&self.directory, AckWord::from_bits(1))
     }
 }
 
 /// The owner's side. Each returns whether it finds what the peer wrote.
-impl Shown {
+impl Owner {
     fn look(&self) -> bool {
-        self.inbox.requests.peek(0).is_some() || self.inbox.receipt() != 0
+        self.segment.requests.peek(0).is_some() || self.segment.ack() != 0
     }
 
     fn park(&self) -> bool {
-        self.inbox.set_attention(Attention::Parked);
-        fence(SeqCst);
+        self.segment.set_notify_mode(NotifyMode::Parked);
         self.look()
     }
 
-    fn stand_in(&self) -> bool {
-        self.inbox.set_attention(Attention::Asleep);
-        fence(SeqCst);
+    fn sleep(&self) -> bool {
+        self.segment.set_notify_mode(NotifyMode::Asleep);
         self.look()
+    }
+
+    /// A poll, for which the QP is not hot.
+    fn poll_parked(&self) -> bool {
+        let (bell, mut is_found) = (self.directory.bell(0), false);
+        if bell.is_rung() {
+            bell.answer(|_| is_found = self.look());
+        }
+        is_found
     }
 
     /// `ibv_req_notify_cq`, and the poll that must follow it.
-    fn arm_and_poll(&self) -> bool {
-        self.bell.arm();
-        let mut is_hot = self.inbox.attention() == Attention::Polled;
-        if self.bell.is_rung() {
-            self.bell.answer(|_| is_hot = true);
-        }
-        is_hot && self.look()
+    fn arm_and_poll_parked(&self) -> bool {
+        self.directory.bell(0).arm();
+        self.poll_parked()
+    }
+
+    fn arm_and_poll_hot(&self) -> bool {
+        self.directory.bell(0).arm();
+        self.poll_parked() || self.look()
     }
 }
 
-type Act = fn(&Shown) -> bool;
+type Act = fn(&Owner) -> bool;
 
-/// Returns whether the owner found the news or was woken, and what the two left.
-fn race(attention: Attention, peer: Act, owner: Act) -> (bool, Shared<Shown>) {
-    let shown = zeroed::<Shown>();
-    shown.inbox.set_attention(attention);
-    let peer = beside(&shown, move |shown| peer(&shown));
-    (owner(&shown) | peer.join().unwrap(), shown)
+fn in_mode(mode: NotifyMode) -> Shared<Owner> {
+    let owner = zeroed::<Owner>();
+    owner.segment.set_notify_mode(mode);
+    owner
+}
+
+/// Returns whether the owner found the news or was woken.
+fn race(owner: &Shared<Owner>, peer: Act, own: Act) -> bool {
+    let peer = beside(owner, move |owner| peer(&owner));
+    own(owner) | peer.join().unwrap()
 }
 
 #[test]
-fn a_queue_pair_that_is_being_parked_sees_the_message_or_is_rung() {
-    check(9, &["announce_requests fence", "park fence"], || {
-        let (is_noticed, shown) = race(Attention::Polled, Shown::announce_requests, Shown::park);
-        assert!(is_noticed || shown.bell.is_rung());
+fn a_qp_that_is_being_parked_sees_the_message_or_is_rung() {
+    check(14, &["notify_requests fence", "set_notify_mode fence"], || {
+        let owner = in_mode(NotifyMode::Polled);
+        assert!(race(&owner, Owner::send, Owner::park) || owner.poll_parked());
     });
 }
 
 #[test]
-fn a_service_thread_that_stands_in_sees_the_message_or_is_woken() {
-    check(9, &["announce_requests fence", "stand_in fence"], || {
-        assert!(race(Attention::Polled, Shown::announce_requests, Shown::stand_in).0);
+fn a_sender_channel_that_is_being_parked_sees_the_message_or_is_marked() {
+    check(14, &["notify_requests fence", "set_notify_mode fence"], || {
+        let owner = in_mode(NotifyMode::Polled);
+        owner.segment.attrs.sender_bit.store(4, Relaxed);
+        let is_found = race(&owner, Owner::send, Owner::park);
+        assert!(is_found || owner.directory.active_senders(0).load(SeqCst) == 4);
     });
 }
 
 #[test]
-fn a_service_thread_that_stands_in_sees_the_receipt_or_is_woken() {
-    check(9, &["announce_receipt fence", "stand_in fence"], || {
-        assert!(race(Attention::Polled, Shown::announce_receipt, Shown::stand_in).0);
+fn a_ring_that_finds_its_bit_set_has_its_message_found() {
+    check(14, &["answer fence", "notify_requests fence"], || {
+        let owner = in_mode(NotifyMode::Parked);
+        owner.directory.bell(0).ring(0);
+        assert!(race(&owner, Owner::send, Owner::poll_parked) || owner.poll_parked());
     });
 }
 
 #[test]
-fn an_armed_queue_sees_a_busy_queue_pairs_message_or_is_woken() {
-    check(9, &["announce_requests fence", "arm store"], || {
-        assert!(race(Attention::Polled, Shown::announce_requests, Shown::arm_and_poll).0);
+fn a_service_thread_that_goes_to_sleep_sees_the_message_or_is_woken() {
+    check(14, &["notify_requests fence", "set_notify_mode fence"], || {
+        assert!(race(&in_mode(NotifyMode::Polled), Owner::send, Owner::sleep));
     });
 }
 
 #[test]
-fn an_armed_queue_sees_a_parked_queue_pairs_message_or_is_woken() {
-    check(9, &["ring update", "is_armed load", "arm store", "is_rung load"], || {
-        assert!(race(Attention::Parked, Shown::announce_requests, Shown::arm_and_poll).0);
+fn a_service_thread_that_goes_to_sleep_sees_the_ack_or_is_woken() {
+    check(14, &["notify_ack fence", "set_notify_mode fence"], || {
+        assert!(race(&in_mode(NotifyMode::Polled), Owner::acknowledge, Owner::sleep));
     });
 }
 
 #[test]
-fn an_armed_queue_sees_the_receipt_or_is_woken() {
-    check(9, &["announce_receipt fence", "arm store"], || {
-        assert!(race(Attention::Polled, Shown::announce_receipt, Shown::arm_and_poll).0);
+fn an_armed_cq_sees_a_hot_qps_message_or_is_woken() {
+    check(14, &["notify_requests fence", "arm store"], || {
+        assert!(race(&in_mode(NotifyMode::Polled), Owner::send, Owner::arm_and_poll_hot));
+    });
+}
+
+#[test]
+fn an_armed_cq_sees_a_parked_qps_message_or_is_woken() {
+    check(14, &["ring update", "is_armed load", "arm store", "is_rung load"], || {
+        assert!(race(&in_mode(NotifyMode::Parked), Owner::send, Owner::arm_and_poll_parked));
+    });
+}
+
+#[test]
+fn an_armed_cq_sees_the_ack_or_is_woken() {
+    check(14, &["notify_ack fence", "arm store"], || {
+        assert!(race(&in_mode(NotifyMode::Polled), Owner::acknowledge, Owner::arm_and_poll_hot));
     });
 }

@@ -13,8 +13,10 @@ use super::domain::PdObject;
 use super::object::{Leftover, Object, Usage};
 use super::qp::QpObject;
 use super::query::check_port;
+use crate::engine::Qp;
 use crate::error::{Error, Result};
-use crate::qp::{Address, Kind, Qp};
+use crate::nic::Address;
+use crate::types::QpType;
 
 pub(super) type AhObject = Object<ibv_ah, Ah>;
 
@@ -150,8 +152,8 @@ unsafe fn membership<'a>(qp: *mut ibv_qp, gid: *const ibv_gid) -> Result<(&'a Qp
     // SAFETY: the verb's contract.
     let (qp, group) =
         unsafe { (&QpObject::get("qp", qp)?.state.qp, *input("gid", gid.cast::<[u8; 16]>())?) };
-    match qp.kind {
-        Kind::Ud => Ok((qp, group.into())),
+    match qp.config.qp_type {
+        QpType::Ud => Ok((qp, group.into())),
         kind => Err(Error::invalid(format_args!(
             "it is {} queue pair, and groups are for UD",
             kind.name()

@@ -17,9 +17,9 @@ use super::watch::{self, verbs as watched};
 use super::{cq, device_memory, domain, library, mr, poll, post, qp, query, srq, unsupported, xrc};
 use crate::DEVICE_NAME;
 use crate::device::Context;
-use crate::device::attributes::{self, c_string};
 use crate::error::{Error, Result};
 use crate::extensions::Options;
+use crate::nic::attributes::{self, c_string};
 
 type ContextObject = Object<verbs_context, Arc<Context>>;
 
@@ -162,7 +162,7 @@ pub(super) fn open_device_with(requested: *mut ibv_device, options: &Options) ->
         let opened =
             Object::create(outer, state).wrapping_byte_add(offset_of!(verbs_context, context));
         if logs {
-            crate::debug::say(format_args!("ibv_open_device(device={DEVICE_NAME}) = {opened:p}"));
+            crate::error::say(format_args!("ibv_open_device(device={DEVICE_NAME}) = {opened:p}"));
         }
         Ok(opened.cast())
     })
@@ -185,7 +185,7 @@ pub(super) unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int
 
 pub(super) unsafe extern "C" fn dropped_packets(context: *mut ibv_context) -> u64 {
     // SAFETY: the extension's contract.
-    unsafe { any_context(context) }.map_or(0, |context| context.node.net.dropped.load(Relaxed))
+    unsafe { any_context(context) }.map_or(0, |context| context.sockets.dropped.load(Relaxed))
 }
 
 pub(super) unsafe extern "C" fn get_async_event(
@@ -218,11 +218,11 @@ pub(super) unsafe extern "C" fn ack_async_event(event: *mut ibv_async_event) {
         let event = input("event", event)?;
         let source = Arc::clone(match event.event_type {
             IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE | IBV_EVENT_DEVICE_FATAL => return Ok(()),
-            IBV_EVENT_CQ_ERR => &CqObject::get("cq", event.element.cq)?.state.cq.source,
+            IBV_EVENT_CQ_ERR => &CqObject::get("cq", event.element.cq)?.state.poller.cq.source,
             IBV_EVENT_SRQ_LIMIT_REACHED => {
                 &SrqObject::get("srq", event.element.srq)?.state.srq.source
             }
-            _ => &QpObject::get("qp", event.element.qp)?.state.qp.source,
+            _ => &QpObject::get("qp", event.element.qp)?.state.qp.config.source,
         });
         source.acknowledge(1);
         Ok(())

@@ -15,7 +15,9 @@ use super::context::context_of;
 use super::domain::PdObject;
 use super::object::{Leftover, Object, Usage};
 use super::poll;
-use crate::device::{Channel, Cq, CqOptions, Cqe};
+use crate::cq::{Channel, Cq, CqOptions, Cqe};
+use crate::device::Context;
+use crate::engine::{Engine, Poller};
 use crate::error::{Error, Result, known_bits};
 use crate::extensions::Standby;
 use crate::limits::CHECK;
@@ -25,7 +27,8 @@ pub(super) type CqObject = Object<ibv_cq_ex, CqState>;
 type ChannelObject = Object<ibv_comp_channel, ChannelState>;
 
 pub(super) struct CqState {
-    pub(super) cq: Arc<Cq>,
+    pub(super) poller: Arc<Poller>,
+    pub(super) context: Arc<Context>,
     /// What the readers read. It is touched only under the poller's lock.
     pub(super) current: Cell<Cqe>,
     pub(super) usage: Usage,
@@ -34,6 +37,7 @@ pub(super) struct CqState {
 
 struct ChannelState {
     channel: Arc<Channel>,
+    engine: Arc<Engine>,
     usage: Usage,
     /// How many threads are waiting for an event.
     waiters: AtomicU32,
@@ -41,7 +45,7 @@ struct ChannelState {
 
 impl Leftover for CqState {
     fn release(&self) -> bool {
-        self.cq.abandon();
+        self.poller.abandon();
         true
     }
 }
@@ -59,9 +63,14 @@ pub(super) unsafe extern "C" fn create_comp_channel(
     pointer("create a completion channel", || {
         // SAFETY: the verb's contract.
         let owner = unsafe { context_of(context)? };
-        let channel = Arc::new(Channel::new(&owner.node)?);
+        let channel = Arc::new(Channel::new(&owner.host)?);
         let c = ibv_comp_channel { context, fd: channel.events.fd(), refcnt: 0 };
-        let state = ChannelState { channel, usage: Usage::default(), waiters: 0.into() };
+        let state = ChannelState {
+            channel,
+            engine: Arc::clone(&owner.device.engine),
+            usage: Usage::default(),
+            waiters: 0.into(),
+        };
         Ok(ChannelObject::create_in(owner, c, state))
     })
 }
@@ -126,7 +135,8 @@ unsafe fn create(
         return Err(Error::invalid("parent_domain is a plain protection domain"));
     }
     let channel = channel.map(|channel| &channel.state);
-    let cq = Cq::new(owner, cqe, channel.map(|state| Arc::clone(&state.channel)), options)?;
+    let batch = Cq::reserve(cqe)?;
+    let cq = Cq::new(&owner.nic, cqe, channel.map(|state| Arc::clone(&state.channel)), options)?;
     let c = ibv_cq_ex {
         context,
         channel: attr.channel,
@@ -141,7 +151,13 @@ unsafe fn create(
     let handle = CqObject::create_in(
         owner,
         c,
-        CqState { cq, current: Cell::default(), usage: Usage::default(), _parents },
+        CqState {
+            poller: Poller::new(&owner.device.engine, cq, batch),
+            context: Arc::clone(owner),
+            current: Cell::default(),
+            usage: Usage::default(),
+            _parents,
+        },
     );
     source.attach(handle);
     Ok(handle)
@@ -175,7 +191,7 @@ pub(super) unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
             state
                 .usage
                 .check_unused("queue pairs or shared receive queues")
-                .map(|()| state.cq.destroy())
+                .map(|()| state.poller.destroy())
         })
     })
 }
@@ -183,7 +199,7 @@ pub(super) unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
 pub(super) unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
     // SAFETY: the verb's contract.
     status("resize the completion queue", || unsafe {
-        CqObject::get("cq", cq)?.state.cq.resize(cqe.into())?;
+        CqObject::get("cq", cq)?.state.poller.resize(cqe.into())?;
         (*cq).cqe = cqe;
         Ok(())
     })
@@ -192,7 +208,8 @@ pub(super) unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int 
 pub(super) unsafe extern "C" fn modify_cq(cq: *mut ibv_cq, attr: *mut ibv_modify_cq_attr) -> c_int {
     status("moderate the completion queue", || {
         // SAFETY: the verb's contract.
-        let (cq, attr) = unsafe { (&CqObject::get("cq", cq)?.state.cq, input("attr", attr)?) };
+        let (cq, attr) =
+            unsafe { (&CqObject::get("cq", cq)?.state.poller.cq, input("attr", attr)?) };
         known_bits("attr_mask", attr.attr_mask, IBV_CQ_ATTR_MODERATE)?;
         if attr.attr_mask != 0 {
             cq.moderate(
@@ -207,7 +224,7 @@ pub(super) unsafe extern "C" fn modify_cq(cq: *mut ibv_cq, attr: *mut ibv_modify
 pub(super) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
     status("arm the completion queue", || {
         // SAFETY: the verb's contract.
-        unsafe { CqObject::get("cq", cq)? }.state.cq.arm(solicited_only != 0);
+        unsafe { CqObject::get("cq", cq)? }.state.poller.arm(solicited_only != 0);
         Ok(())
     })
 }
@@ -236,9 +253,9 @@ pub(super) unsafe fn stand_by(channel: *mut ibv_comp_channel) -> Option<Standby>
     // SAFETY: the extension's contract.
     let ChannelState { channel, waiters, .. } =
         &unsafe { ChannelObject::get("channel", channel) }.ok()?.state;
-    let futex = NonNull::from(&channel.node.directory.deputy.0);
+    let futex = NonNull::from(&channel.host.directory.waiter.0);
     waiters.fetch_add(1, SeqCst);
-    let ticket = channel.stand_by();
+    let ticket = channel.prepare_wait();
     if ticket.is_none() {
         waiters.fetch_sub(1, SeqCst);
     }
@@ -249,7 +266,9 @@ unsafe fn stand_down(channel: *mut ibv_comp_channel, ticket: u32) -> bool {
     let stood_down = attempt("get a completion event", || {
         // SAFETY: the extension's contract.
         let state = &unsafe { ChannelObject::get("channel", channel)? }.state;
-        let has_event = state.channel.stand_down(ticket);
+        let has_event = state.channel.finish_wait(ticket, || {
+            state.engine.serve_woken(|qp| state.channel.host.wake(qp.config.qp_num));
+        });
         state.waiters.fetch_sub(1, SeqCst);
         Ok(has_event)
     });
@@ -259,7 +278,7 @@ unsafe fn stand_down(channel: *mut ibv_comp_channel, ticket: u32) -> bool {
 pub(super) unsafe extern "C" fn ack_cq_events(cq: *mut ibv_cq, nevents: c_uint) {
     status("acknowledge completion events", || {
         // SAFETY: the verb's contract.
-        let source = Arc::clone(&unsafe { CqObject::get("cq", cq)? }.state.cq.source);
+        let source = Arc::clone(&unsafe { CqObject::get("cq", cq)? }.state.poller.cq.source);
         source.acknowledge(nevents);
         Ok(())
     });

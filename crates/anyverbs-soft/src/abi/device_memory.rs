@@ -11,8 +11,8 @@ use super::context::{any_context, context_of};
 use super::mr::{self, Backing};
 use super::object::{Leftover, Object, Usage};
 use crate::error::{Error, Result, known_bits};
+use crate::host::Share;
 use crate::limits::{CHECK, MAX_DM};
-use crate::node::Share;
 use crate::os::{Mapping, Span};
 
 type DmObject = Object<ibv_dm, Dm>;
@@ -65,7 +65,7 @@ pub(super) unsafe extern "C" fn alloc_dm(
         known_bits("comp_mask", attr.comp_mask, 0)?;
         CHECK.at_most("log_align_req", attr.log_align_req, page_size().ilog2())?;
         CHECK.within("length", attr.length, 1..=MAX_DM as u64)?;
-        let _share = owner.node.device_memory.take(attr.length)?;
+        let _share = owner.device.device_memory.take(attr.length)?;
         let dm = ibv_dm {
             context,
             memcpy_to_dm: Some(memcpy_to_dm),

@@ -11,7 +11,7 @@ use super::context::context_of;
 use super::object::{Leftover, Object, Usage};
 use crate::device::Context;
 use crate::error::{Error, Result, known_bits};
-use crate::node::Share;
+use crate::host::Share;
 use crate::os::Allocator;
 
 pub(super) type PdObject = Object<ibv_pd, Pd>;
@@ -34,7 +34,7 @@ impl Leftover for Pd {}
 
 impl Pd {
     fn new(context: &Arc<Context>, id: u32, parts: Vec<Usage>) -> Result<Self> {
-        let _share = context.node.pds.take(1)?;
+        let _share = context.device.pds.take(1)?;
         Ok(Self {
             context: Arc::clone(context),
             id,

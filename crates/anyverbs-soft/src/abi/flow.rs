@@ -11,14 +11,15 @@ use super::boundary::{is_null, pointer, status};
 use super::object::{Leftover, Object};
 use super::qp::QpObject;
 use crate::error::{Error, Result, known_bits};
+use crate::host::Host;
 use crate::limits::CHECK;
-use crate::node::Node;
-use crate::qp::{Kind, Qp};
+use crate::qp::QpConfig;
+use crate::types::QpType;
 
-type FlowObject = Object<ibv_flow, (Arc<Node>, usize)>;
+type FlowObject = Object<ibv_flow, (Arc<Host>, usize)>;
 
 /// Its QP has removed it.
-impl Leftover for (Arc<Node>, usize) {}
+impl Leftover for (Arc<Host>, usize) {}
 
 pub(super) unsafe extern "C" fn create_flow(
     qp: *mut ibv_qp,
@@ -26,10 +27,11 @@ pub(super) unsafe extern "C" fn create_flow(
 ) -> *mut ibv_flow {
     // SAFETY: the verb's contract: the specifications follow the attributes. Programs pack them.
     pointer("create a flow", || unsafe {
-        let owner = &QpObject::get("qp", qp)?.state.qp;
+        let owner = &QpObject::get("qp", qp)?.state;
         let head = (!attr.is_null()).then(|| attr.read_unaligned());
         let head = head.ok_or_else(|| is_null("flow"))?;
-        let (mut rule, mut next) = (begin(owner, &head)?, attr.add(1).cast::<u8>().cast_const());
+        let (mut rule, mut next) =
+            (begin(&owner.qp.config, &head)?, attr.add(1).cast::<u8>().cast_const());
         let mut seen = 0;
         for _ in 0..head.num_of_specs {
             let (level, size) = add_spec(&mut rule, next)?;
@@ -41,31 +43,31 @@ pub(super) unsafe extern "C" fn create_flow(
         if rule.has(flag::EGRESS) && !rule.has(flag::DROPS) {
             return Err(Error::unsupported("egress flows that do not drop"));
         }
-        let node = &owner.context.node;
-        let handle = node.add_flow(rule)?;
+        let host = &owner.context.host;
+        let handle = host.add_flow(rule)?;
         let flow = ibv_flow { comp_mask: 0, context: (*qp).context, handle: handle as u32 };
-        Ok(FlowObject::create_in(&owner.context, flow, (Arc::clone(node), handle)))
+        Ok(FlowObject::create_in(&owner.context, flow, (Arc::clone(host), handle)))
     })
 }
 
 pub(super) unsafe extern "C" fn destroy_flow(flow: *mut ibv_flow) -> c_int {
     // SAFETY: the verb's contract.
     status("destroy the flow", || unsafe {
-        FlowObject::destroy("flow", flow, |(node, handle)| {
-            node.remove_flow(*handle);
+        FlowObject::destroy("flow", flow, |(host, handle)| {
+            host.remove_flow(*handle);
             Ok(())
         })
     })
 }
 
 /// A rule that has no specification yet.
-fn begin(qp: &Qp, attr: &ibv_flow_attr) -> Result<Rule> {
-    if qp.kind != Kind::Raw {
-        return Err(Error::unsupported(format_args!("flows to {} queue pair", qp.kind.name())));
+fn begin(qp: &QpConfig, attr: &ibv_flow_attr) -> Result<Rule> {
+    if qp.qp_type != QpType::Raw {
+        return Err(Error::unsupported(format_args!("flows to {} queue pair", qp.qp_type.name())));
     }
     known_bits("comp_mask", attr.comp_mask, 0)?;
     known_bits("flags", attr.flags, IBV_FLOW_ATTR_FLAGS_DONT_TRAP | IBV_FLOW_ATTR_FLAGS_EGRESS)?;
-    CHECK.within("port", attr.port, 1..=qp.context.fabric.ports().into())?;
+    CHECK.within("port", attr.port, 1..=qp.nic.fabric.ports().into())?;
     let when = |is_wanted: bool, flag| if is_wanted { flag } else { 0 };
     let mut rule = Rule::default();
     (rule.qp_num, rule.port, rule.priority) = (qp.qp_num, attr.port, attr.priority);

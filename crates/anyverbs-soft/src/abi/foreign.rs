@@ -10,10 +10,10 @@ use rustix::io::Errno;
 
 use super::boundary::pointer;
 use super::domain::PdObject;
-use super::mr::{Backing, REGISTER, create, grant};
+use super::mr::{Backing, REGISTER, create, permissions};
 use crate::error::{Error, Result};
 use crate::extensions::Copier;
-use crate::memory::MappedFile;
+use crate::mr::MappedFile;
 use crate::os::Registered;
 
 pub(super) unsafe extern "C" fn reg_dmabuf_mr(
@@ -45,11 +45,11 @@ pub(super) unsafe fn register_file(
         // Programs probe with -1, and take this errno to mean that the verb is there.
         return Err(Error::new(Errno::BADF, format_args!("fd is {fd}, which is no descriptor")));
     }
-    let grant = grant(domain, length, iova, access & !IBV_ACCESS_ON_DEMAND)?;
+    let permissions = permissions(domain, length, iova, access & !IBV_ACCESS_ON_DEMAND)?;
     let writable = access & IBV_ACCESS_LOCAL_WRITE != 0;
     // SAFETY: the descriptor goes only to the kernel, which checks it, and only during this call.
     let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-    let file = domain.context.node.map_file(fd, (offset, length), writable)?;
+    let file = domain.context.memory.map_file(fd, (offset, length), writable)?;
     // SAFETY: the file cannot shrink, and the region's backing keeps it mapped.
     let pinned = |start: *mut u8| unsafe { Registered::pinned(start, length) };
     let memory = match &file {
@@ -64,7 +64,7 @@ pub(super) unsafe fn register_file(
     // As in rdma-core, the region's `addr` is the offset.
     let addr = ptr::without_provenance_mut(offset as usize);
     // SAFETY: the caller's promise.
-    unsafe { create(pd, addr, (memory, grant), Backing::File { _hold: file }) }
+    unsafe { create(pd, addr, (memory, permissions), Backing::File { _hold: file }) }
 }
 
 pub(super) unsafe fn reg_copied_mr(
@@ -77,8 +77,13 @@ pub(super) unsafe fn reg_copied_mr(
     // SAFETY: the extension's contract.
     pointer(REGISTER, || unsafe {
         let domain = &PdObject::get("pd", pd)?.state;
-        let grant = grant(domain, length, iova, access & !IBV_ACCESS_ON_DEMAND)?;
+        let permissions = permissions(domain, length, iova, access & !IBV_ACCESS_ON_DEMAND)?;
         let memory = Registered::copied(copier, None, length);
-        create(pd, ptr::without_provenance_mut(iova as usize), (memory, grant), Backing::Nothing)
+        create(
+            pd,
+            ptr::without_provenance_mut(iova as usize),
+            (memory, permissions),
+            Backing::Nothing,
+        )
     })
 }

@@ -9,14 +9,14 @@ use super::boundary::{is_null, output, pointer, status};
 use super::domain::PdObject;
 use super::object::Object;
 use crate::error::{Error, Result};
-use crate::memory::Allocation;
-use crate::node::Node;
+use crate::mr::Allocation;
+use crate::mr::Memory;
 
 type BufObject = Object<(), Buf>;
 
 /// On a card this is the program's own memory, so it outlives its context.
 struct Buf {
-    node: Weak<Node>,
+    memory: Weak<Memory>,
     pd: u32,
     allocation: Arc<Allocation>,
 }
@@ -34,7 +34,7 @@ pub(super) unsafe fn check_buf(
     // SAFETY: the caller's promise.
     let (domain, buf) =
         unsafe { (&PdObject::get("pd", pd)?.state, &BufObject::get("buf", buf)?.state) };
-    match buf.allocation.home_of(addr.addr() as u64, length as u64) {
+    match buf.allocation.backing_of(addr.addr() as u64, length as u64) {
         _ if buf.pd != domain.id => Err(Error::invalid("buf belongs to another protection domain")),
         None => {
             Err(Error::invalid(format_args!("the {length} bytes at {addr:p} are not all in buf")))
@@ -51,13 +51,13 @@ pub(super) unsafe extern "C" fn alloc_buf(
     // SAFETY: the verb's contract.
     pointer("allocate memory", || unsafe {
         let domain = &PdObject::get("pd", pd)?.state;
-        let node = &domain.context.node;
+        let memory = &domain.context.memory;
         if buf.is_null() {
             return Err(is_null("buf"));
         }
-        let allocation = node.allocate(size)?;
+        let allocation = memory.allocate(size)?;
         let address = allocation.as_ptr();
-        let state = Buf { node: Arc::downgrade(node), pd: domain.id, allocation };
+        let state = Buf { memory: Arc::downgrade(memory), pd: domain.id, allocation };
         output("buf", buf, BufObject::create((), state).cast())?;
         Ok(address.cast())
     })
@@ -66,8 +66,8 @@ pub(super) unsafe extern "C" fn alloc_buf(
 pub(super) unsafe extern "C" fn free_buf(buf: *mut ibv_buf) {
     // SAFETY: the verb's contract.
     status("free memory", || unsafe {
-        BufObject::destroy("buf", buf, |Buf { node, allocation, .. }| {
-            node.upgrade().inspect(|node| node.free(allocation));
+        BufObject::destroy("buf", buf, |Buf { memory, allocation, .. }| {
+            memory.upgrade().inspect(|memory| memory.free(allocation));
             Ok(())
         })
     });

@@ -21,7 +21,7 @@ mod post;
 mod post_ex;
 mod qp;
 mod query;
-mod shortcut;
+mod send_list;
 mod srq;
 mod unsupported;
 mod watch;

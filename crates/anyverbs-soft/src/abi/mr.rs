@@ -14,8 +14,9 @@ use super::library::check_buf;
 use super::object::{Leftover, Object, Usage};
 use crate::device::Context;
 use crate::error::{Error, Result, known_bits};
-use crate::memory::{Denial, Grant, MappedFile, Region, Sge};
+use crate::mr::{MappedFile, Region};
 use crate::os::{Registered, unpoisoned};
+use crate::types::{AccessError, MrPermissions, Sge};
 
 type MrObject = Object<ibv_mr, Mr>;
 
@@ -131,9 +132,13 @@ pub(super) unsafe extern "C" fn alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
     // SAFETY: the verb's contract.
     pointer("allocate a null region", || unsafe {
         let pd_id = PdObject::get("pd", pd)?.state.id;
-        let grant =
-            Grant { pd: pd_id, access: IBV_ACCESS_LOCAL_WRITE, len: u64::MAX, ..Grant::default() };
-        create(pd, ptr::null_mut(), (Registered::void()?, grant), Backing::Nothing)
+        let permissions = MrPermissions {
+            pd: pd_id,
+            access: IBV_ACCESS_LOCAL_WRITE,
+            len: u64::MAX,
+            ..MrPermissions::default()
+        };
+        create(pd, ptr::null_mut(), (Registered::void()?, permissions), Backing::Nothing)
     })
 }
 
@@ -162,8 +167,8 @@ unsafe fn borrow(
     iova: u64,
     access: ibv_access_flags,
     backing: &Backing,
-) -> Result<(Registered, Grant)> {
-    let grant = grant(domain, length, iova, access)?;
+) -> Result<(Registered, MrPermissions)> {
+    let permissions = permissions(domain, length, iova, access)?;
     let writable = access & IBV_ACCESS_LOCAL_WRITE != 0;
     let unusable = || {
         let how = if writable { "writable" } else { "readable" };
@@ -173,7 +178,7 @@ unsafe fn borrow(
         )
     };
     let is_ours = !matches!(backing, Backing::Program)
-        || domain.context.node.memory.is_library(addr.addr() as u64, length as u64);
+        || domain.context.memory.is_library(addr.addr() as u64, length as u64);
     // SAFETY: the promise made to `register`.
     let memory = unsafe {
         match access & IBV_ACCESS_ON_DEMAND {
@@ -182,32 +187,39 @@ unsafe fn borrow(
             _ => Registered::on_demand(addr.cast(), length),
         }
     };
-    Ok((memory, grant))
+    Ok((memory, permissions))
 }
 
-pub(super) fn grant(
+pub(super) fn permissions(
     domain: &Pd,
     length: usize,
     iova: u64,
     access: ibv_access_flags,
-) -> Result<Grant> {
+) -> Result<MrPermissions> {
     let iova = if access & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
     Region::check(iova, length, access)?;
-    Ok(Grant { pd: domain.id, qp_num: 0, access, iova, len: length as u64 })
+    Ok(MrPermissions { pd: domain.id, qp_num: 0, access, iova, len: length as u64 })
 }
 
 pub(super) unsafe fn create(
     pd: *mut ibv_pd,
     addr: *mut c_void,
-    (memory, grant): (Registered, Grant),
+    (memory, permissions): (Registered, MrPermissions),
     backing: Backing,
 ) -> Result<*mut ibv_mr> {
     // SAFETY: the verb's contract.
     let (domain, context) = unsafe { (&PdObject::get("pd", pd)?.state, (*pd).context) };
-    let region = domain.context.node.register(domain.context.id, memory, grant)?;
+    let region = domain.context.memory.register(domain.context.id, memory, permissions)?;
     let key = region.key;
-    let mr =
-        ibv_mr { context, pd, addr, length: grant.len as usize, handle: key, lkey: key, rkey: key };
+    let mr = ibv_mr {
+        context,
+        pd,
+        addr,
+        length: permissions.len as usize,
+        handle: key,
+        lkey: key,
+        rkey: key,
+    };
     let current = Mutex::new((region, domain.usage.clone()));
     let state = Mr { context: Arc::clone(&domain.context), backing, current };
     Ok(MrObject::create_in(&domain.context, mr, state))
@@ -230,7 +242,7 @@ pub(super) unsafe extern "C" fn rereg_mr(
             return Err(Error::invalid("flags is 0, or the region is not of the program's memory"));
         }
         let mut current = unpoisoned(state.current.lock());
-        let (changes, old) = (|flag| flags & flag != 0, current.0.grant);
+        let (changes, old) = (|flag| flags & flag != 0, current.0.permissions);
         let pd = if changes(IBV_REREG_MR_CHANGE_PD) { pd } else { (*mr).pd };
         let access =
             if changes(IBV_REREG_MR_CHANGE_ACCESS) { access.cast_unsigned() } else { old.access };
@@ -241,15 +253,22 @@ pub(super) unsafe extern "C" fn rereg_mr(
             true => (addr, length, addr.addr() as u64),
             // The key would come to name whatever is mapped there now.
             false if current.0.is_dead() => {
-                return Err(Error::new(Errno::FAULT, Denial::Unmapped.local()));
+                return Err(Error::new(Errno::FAULT, AccessError::Unmapped.local()));
             }
             false => ((*mr).addr, (*mr).length, old.iova),
         };
         let domain = &PdObject::get("pd", pd)?.state;
         check_context("pd", &domain.context, &state.context)?;
-        let (memory, grant) = borrow(domain, (addr, length), iova, access, &state.backing)?;
-        *current =
-            (state.context.node.reregister(&current.0, memory, grant)?, domain.usage.clone());
+        let (memory, permissions) = borrow(domain, (addr, length), iova, access, &state.backing)?;
+        *current = (
+            state.context.memory.reregister(
+                &current.0,
+                memory,
+                permissions,
+                &state.context.evictor(),
+            )?,
+            domain.usage.clone(),
+        );
         ((*mr).pd, (*mr).addr, (*mr).length) = (pd, addr, length);
         Ok(())
     });
@@ -260,7 +279,7 @@ pub(super) unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
     // SAFETY: the verb's contract.
     status("deregister memory", || unsafe {
         MrObject::destroy("mr", mr, |mr| {
-            mr.context.node.deregister(&unpoisoned(mr.current.lock()).0)
+            mr.context.memory.deregister(&unpoisoned(mr.current.lock()).0, &mr.context.evictor())
         })
     })
 }
@@ -288,8 +307,7 @@ pub(super) unsafe extern "C" fn advise_mr(
             IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => (0, false),
             _ => return Err(Error::unsupported(format_args!("the advice {}", advice.0))),
         };
-        list.iter().try_for_each(|&sge| {
-            domain.context.node.memory.prefetch(domain.id, sge, access, faults)
-        })
+        list.iter()
+            .try_for_each(|&sge| domain.context.memory.prefetch(domain.id, sge, access, faults))
     })
 }

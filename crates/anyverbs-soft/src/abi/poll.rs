@@ -1,15 +1,16 @@
 //! Classic and extended polling.
 
 use std::ffi::c_int;
-use std::mem;
+use std::mem::{self, MaybeUninit};
+use std::slice;
 
 use anyverbs_sys::*;
 
 use super::boundary::{attempt, is_null, output};
 use super::cq::CqObject;
 use super::watch::verbs as watched;
-use crate::device::{Cqe, Poller};
-use crate::error::known_bits;
+use crate::engine::PollState;
+use crate::error::{Result, known_bits};
 use crate::limits::CHECK;
 
 const POLL: &str = "poll the completion queue";
@@ -19,54 +20,36 @@ pub(super) unsafe extern "C" fn poll_cq(
     num_entries: c_int,
     wc: *mut ibv_wc,
 ) -> c_int {
-    let polled = attempt(POLL, || {
-        // SAFETY: the verb's contract.
-        let cq = &*unsafe { CqObject::get("cq", cq)? }.state.cq;
-        CHECK.at_most("num_entries", num_entries, c_int::MAX as u64)?;
-        if wc.is_null() && num_entries > 0 {
-            return Err(is_null("wc"));
-        }
-        let mut poller = cq.poller.lock();
-        poller.refill(cq)?;
-        let mut count = 0;
-        loop {
-            for cqe in poller.take(cq, num_entries as usize - count) {
-                // SAFETY: the array has `num_entries` elements.
-                unsafe { wc.add(count).write(to_wc(cqe)) };
-                count += 1;
-            }
-            // Programs take a short count to mean that the queue is empty.
-            if count == num_entries as usize || !cq.has_queued() {
-                return Ok(count as c_int);
-            }
-        }
-    });
+    let polled = attempt(
+        POLL,
+        #[inline(always)]
+        || {
+            // SAFETY: `ibv_poll_cq` takes a live CQ.
+            let poller = &*unsafe { CqObject::get("cq", cq)? }.state.poller;
+            let array = match wc.cast::<MaybeUninit<ibv_wc>>() {
+                // SAFETY: the array has `num_entries` elements, and is ours until the call returns.
+                start if num_entries > 0 && !start.is_null() => unsafe {
+                    slice::from_raw_parts_mut(start, num_entries as usize)
+                },
+                _ => empty_array(num_entries)?,
+            };
+            Ok(poller.poll(array)? as c_int)
+        },
+    );
     polled.unwrap_or_else(|errno| -errno)
 }
 
-#[inline]
-pub(super) fn to_wc(cqe: &Cqe) -> ibv_wc {
-    ibv_wc {
-        wr_id: cqe.wr_id,
-        status: cqe.status(),
-        opcode: ibv_wc_opcode(cqe.opcode.into()),
-        vendor_err: cqe.vendor_err(),
-        byte_len: cqe.byte_len,
-        __bindgen_anon_1: ibv_wc__bindgen_ty_1 { imm_data: cqe.imm_data },
-        qp_num: cqe.qp_num,
-        src_qp: cqe.src_qp,
-        wc_flags: cqe.wc_flags.into(),
-        slid: cqe.slid.into(),
-        sl: cqe.sl,
-        dlid_path_bits: cqe.dlid_path_bits,
-        ..Default::default()
-    }
+/// Checks the arguments of a poll that can return nothing.
+#[cold]
+fn empty_array<'a>(num_entries: c_int) -> Result<&'a mut [MaybeUninit<ibv_wc>]> {
+    CHECK.at_most("num_entries", num_entries, c_int::MAX as u64)?;
+    if num_entries > 0 { Err(is_null("wc")) } else { Ok(&mut []) }
 }
 
 /// Makes the next completion the current one, if there is one.
-#[inline]
-fn advance(object: &CqObject, poller: &mut Poller) -> c_int {
-    let [cqe] = poller.take(&object.state.cq, 1) else { return libc::ENOENT };
+#[inline(always)]
+fn advance(object: &CqObject, state: &mut PollState) -> c_int {
+    let [cqe] = object.state.poller.take(state, 1) else { return libc::ENOENT };
     object.state.current.set(*cqe);
     let c = object.c.get();
     // SAFETY: these two fields belong to whoever holds the poller's lock.
@@ -78,19 +61,23 @@ pub(super) unsafe extern "C" fn start_poll(
     cq: *mut ibv_cq_ex,
     attr: *mut ibv_poll_cq_attr,
 ) -> c_int {
-    let started = attempt(POLL, || {
-        // SAFETY: the verb's contract. Cards tolerate a null `attr`.
-        let (object, attr) = unsafe { (CqObject::get("cq", cq)?, attr.as_ref()) };
-        known_bits("comp_mask", attr.map_or(0, |attr| attr.comp_mask), 0)?;
-        let mut poller = object.state.cq.poller.lock();
-        poller.refill(&object.state.cq)?;
-        let result = advance(object, &mut poller);
-        if result == 0 {
-            // `end_poll` unlocks.
-            mem::forget(poller);
-        }
-        Ok(result)
-    });
+    let started = attempt(
+        POLL,
+        #[inline(always)]
+        || {
+            // SAFETY: the verb's contract. Cards tolerate a null `attr`.
+            let (object, attr) = unsafe { (CqObject::get("cq", cq)?, attr.as_ref()) };
+            known_bits("comp_mask", attr.map_or(0, |attr| attr.comp_mask), 0)?;
+            let mut state = object.state.poller.state.lock();
+            object.state.poller.refill(&mut state)?;
+            let result = advance(object, &mut state);
+            if result == 0 {
+                // `end_poll` unlocks.
+                mem::forget(state);
+            }
+            Ok(result)
+        },
+    );
     started.unwrap_or_else(|errno| errno)
 }
 
@@ -98,13 +85,13 @@ pub(super) unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: this follows a successful `start_poll`, which left the poller locked.
     unsafe {
         let object = &*cq.cast::<CqObject>();
-        advance(object, &mut *object.state.cq.poller.data_ptr())
+        advance(object, &mut *object.state.poller.state.data_ptr())
     }
 }
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
     // SAFETY: this follows a successful `start_poll`, which left the poller locked.
-    unsafe { (&*cq.cast::<CqObject>()).state.cq.poller.force_unlock() }
+    unsafe { (&*cq.cast::<CqObject>()).state.poller.state.force_unlock() }
 }
 
 unsafe extern "C" fn read_tm_info(cq: *mut ibv_cq_ex, tm_info: *mut ibv_wc_tm_info) {

@@ -1,55 +1,35 @@
 //! Classic posting, from linked lists of requests.
 
 use std::ffi::c_int;
-use std::ptr;
 
 use anyverbs_sys::*;
 
-use super::address::AhObject;
-use super::boundary::{array, is_null, status};
+use super::boundary::{array, status};
 use super::qp::QpObject;
-use super::shortcut::try_shortcut;
-use super::srq::SrqObject;
-use super::window;
+use super::send_list::LinkedList;
+use super::srq::{SrqObject, SrqState};
 use crate::error::{Error, Result, known_bits};
 use crate::limits::{CHECK, MAX_TAG_SGE};
-use crate::memory::Sge;
-
-use crate::qp::{Change, Kind, RecvQueue, SendQueue, Tag, Tags};
+use crate::types::Sge;
+use crate::wq::{Change, RecvQueue, Tag, Tags};
 
 pub(super) const POST_SEND: &str = "post a send request";
 const POST_RECV: &str = "post a receive request";
 
 pub(super) unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,
-    mut wr: *mut ibv_send_wr,
+    wr: *mut ibv_send_wr,
     bad_wr: *mut *mut ibv_send_wr,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: `ibv_post_send` takes a live QP, a valid list, and a place for the failed request.
     unsafe {
+        let mut list = LinkedList::new(wr);
         let errno = status(
             POST_SEND,
             #[inline(always)]
-            || {
-                QpObject::get("qp", qp)?.state.qp.post_send(
-                    #[inline(always)]
-                    |poster| {
-                        while let Some(request) = wr.as_ref() {
-                            if let Some(last) = try_shortcut(poster, request) {
-                                wr = last.next;
-                                continue;
-                            }
-                            let queue = poster.queue();
-                            let len = queue.len();
-                            enqueue(queue, request).inspect_err(|_| queue.truncate(len))?;
-                            wr = request.next;
-                        }
-                        Ok(())
-                    },
-                )
-            },
+            || QpObject::get("qp", qp)?.state.qp.post_send(&mut list),
         );
-        blame(errno, wr, bad_wr)
+        blame(errno, list.rest(), bad_wr)
     }
 }
 
@@ -60,9 +40,16 @@ pub(super) unsafe extern "C" fn post_recv(
 ) -> c_int {
     // SAFETY: the verb's contract.
     unsafe {
-        let errno = status(POST_RECV, || {
-            QpObject::get("qp", qp)?.state.qp.post_recv(|queue| add_receives(queue, &mut wr))
-        });
+        let errno = status(
+            POST_RECV,
+            #[inline(always)]
+            || {
+                QpObject::get("qp", qp)?.state.qp.post_recv(
+                    #[inline(always)]
+                    |queue| add_receives(queue, &mut wr),
+                )
+            },
+        );
         blame(errno, wr, bad_wr)
     }
 }
@@ -74,9 +61,18 @@ pub(super) unsafe extern "C" fn post_srq_recv(
 ) -> c_int {
     // SAFETY: the verb's contract.
     unsafe {
-        let errno = status(POST_RECV, || {
-            SrqObject::get("srq", srq)?.state.srq.post(|queue| add_receives(queue, &mut wr))
-        });
+        let errno = status(
+            POST_RECV,
+            #[inline(always)]
+            || {
+                let state = &SrqObject::get("srq", srq)?.state;
+                state.context.device.engine.post_srq_recv(
+                    &state.srq,
+                    #[inline(always)]
+                    |queue| add_receives(queue, &mut wr),
+                )
+            },
+        );
         blame(errno, wr, bad_wr)
     }
 }
@@ -89,11 +85,11 @@ pub(super) unsafe extern "C" fn post_srq_ops(
     // SAFETY: the verb's contract.
     unsafe {
         let errno = status("change the tag list", || {
-            let srq = &SrqObject::get("srq", srq)?.state.srq;
+            let SrqState { srq, context, .. } = &SrqObject::get("srq", srq)?.state;
             let tags =
                 srq.tags.as_ref().ok_or_else(|| Error::invalid("srq does not match tags"))?;
             let changed = change_tags(tags, &mut op);
-            srq.resume_all();
+            context.device.engine.resume_all(srq);
             changed
         });
         blame(errno, op, bad_op)
@@ -138,15 +134,25 @@ unsafe fn add_receives(queue: &mut RecvQueue, wr: &mut *mut ibv_recv_wr) -> Resu
     // SAFETY: the verb's contract. `Sge` is laid out as `ibv_sge`.
     unsafe {
         while let Some(request) = wr.as_ref() {
-            queue.check_num_sge(request.num_sge)?;
-            queue.post(
-                request.wr_id,
-                array("sg_list", request.sg_list.cast(), request.num_sge as usize)?,
-            )?;
+            match request.sg_list.cast::<Sge>().as_ref() {
+                Some(&only) if request.num_sge == 1 => queue.post_one(request.wr_id, only)?,
+                _ => add_scattered_receive(queue, request)?,
+            }
             *wr = request.next;
         }
     }
     Ok(())
+}
+
+/// # Safety
+/// The request's list is null, or has `num_sge` entries.
+#[inline(never)]
+unsafe fn add_scattered_receive(queue: &mut RecvQueue, request: &ibv_recv_wr) -> Result<()> {
+    queue.check_num_sge(request.num_sge)?;
+    // SAFETY: the list has that many entries, and `Sge` is laid out as `ibv_sge`.
+    queue.post(request.wr_id, unsafe {
+        array("sg_list", request.sg_list.cast(), request.num_sge as usize)?
+    })
 }
 
 /// On failure, reports the first request that was not posted.
@@ -157,93 +163,4 @@ pub(super) unsafe fn blame<W>(errno: c_int, wr: *mut W, bad_wr: *mut *mut W) -> 
         unsafe { bad_wr.write(wr) };
     }
     errno
-}
-
-#[inline(never)]
-unsafe fn enqueue(queue: &mut SendQueue, request: &ibv_send_wr) -> Result<()> {
-    queue.check_num_sge(request.num_sge)?;
-    let kind = queue.kind();
-    let wqe = queue.begin(request.wr_id, request.opcode, request.send_flags)?;
-    // SAFETY: the opcode says which members of the unions are set, and the verb's contract covers
-    // the list and the inline bytes. `Sge` is laid out as `ibv_sge`.
-    unsafe {
-        // The key to invalidate shares its place.
-        if matches!(
-            request.opcode,
-            IBV_WR_SEND_WITH_IMM
-                | IBV_WR_RDMA_WRITE_WITH_IMM
-                | IBV_WR_SEND_WITH_INV
-                | IBV_WR_LOCAL_INV
-        ) {
-            wqe.imm_data = request.__bindgen_anon_1.imm_data;
-        }
-        if kind == Kind::XrcSend && !wqe.is_local() {
-            wqe.destination = request.qp_type.xrc.remote_srqn;
-        }
-        match request.opcode {
-            _ if kind == Kind::Ud => {
-                let ud = request.wr.ud;
-                wqe.set_address(
-                    &AhObject::get("wr.ud.ah", ud.ah)?.state.address,
-                    ud.remote_qpn,
-                    ud.remote_qkey,
-                );
-            }
-            IBV_WR_SEND | IBV_WR_SEND_WITH_IMM | IBV_WR_SEND_WITH_INV => {}
-            IBV_WR_LOCAL_INV => return Ok(()),
-            IBV_WR_BIND_MW => {
-                let bind = &request.__bindgen_anon_2.bind_mw;
-                return window::binding(bind.mw, IBV_MW_TYPE_2, bind.rkey, &bind.bind_info)
-                    .map(|it| wqe.set_binding(it));
-            }
-            IBV_WR_ATOMIC_WRITE => {
-                return Err(Error::invalid(
-                    "an atomic write is posted only by ibv_wr_atomic_write",
-                ));
-            }
-            IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD => {
-                let atomic = request.wr.atomic;
-                (wqe.remote_addr, wqe.rkey) = (atomic.remote_addr, atomic.rkey);
-                wqe.operands = [atomic.compare_add, atomic.swap];
-            }
-            _ => (wqe.remote_addr, wqe.rkey) = (request.wr.rdma.remote_addr, request.wr.rdma.rkey),
-        }
-        // Cards ignore the flag on a request that carries no data.
-        let is_inline = request.send_flags & IBV_SEND_INLINE != 0 && !wqe.fetches();
-        let list: &[Sge] = array("sg_list", request.sg_list.cast(), request.num_sge as usize)?;
-        if is_inline {
-            let piece =
-                |sge: &Sge| (ptr::with_exposed_provenance(sge.addr as usize), sge.len as usize);
-            copy_inline(queue, list.iter().map(piece))
-        } else {
-            queue.set_list(list)
-        }
-    }
-}
-
-/// Gives the newest request the bytes of `pieces`.
-///
-/// # Safety
-/// Each piece is null or readable for its length.
-#[inline]
-pub(super) unsafe fn copy_inline(
-    queue: &mut SendQueue,
-    pieces: impl Iterator<Item = (*const u8, usize)> + Clone,
-) -> Result<()> {
-    let len = pieces.clone().fold(0, |sum: usize, (_, len)| sum.saturating_add(len));
-    let mut room = queue.set_inline(len)?;
-    for (bytes, len) in pieces.filter(|(_, len)| *len > 0) {
-        let target;
-        (target, room) = room.split_at_mut(len);
-        // SAFETY: the caller's promise.
-        unsafe {
-            match len {
-                _ if bytes.is_null() => return Err(is_null("the inline data")),
-                // The commonest size need not cost a call.
-                8 => bytes.copy_to_nonoverlapping(target.as_mut_ptr(), 8),
-                _ => bytes.copy_to_nonoverlapping(target.as_mut_ptr(), len),
-            }
-        }
-    }
-    Ok(())
 }

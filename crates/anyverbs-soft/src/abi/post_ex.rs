@@ -10,19 +10,21 @@ use anyverbs_sys::*;
 
 use super::address::AhObject;
 use super::boundary::{array, input, status};
-use super::post::{POST_SEND, copy_inline};
+use super::post::POST_SEND;
 use super::qp::QpObject;
+use super::send_list::copy_inline;
 use super::window;
+use crate::engine::Qp;
 use crate::error::{Error, Result};
 use crate::limits::{self, CHECK};
-use crate::memory::Sge;
 use crate::os::{Allocator, Lock};
-use crate::qp::{Kind, Qp, SendQueue, SendWqe};
+use crate::types::{QpType, Sge};
+use crate::wq::{Destination, SendList, SendQueue, SendRequest, SendWqe};
 
-/// The operations that a queue pair of `kind` can be created for.
-pub(super) fn send_ops_flags(kind: Kind) -> u64 {
+/// The operations that a queue pair of `qp_type` can be created for.
+pub(super) fn send_ops_flags(qp_type: QpType) -> u64 {
     // The flags' bits are the opcodes, but for the last.
-    let (opcodes, atomic_write) = (kind.opcodes(), 1 << IBV_WR_ATOMIC_WRITE.0);
+    let (opcodes, atomic_write) = (qp_type.opcodes(), 1 << IBV_WR_ATOMIC_WRITE.0);
     (opcodes & !atomic_write
         | if opcodes & atomic_write == 0 { 0 } else { IBV_QP_EX_WITH_ATOMIC_WRITE })
     .into()
@@ -36,7 +38,28 @@ pub(super) struct Batch {
 
 impl Batch {
     pub(super) fn new(qp: &Qp, allocator: Option<Allocator>) -> Result<Self> {
-        Ok(Self { requests: qp.new_send_queue(allocator.as_ref())?, error: None })
+        Ok(Self { requests: qp.config.new_send_queue(allocator.as_ref())?, error: None })
+    }
+}
+
+impl SendList for Batch {
+    #[inline(always)]
+    fn front(&mut self) -> Option<impl SendRequest> {
+        self.requests.front_request()
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        self.requests.skip(1);
+    }
+
+    #[inline(always)]
+    fn may_begin(&self, queue: &SendQueue) -> bool {
+        self.requests.len() <= queue.room()
+    }
+
+    fn enqueue(&mut self, queue: &mut SendQueue) -> Result<()> {
+        queue.append(&mut self.requests)
     }
 }
 
@@ -102,16 +125,21 @@ pub(super) unsafe extern "C" fn abort(qp: *mut ibv_qp_ex) {
 }
 
 pub(super) unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
-    status(POST_SEND, || {
-        // SAFETY: this follows `start`, which left the batch locked.
-        let (mut batch, object) =
-            unsafe { (batch_of(qp).make_guard_unchecked(), QpObject::get("qp", qp)) };
-        let posted = batch.error.take().map_or(object, Err).and_then(|object| {
-            object.state.qp.post_send(|poster| poster.queue().append(&mut batch.requests))
-        });
-        batch.requests.clear();
-        posted
-    })
+    status(
+        POST_SEND,
+        #[inline(always)]
+        || {
+            // SAFETY: this follows `start`, which left the batch locked.
+            let (mut batch, object) =
+                unsafe { (batch_of(qp).make_guard_unchecked(), QpObject::get("qp", qp)) };
+            let posted = batch.error.take().map_or(object, Err).and_then(
+                #[inline(always)]
+                |object| object.state.qp.post_send(&mut *batch),
+            );
+            batch.requests.clear();
+            posted
+        },
+    )
 }
 
 /// Runs one step of building. None of them can panic: all indices are checked first.
@@ -204,13 +232,18 @@ unsafe fn amend(qp: *mut ibv_qp_ex, change: impl FnOnce(&mut SendWqe) -> Result<
     unsafe { build(qp, |requests| change(requests.newest()?.0)) }
 }
 
-/// Gives the newest request its destination, which only a queue pair of `kind` takes.
-unsafe fn address(qp: *mut ibv_qp_ex, kind: Kind, change: impl FnOnce(&mut SendWqe) -> Result<()>) {
-    let step = |requests: &mut SendQueue| match requests.kind() {
-        own if own == kind => change(requests.newest()?.0),
-        _ => {
-            Err(Error::invalid(format_args!("only {} queue pair takes that address", kind.name())))
-        }
+/// Gives the newest request its destination, which only a queue pair of `qp_type` takes.
+unsafe fn address(
+    qp: *mut ibv_qp_ex,
+    qp_type: QpType,
+    change: impl FnOnce(&mut SendWqe) -> Result<()>,
+) {
+    let step = |requests: &mut SendQueue| match requests.qp_type() {
+        own if own == qp_type => change(requests.newest()?.0),
+        _ => Err(Error::invalid(format_args!(
+            "only {} queue pair takes that address",
+            qp_type.name()
+        ))),
     };
     // SAFETY: the verb's contract.
     unsafe { build(qp, step) }
@@ -219,8 +252,10 @@ unsafe fn address(qp: *mut ibv_qp_ex, kind: Kind, change: impl FnOnce(&mut SendW
 unsafe extern "C" fn set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, qp_num: u32, qkey: u32) {
     // SAFETY: the verb's contract.
     unsafe {
-        address(qp, Kind::Ud, |wqe| {
-            AhObject::get("ah", ah).map(|ah| wqe.set_address(&ah.state.address, qp_num, qkey))
+        address(qp, QpType::Ud, |wqe| {
+            AhObject::get("ah", ah).map(|ah| {
+                wqe.set_destination(Destination { address: ah.state.address, qp_num, qkey })
+            })
         })
     }
 }
@@ -231,7 +266,7 @@ unsafe extern "C" fn set_xrc_srqn(qp: *mut ibv_qp_ex, srq_num: u32) {
         Ok(())
     };
     // SAFETY: the verb's contract.
-    unsafe { address(qp, Kind::XrcSend, set) }
+    unsafe { address(qp, QpType::XrcSend, set) }
 }
 
 unsafe extern "C" fn set_sge(qp: *mut ibv_qp_ex, key: u32, addr: u64, len: u32) {

@@ -15,30 +15,34 @@ use super::object::{Leftover, Object, Usage};
 use super::post_ex::{self, Batch};
 use super::srq::SrqObject;
 use super::xrc::XrcdObject;
-use crate::device::{Context, Cq};
+use crate::cq::Cq;
+use crate::device::Context;
+use crate::engine::{Poller, Qp, XrcHandle};
 use crate::error::{Error, Result, known_bits};
-use crate::os::Lock;
-use crate::qp::{Blueprint, Kind, Qp, Reference};
+use crate::os::{Allocator, Lock};
+use crate::qp::QpConfig;
+use crate::types::QpType;
 
 /// Classic queue pairs are extended ones too, since `ibv_qp` begins `ibv_qp_ex`.
 pub(super) type QpObject = Object<ibv_qp_ex, QpState>;
 
 pub(super) struct QpState {
     pub(super) qp: Arc<Qp>,
+    pub(super) context: Arc<Context>,
     /// What is being built with `ibv_wr_*`, if the queue pair was made for that.
     pub(super) batch: Option<Lock<Batch>>,
     /// The queue pair that is meant, if this handle came from `ibv_open_qp`.
-    pub(super) reference: Option<Reference>,
+    pub(super) reference: Option<XrcHandle>,
     #[expect(dead_code, reason = "holding them is their use")]
     pub(super) parents: Vec<Usage>,
 }
 
 impl QpState {
     pub(super) fn hand_out(self, qp_base: ibv_qp) -> *mut ibv_qp {
-        let qp = Arc::clone(&self.qp);
-        let operations = post_ex::operations(qp.context.settings.watches_verbs());
-        let handle = QpObject::create_in(&qp.context, ibv_qp_ex { qp_base, ..operations }, self);
-        qp.source.attach(handle);
+        let (qp, context) = (Arc::clone(&self.qp), Arc::clone(&self.context));
+        let operations = post_ex::operations(context.settings.watches_verbs());
+        let handle = QpObject::create_in(&context, ibv_qp_ex { qp_base, ..operations }, self);
+        qp.config.source.attach(handle);
         handle.cast()
     }
 
@@ -46,24 +50,24 @@ impl QpState {
     fn meant(&self) -> Option<Arc<Qp>> {
         self.reference
             .as_ref()
-            .map_or_else(|| Some(Arc::clone(&self.qp)), |it| it.local(&self.qp.context.node))
+            .map_or_else(|| Some(Arc::clone(&self.qp)), |it| it.local(&self.context.device.engine))
     }
 
     fn undo(&self) -> Result<()> {
         let qp = &self.qp;
-        if let Some(group) = qp.context.node.any_group_of(qp.qp_num) {
+        if let Some(group) = self.context.host.any_group_of(qp.config.qp_num) {
             return Err(Error::new(Errno::BUSY, format_args!("it is still attached to {group}")));
         }
         if qp.any_flow().is_some() {
             return Err(Error::new(Errno::BUSY, "flows still steer to it"));
         }
-        qp.let_go();
-        qp.context.events.purge(&qp.source);
-        qp.source.wait_for_acknowledgements();
+        qp.release_handle();
+        self.context.events.purge(&qp.config.source);
+        qp.config.source.wait_for_acknowledgements();
         // An XRC receive queue pair has no queues of the program's, and may live on.
-        if qp.kind != Kind::XrcRecv {
+        if qp.config.qp_type != QpType::XrcRecv {
             qp.purge_completions();
-            qp.release();
+            qp.free_queues();
         }
         Ok(())
     }
@@ -71,9 +75,9 @@ impl QpState {
 
 impl Leftover for QpState {
     fn release(&self) -> bool {
-        self.qp.context.events.purge(&self.qp.source);
-        if self.qp.kind != Kind::XrcRecv {
-            self.qp.release();
+        self.context.events.purge(&self.qp.config.source);
+        if self.qp.config.qp_type != QpType::XrcRecv {
+            self.qp.free_queues();
         }
         true
     }
@@ -134,36 +138,37 @@ unsafe fn create(
 ) -> Result<*mut ibv_qp> {
     // SAFETY: the verb's contract.
     let (owner, init) = unsafe { (context_of(context)?, *input("qp_init_attr", attr)?) };
-    let kind = Kind::of(init.qp_type).ok_or_else(|| match init.qp_type {
+    let qp_type = QpType::of(init.qp_type).ok_or_else(|| match init.qp_type {
         IBV_QPT_DRIVER => Error::unsupported("drivers' own queue pairs"),
         other => Error::invalid(format_args!("qp_type is {}, which is unknown", other.0)),
     })?;
-    if kind == Kind::Raw && owner.fabric.is_infiniband {
+    if qp_type == QpType::Raw && owner.fabric.is_infiniband {
         return Err(Error::unsupported("raw-packet queue pairs on InfiniBand"));
     }
-    let stripping = if kind == Kind::Raw { IBV_QP_CREATE_CVLAN_STRIPPING } else { 0 };
+    let stripping = if qp_type == QpType::Raw { IBV_QP_CREATE_CVLAN_STRIPPING } else { 0 };
     if let flags @ 1.. = extras.create_flags & !(IBV_QP_CREATE_BLOCK_SELF_MCAST_LB | stripping) {
         return Err(Error::unsupported(format_args!("the create_flags {flags:#x}")));
     }
-    if let operations @ 1.. = extras.send_ops_flags.unwrap_or(0) & !post_ex::send_ops_flags(kind) {
+    if let operations @ 1.. = extras.send_ops_flags.unwrap_or(0) & !post_ex::send_ops_flags(qp_type)
+    {
         return Err(Error::unsupported(format_args!(
             "the send_ops_flags {operations:#x} on {} queue pair",
-            kind.name()
+            qp_type.name()
         )));
     }
     // SAFETY: the verb's contract.
-    let (blueprint, parents) = unsafe { gather_parts(owner, kind, &init, extras)? };
-    let allocator = blueprint.allocator;
-    let qp = Qp::new(owner, blueprint)?;
+    let Parts { config, pollers, allocator, parents } =
+        unsafe { gather_parts(owner, qp_type, &init, extras)? };
+    let qp = Qp::new(&owner.device.engine, config, pollers, allocator.as_ref())?;
     let batch = extras
         .send_ops_flags
         .map(|_| Batch::new(&qp, allocator))
         .transpose()
         .inspect_err(|_| qp.destroy())?;
     // SAFETY: the attributes were read above, and the verb reports the granted sizes in them.
-    unsafe { (*attr).cap = qp.cap };
+    unsafe { (*attr).cap = qp.config.cap };
     let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, qp_type, .. } = init;
-    let (pd, qp_num) = (extras.pd, qp.qp_num);
+    let (pd, qp_num) = (extras.pd, qp.config.qp_num);
     let c = ibv_qp {
         context,
         qp_context,
@@ -176,61 +181,90 @@ unsafe fn create(
         qp_type,
         ..Default::default()
     };
-    Ok(QpState { qp, batch: batch.map(Lock::new), reference: None, parents }.hand_out(c))
+    Ok(QpState {
+        qp,
+        context: Arc::clone(owner),
+        batch: batch.map(Lock::new),
+        reference: None,
+        parents,
+    }
+    .hand_out(c))
 }
 
-/// Finds the objects that a queue pair of `kind` is made from, and takes a hold on each.
+/// What a queue pair is made from.
+struct Parts {
+    config: QpConfig,
+    pollers: Vec<Arc<Poller>>,
+    allocator: Option<Allocator>,
+    parents: Vec<Usage>,
+}
+
+/// Finds the objects that a queue pair of `qp_type` is made from, and takes a hold on each.
 unsafe fn gather_parts(
     owner: &Arc<Context>,
-    kind: Kind,
+    qp_type: QpType,
     init: &ibv_qp_init_attr,
     extras: &Extras,
-) -> Result<(Blueprint, Vec<Usage>)> {
+) -> Result<Parts> {
     // SAFETY: the verb's contract.
     unsafe {
-        if kind == Kind::XrcRecv {
+        if qp_type == QpType::XrcRecv {
             let xrcd = &XrcdObject::get("xrcd", extras.xrcd)?.state;
-            let bare = Blueprint::bare(kind, 0, &Cq::unused(owner));
-            return Ok((Blueprint { domain: xrcd.domain.id, ..bare }, vec![xrcd.usage.clone()]));
+            let config = QpConfig {
+                domain: xrcd.domain.id,
+                ..QpConfig::new(qp_type, 0, &Cq::unused(&owner.nic))
+            };
+            return Ok(Parts {
+                config,
+                pollers: Vec::new(),
+                allocator: None,
+                parents: vec![xrcd.usage.clone()],
+            });
         }
         let (domain, send) = (
             &PdObject::get("pd", extras.pd)?.state,
             &CqObject::get("send_cq", init.send_cq)?.state,
         );
-        let receives = kind != Kind::XrcSend;
+        let receives = qp_type != QpType::XrcSend;
         let recv = if receives { &CqObject::get("recv_cq", init.recv_cq)?.state } else { send };
         let shared = (receives && !init.srq.is_null())
             .then(|| SrqObject::get("srq", init.srq))
             .transpose()?
             .map(|it| &it.state);
-        if shared.is_some_and(|shared| kind == Kind::Uc || shared.front.is_some()) {
+        if shared.is_some_and(|shared| qp_type == QpType::Uc || shared.xrc.is_some()) {
             return Err(Error::invalid("UC takes no srq, and no queue pair takes one of XRC"));
         }
         let tags = shared.and_then(|shared| shared.srq.tags.as_ref());
-        if tags.is_some() && kind != Kind::Rc {
+        if tags.is_some() && qp_type != QpType::Rc {
             return Err(Error::invalid("only RC takes an srq that matches tags"));
         }
         let contexts =
-            [("pd", &domain.context), ("send_cq", &send.cq.context), ("recv_cq", &recv.cq.context)];
-        for (name, its) in
-            contexts.into_iter().chain(shared.map(|shared| ("srq", &shared.srq.context)))
+            [("pd", &domain.context), ("send_cq", &send.context), ("recv_cq", &recv.context)];
+        for (name, its) in contexts.into_iter().chain(shared.map(|shared| ("srq", &shared.context)))
         {
             check_context(name, its, owner)?;
         }
-        let blueprint = Blueprint {
-            recv_cq: Arc::clone(tags.map_or(&recv.cq, |tags| &tags.cq)),
+        let recv_poller = shared.and_then(|shared| shared.poller.as_ref()).unwrap_or(&recv.poller);
+        let mut pollers = vec![Arc::clone(&send.poller), Arc::clone(recv_poller)];
+        pollers.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        let config = QpConfig {
+            recv_cq: Arc::clone(&recv_poller.cq),
             strips_vlan: extras.create_flags & IBV_QP_CREATE_CVLAN_STRIPPING != 0,
             srq: shared.map(|shared| Arc::clone(&shared.srq)),
             cap: init.cap,
             signal_all: init.sq_sig_all != 0,
-            hears_itself: extras.create_flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB == 0,
-            allocator: domain.allocator(),
-            ..Blueprint::bare(kind, domain.id, &send.cq)
+            loops_multicast: extras.create_flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB == 0,
+            ..QpConfig::new(qp_type, domain.id, &send.poller.cq)
         };
         let parents = [&domain.usage, &send.usage, &recv.usage]
             .into_iter()
             .chain(shared.map(|shared| &shared.usage));
-        Ok((blueprint, parents.cloned().collect()))
+        Ok(Parts {
+            config,
+            pollers,
+            allocator: domain.allocator(),
+            parents: parents.cloned().collect(),
+        })
     }
 }
 
@@ -295,7 +329,7 @@ pub(super) unsafe extern "C" fn query_qp(
             (*qp).state = current.qp_state;
         }
         let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *qp;
-        let (cap, sq_sig_all) = (own.cap, own.signal_all.into());
+        let (cap, sq_sig_all) = (own.config.cap, own.config.signal_all.into());
         output("attr", attr, current)?;
         output(
             "init_attr",

@@ -8,9 +8,11 @@ use rustix::io::Errno;
 
 use super::boundary::{attempt, input, minus_one, output, output_sized, status};
 use super::context::any_context;
-use crate::device::{Context, Cq, attributes};
+use crate::cq::Cq;
+use crate::device::Context;
 use crate::error::{Error, Result, known_bits};
 use crate::limits::CHECK;
+use crate::nic::attributes;
 
 pub(super) fn check_port(context: &Context, port_num: impl Into<u32>) -> Result<()> {
     Ok(CHECK.within("port_num", port_num.into(), 1..=context.fabric.ports().into())?)

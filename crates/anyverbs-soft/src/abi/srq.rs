@@ -10,25 +10,32 @@ use super::cq::CqObject;
 use super::domain::{PdObject, check_context};
 use super::object::{Leftover, Object, Usage};
 use super::xrc::XrcdObject;
+use crate::device::Context;
+use crate::engine::{Poller, Qp};
 use crate::error::{Error, Result, known_bits};
+use crate::host::Share;
 use crate::limits::{CHECK, MAX_SRQ_WR};
-use crate::node::Share;
-use crate::qp::{Blueprint, Kind, Qp, Srq, Tags};
+use crate::qp::QpConfig;
+use crate::types::QpType;
+use crate::wq::{Srq, Tags};
 
 pub(super) type SrqObject = Object<ibv_srq, SrqState>;
 
 pub(super) struct SrqState {
     pub(super) srq: Arc<Srq>,
     pub(super) usage: Usage,
-    /// What takes an XRC queue's calls.
-    pub(super) front: Option<Arc<Qp>>,
+    pub(super) context: Arc<Context>,
+    /// That of the CQ on which it completes, if it matches tags.
+    pub(super) poller: Option<Arc<Poller>>,
+    /// The QP that receives for it, if it is an XRC SRQ.
+    pub(super) xrc: Option<Arc<Qp>>,
     _parents: Vec<Usage>,
     _share: Share,
 }
 
 impl Leftover for SrqState {
     fn release(&self) -> bool {
-        self.srq.context.events.purge(&self.srq.source);
+        self.srq.nic.events.purge(&self.srq.source);
         self.srq.release();
         true
     }
@@ -101,31 +108,39 @@ unsafe fn create(
     let (domain, init, context) =
         unsafe { (&PdObject::get("pd", pd)?.state, *input("srq_init_attr", attr)?, (*pd).context) };
     CHECK.within("max_wr", init.attr.max_wr, 1..=MAX_SRQ_WR.into())?;
-    let _share = domain.context.node.srqs.take(1)?;
-    let (mut front, mut _parents) = (None, vec![domain.usage.clone()]);
+    let _share = domain.context.device.srqs.take(1)?;
+    let (mut xrc, mut _parents) = (None, vec![domain.usage.clone()]);
     if let Type::Xrc(_, cq) | Type::Tagged(_, cq) = of_type {
-        check_context("cq", &cq.state.cq.context, &domain.context)?;
+        check_context("cq", &cq.state.context, &domain.context)?;
         _parents.push(cq.state.usage.clone());
     }
-    let tags = match of_type {
-        Type::Tagged(sizes, cq) => Some(Tags::new(&cq.state.cq, sizes)?),
-        _ => None,
+    let (tags, poller) = match of_type {
+        Type::Tagged(sizes, cq) => {
+            (Some(Tags::new(&cq.state.poller.cq, sizes)?), Some(Arc::clone(&cq.state.poller)))
+        }
+        _ => (None, None),
     };
     let sizes = (init.attr.max_wr, init.attr.max_sge);
-    let srq = Srq::new(&domain.context, domain.id, sizes, domain.allocator(), tags)?;
+    let srq = Srq::new(&domain.context.nic, domain.id, sizes, domain.allocator(), tags)?;
     if let Type::Xrc(xrcd, cq) = of_type {
-        let bare = Blueprint::bare(Kind::XrcSrq, domain.id, &cq.state.cq);
-        front = Some(Qp::new(
-            &domain.context,
-            Blueprint { srq: Some(Arc::clone(&srq)), domain: xrcd.state.domain.id, ..bare },
-        )?);
+        let bare = QpConfig::new(QpType::XrcSrq, domain.id, &cq.state.poller.cq);
+        let config = QpConfig { srq: Some(Arc::clone(&srq)), domain: xrcd.state.domain.id, ..bare };
+        xrc = Some(Qp::new(&domain.context.device.engine, config, Vec::new(), None)?);
         _parents.push(xrcd.state.usage.clone());
     }
     // SAFETY: the attributes were read above, and the verb reports the granted sizes in them.
     unsafe { (*attr).attr.max_sge = srq.max_sge };
     let source = Arc::clone(&srq.source);
     let c = ibv_srq { context, srq_context: init.srq_context, pd, ..Default::default() };
-    let state = SrqState { srq, usage: Usage::default(), front, _parents, _share };
+    let state = SrqState {
+        srq,
+        context: Arc::clone(&domain.context),
+        poller,
+        usage: Usage::default(),
+        xrc,
+        _parents,
+        _share,
+    };
     let handle = SrqObject::create_in(&domain.context, c, state);
     source.attach(handle);
     Ok(handle)
@@ -134,11 +149,11 @@ unsafe fn create(
 pub(super) unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, srq_num: *mut u32) -> c_int {
     // SAFETY: the verb's contract.
     status("read the shared receive queue's number", || unsafe {
-        let front = SrqObject::any("srq", srq)?.state.front.as_ref();
+        let xrc = SrqObject::any("srq", srq)?.state.xrc.as_ref();
         output(
             "srq_num",
             srq_num,
-            front.ok_or_else(|| Error::unsupported("numbers outside XRC"))?.qp_num,
+            xrc.ok_or_else(|| Error::unsupported("numbers outside XRC"))?.config.qp_num,
         )
     })
 }
@@ -162,10 +177,10 @@ pub(super) unsafe extern "C" fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_
 }
 
 pub(super) unsafe extern "C" fn destroy_srq(srq: *mut ibv_srq) -> c_int {
-    let undo = |SrqState { srq, usage, front, .. }: &SrqState| {
+    let undo = |SrqState { srq, usage, xrc, .. }: &SrqState| {
         usage.check_unused("queue pairs")?;
-        front.iter().for_each(|front| front.destroy());
-        srq.context.events.purge(&srq.source);
+        xrc.iter().for_each(|xrc| xrc.destroy());
+        srq.nic.events.purge(&srq.source);
         srq.source.wait_for_acknowledgements();
         srq.release();
         Ok(())

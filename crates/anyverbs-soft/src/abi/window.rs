@@ -11,13 +11,13 @@ use super::object::{Leftover, Object, Usage};
 use super::qp::QpObject;
 use crate::error::{Error, Result, known_bits};
 use crate::limits::CHECK;
-use crate::memory::Binding;
-use crate::node::Node;
+use crate::mr::Binding;
+use crate::mr::Memory;
 
 type MwObject = Object<ibv_mw, Mw>;
 
 struct Mw {
-    node: Arc<Node>,
+    memory: Arc<Memory>,
     /// The first of its keys.
     key: u32,
     mw_type: ibv_mw_type,
@@ -31,10 +31,10 @@ pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, mw_type: ibv_mw_type) 
         // SAFETY: the verb's contract.
         let (domain, context) = unsafe { (&PdObject::get("pd", pd)?.state, (*pd).context) };
         CHECK.within("type", mw_type.0, IBV_MW_TYPE_1.0.into()..=IBV_MW_TYPE_2.0.into())?;
-        let node = Arc::clone(&domain.context.node);
-        let key = node.alloc_window(domain.context.id, domain.id, mw_type)?;
+        let memory = Arc::clone(&domain.context.memory);
+        let key = memory.alloc_window(domain.context.id, domain.id, mw_type)?;
         let mw = ibv_mw { context, pd, rkey: key, handle: key, type_: mw_type };
-        let state = Mw { node, key, mw_type, _pd: domain.usage.clone() };
+        let state = Mw { memory, key, mw_type, _pd: domain.usage.clone() };
         Ok(MwObject::create_in(&domain.context, mw, state))
     })
 }
@@ -43,7 +43,7 @@ pub(super) unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
     // SAFETY: the verb's contract.
     status("free the memory window", || unsafe {
         MwObject::destroy("mw", mw, |mw| {
-            mw.node.dealloc_window(mw.key);
+            mw.memory.dealloc_window(mw.key);
             Ok(())
         })
     })
@@ -59,9 +59,8 @@ pub(super) unsafe extern "C" fn bind_mw(
         let (bind, old) = (input("mw_bind", bind)?, input("mw", mw)?.rkey);
         let rkey = old & !0xff | old.wrapping_add(1) & 0xff;
         let binding = binding(mw, IBV_MW_TYPE_1, rkey, &bind.bind_info)?;
-        QpObject::get("qp", qp)?.state.qp.post_send(|poster| {
-            poster
-                .queue()
+        QpObject::get("qp", qp)?.state.qp.enqueue(|queue| {
+            queue
                 .begin(bind.wr_id, IBV_WR_BIND_MW, bind.send_flags)
                 .map(|wqe| wqe.set_binding(binding))
         })?;

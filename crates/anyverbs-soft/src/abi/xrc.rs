@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 use std::ptr;
+use std::sync::Arc;
 
 use anyverbs_sys::*;
 use rustix::fs::OFlags;
@@ -12,9 +13,12 @@ use super::boundary::{input, pointer, status};
 use super::context::context_of;
 use super::object::{Leftover, Object, Usage};
 use super::qp::QpState;
-use crate::device::{Cq, XrcDomain};
+use crate::cq::Cq;
+use crate::device::XrcDomain;
+use crate::engine::{Qp, XrcHandle};
 use crate::error::{Error, known_bits};
-use crate::qp::{Blueprint, Kind, Qp, Reference};
+use crate::qp::QpConfig;
+use crate::types::QpType;
 
 pub(super) type XrcdObject = Object<ibv_xrcd, Xrcd>;
 
@@ -75,9 +79,10 @@ pub(super) unsafe extern "C" fn open_qp(
             ));
         }
         let xrcd = &XrcdObject::get("xrcd", attr.xrcd)?.state;
-        let reference = Reference::open(&owner.node, xrcd.domain.id, attr.qp_num)?;
+        let reference = XrcHandle::open(&owner.host, xrcd.domain.id, attr.qp_num)?;
         // This one stays in Reset and in no domain. It is there to refuse whatever is posted.
-        let qp = Qp::new(owner, Blueprint::bare(Kind::XrcRecv, 0, &Cq::unused(owner)))?;
+        let config = QpConfig::new(QpType::XrcRecv, 0, &Cq::unused(&owner.nic));
+        let qp = Qp::new(&owner.device.engine, config, Vec::new(), None)?;
         let has_context = attr.comp_mask & IBV_QP_OPEN_ATTR_CONTEXT != 0;
         let c = ibv_qp {
             context,
@@ -89,6 +94,7 @@ pub(super) unsafe extern "C" fn open_qp(
         };
         Ok(QpState {
             qp,
+            context: Arc::clone(owner),
             batch: None,
             reference: Some(reference),
             parents: vec![xrcd.usage.clone()],

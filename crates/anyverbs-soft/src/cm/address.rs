@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use anyverbs_sys::*;
 use rustix::io::Errno;
 
-use crate::device::Context;
 use crate::error::{Error, Result};
-use crate::net::gid;
+use crate::nic::Nic;
+use crate::udp::gid;
 
 /// With it, a queue pair waits half a second for an acknowledgement, as under the kernel's manager.
 const PACKET_LIFE_TIME: u8 = 16;
@@ -29,8 +29,8 @@ pub(crate) struct Path {
 
 impl Path {
     /// `source` is an address of this host.
-    pub(super) fn new(context: &Context, source: Ipv6Addr, destination: Ipv6Addr) -> Result<Self> {
-        let gids = &context.gids;
+    pub(super) fn new(nic: &Nic, source: Ipv6Addr, destination: Ipv6Addr) -> Result<Self> {
+        let gids = &nic.gids;
         let sgid_index = gids.index_for(source).ok_or_else(|| {
             let source = source.to_canonical();
             let reason = format!("{source} was not this host's address when soft0 was opened");
@@ -49,7 +49,7 @@ impl Path {
                     .0
                     .min(near.map_or(u32::MAX, |index| entry(index).path_mtu().0)),
             ),
-            lid: context.fabric.lid(1).into(),
+            lid: nic.fabric.lid(1).into(),
             flow_label: 0,
             traffic_class: 0,
             hop_limit: HOP_LIMIT,
@@ -98,14 +98,14 @@ pub(super) fn or_loopback(destination: IpAddr, source: Option<IpAddr>) -> IpAddr
 }
 
 /// The routing table's choice, unless that is off the interface which the user has named.
-pub(super) fn source_for(context: &Context, destination: SocketAddr) -> Result<IpAddr> {
-    let (gids, ip) = (&context.gids, destination.ip().to_canonical());
+pub(super) fn source_for(nic: &Nic, destination: SocketAddr) -> Result<IpAddr> {
+    let (gids, ip) = (&nic.gids, destination.ip().to_canonical());
     let routed = if gids.is_local(gid(ip)) { Ok(ip) } else { ask_routing_table(destination) };
     let is_link_local = |ip: IpAddr| gid(ip).is_unicast_link_local();
     let own = gids.primary().map(|gid| gid.address.to_canonical());
     let own: Vec<_> = own.filter(|own| own.is_ipv4() == ip.is_ipv4()).collect();
     let fallback = own.iter().min_by_key(|&&own| is_link_local(own) != is_link_local(ip));
-    let is_named = context.settings.netdev.is_some() && !ip.is_loopback();
+    let is_named = nic.settings.netdev.is_some() && !ip.is_loopback();
     let source = match (routed, fallback) {
         (Ok(source), Some(&own_choice)) if is_named && !own.contains(&source) => own_choice,
         // A group needs no route to have members on this host, and nor does a neighbour's link.

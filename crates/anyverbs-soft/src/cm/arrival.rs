@@ -12,7 +12,7 @@ use super::id::Stage;
 use super::route::Route;
 use super::{Detail, Event, Id, Key, Parameters, RANGE_SHIFT, State, claim};
 use crate::error::Result;
-use crate::net::gid;
+use crate::udp::gid;
 
 /// What is known of a request that a listener can take.
 struct Guest {
@@ -57,10 +57,10 @@ impl State {
             }
             Route::Udp { .. } => return Err(nobody),
         };
-        if !listener.context.gids.is_local(gid(header.destination)) {
+        if !listener.nic.gids.is_local(gid(header.destination)) {
             return Err(nobody);
         }
-        let mut path = Path::new(&listener.context, own, peer).map_err(|_| nobody)?;
+        let mut path = Path::new(&listener.nic, own, peer).map_err(|_| nobody)?;
         let qp_type = match &mad.message {
             Message::Request(request) => {
                 // A queue pair must not be aimed at a third host.
@@ -92,9 +92,9 @@ impl State {
     fn welcome(&mut self, exchange: u32, guest: &Guest, mad: &Mad) -> Result<()> {
         let Guest { service, header, .. } = *guest;
         let listener = self.id(guest.listener)?;
-        let (context, options, doors) =
-            (Arc::clone(&listener.context), listener.options, listener.doors.clone());
-        let key = self.create(&context, service.space, guest.qp_type);
+        let (nic, options, doors) =
+            (Arc::clone(&listener.nic), listener.options, listener.doors.clone());
+        let key = self.create(&nic, service.space, guest.qp_type);
         self.owners.insert(exchange, key);
         let id = self.id(key)?;
         (id.stage, id.exchange, id.path) = (Stage::Passive, Some(exchange), Some(guest.path));

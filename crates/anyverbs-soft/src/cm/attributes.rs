@@ -10,8 +10,8 @@ use super::address::Path;
 use super::{Id, Parameters};
 use crate::error::{Error, Result};
 use crate::limits::QP;
-use crate::net::gid;
 use crate::os;
+use crate::udp::gid;
 
 /// 0.64 ms for a peer that never gives up, and else the 655 ms that few retries need.
 const SHORT_RNR_TIMER: u8 = 12;
@@ -68,7 +68,7 @@ impl Id {
     /// For an id that is only bound: a path with its GID, to nowhere.
     pub(crate) fn stub_path(&self) -> Option<Path> {
         let own = gid(self.local.filter(|_| self.is_on_device())?.ip());
-        Path::new(&self.context, own, Ipv6Addr::UNSPECIFIED).ok()
+        Path::new(&self.nic, own, Ipv6Addr::UNSPECIFIED).ok()
     }
 
     pub(crate) fn check_on_device(&self) -> Result<()> {

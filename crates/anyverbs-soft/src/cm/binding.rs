@@ -13,8 +13,8 @@ use super::claim::Extent;
 use super::id::{Reception, Stage};
 use super::{Detail, Event, Id, Key, State, post};
 use crate::error::{Error, Result, announce};
-use crate::net::gid;
 use crate::os;
+use crate::udp::gid;
 
 const EPHEMERAL: Range<u16> = 32_768..61_000;
 const DEFAULT_BACKLOG: usize = 1024;
@@ -38,7 +38,7 @@ impl Id {
     }
 
     fn check_own(&self, ip: IpAddr) -> Result<()> {
-        if ip.to_canonical().is_unspecified() || self.context.gids.is_local(gid(ip)) {
+        if ip.to_canonical().is_unspecified() || self.nic.gids.is_local(gid(ip)) {
             return Ok(());
         }
         Err(Error::new(Errno::ADDRNOTAVAIL, format_args!("{ip} is not an address of this host")))
@@ -53,7 +53,7 @@ impl Id {
         let mut claim = Err(Errno::ADDRINUSE);
         for port in Some(asked).filter(|&port| port != 0).into_iter().chain(&mut spare) {
             address.set_port(port);
-            claim = self.extent(address).claim(&self.context.gids);
+            claim = self.extent(address).claim(&self.nic.gids);
             if !matches!(claim, Err(Errno::ADDRINUSE)) {
                 break;
             }
@@ -77,17 +77,17 @@ impl Id {
     fn find_path(&self, local: SocketAddr, remote: SocketAddr) -> Result<(SocketAddr, Path)> {
         let mut local = local;
         if local.ip().to_canonical().is_unspecified() {
-            local.set_ip(address::source_for(&self.context, remote)?);
+            local.set_ip(address::source_for(&self.nic, remote)?);
         }
         let (from, to) = (gid(local.ip()), gid(remote.ip()));
         if from.to_canonical().is_loopback()
             && !to.to_canonical().is_multicast()
-            && !self.context.gids.is_local(to)
+            && !self.nic.gids.is_local(to)
         {
             let reason = format!("{} cannot be reached from {}", remote.ip(), local.ip());
             return Err(Error::new(Errno::NETUNREACH, reason));
         }
-        Ok((local, Path::new(&self.context, from, to)?))
+        Ok((local, Path::new(&self.nic, from, to)?))
     }
 }
 
@@ -101,17 +101,17 @@ impl State {
         let backlog = usize::try_from(backlog).ok().filter(|&backlog| backlog > 0);
         let backlog = backlog.unwrap_or(DEFAULT_BACKLOG).min(MAX_BACKLOG);
         let local = id.local.ok_or(Errno::INVAL)?;
-        let (extent, context) = (id.extent(local), &id.context);
+        let (extent, nic) = (id.extent(local), &id.nic);
         // The options may have changed since it was bound.
         if id.claim.len() != extent.names().len() {
             id.claim.clear();
-            id.claim = extent.claim(&context.gids).map_err(taken(local))?;
+            id.claim = extent.claim(&nic.gids).map_err(taken(local))?;
         }
 
-        let (settings, mut ports) = (&context.settings, Vec::new());
+        let (settings, mut ports) = (&nic.settings, Vec::new());
         let is_specific = !local.ip().to_canonical().is_unspecified();
-        let own = context.gids.index_for(gid(local.ip())).filter(|_| is_specific);
-        for (index, entry) in context.gids.entries().iter().enumerate() {
+        let own = nic.gids.index_for(gid(local.ip())).filter(|_| is_specific);
+        for (index, entry) in nic.gids.entries().iter().enumerate() {
             let ip = entry.address.to_canonical();
             let is_named = settings.netdev.as_ref().map(|netdev| *netdev == entry.netdev);
             let is_wanted = match own {
@@ -121,7 +121,7 @@ impl State {
                         && (is_named != Some(false) || (settings.forces_udp && ip.is_loopback()))
                 }
             };
-            match is_wanted.then(|| self.ports.open(context, entry.address)) {
+            match is_wanted.then(|| self.ports.open(nic, entry.address)) {
                 Some(Ok(port)) => ports.push(port),
                 // The wildcard passes over an address that is not ready, as a new IPv6 one is.
                 Some(Err(error)) if own.is_none() && error.0.errno == Errno::ADDRNOTAVAIL => {}
@@ -151,7 +151,7 @@ impl State {
             let Some(local) = id.local else { continue };
             let extent = id.extent(local);
             let mut rename = || {
-                id.claim = extent.claim(&id.context.gids)?;
+                id.claim = extent.claim(&id.nic.gids)?;
                 if id.stage == Stage::Listening {
                     let names = extent.names().into_iter();
                     id.doors = names.map(|it| self.sockets.door(&it)).collect::<Result<_, _>>()?;

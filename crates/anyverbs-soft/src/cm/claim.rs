@@ -10,10 +10,10 @@ use anyverbs_proto::cm::Service;
 use rustix::io::Errno;
 use rustix::net::{self, SocketType};
 
-use crate::device::GidTable;
-use crate::node::handshake::heirless_socket;
-use crate::node::names::{self, Names};
-use crate::os::Heirless;
+use crate::host::handshake::close_on_fork_socket;
+use crate::host::names::{self, Names};
+use crate::nic::GidTable;
+use crate::os::CloseOnFork;
 
 fn name(service: Service, host: impl Display) -> String {
     format!("cm/{:x}/{}/{host}", service.space, service.port)
@@ -35,7 +35,7 @@ pub(super) fn is_served(service: Service, ip: IpAddr) -> bool {
 }
 
 fn is_any_taken(wanted: &[String]) -> Result<bool, Errno> {
-    let probe = heirless_socket(SocketType::DGRAM)?;
+    let probe = close_on_fork_socket(SocketType::DGRAM)?;
     let is_any_among = |names: Names| {
         let mut found = wanted.iter().filter_map(|name| names.find(&names::own(name)).ok());
         found.any(|to| net::connect(&*probe, &to).is_ok())
@@ -70,8 +70,8 @@ impl Extent {
     }
 
     /// Takes the port for as long as the sockets are open, or fails with `ADDRINUSE`.
-    pub(super) fn claim(&self, gids: &GidTable) -> Result<Vec<Heirless>, Errno> {
-        let bind = |name| names::bind(SocketType::DGRAM, heirless_socket, name);
+    pub(super) fn claim(&self, gids: &GidTable) -> Result<Vec<CloseOnFork>, Errno> {
+        let bind = |name| names::bind(SocketType::DGRAM, close_on_fork_socket, name);
         let claim = self.names().into_iter().map(bind).collect::<Result<_, _>>()?;
         // Looking after binding, two who race cannot both win.
         let ip = self.ip.to_canonical();

@@ -30,7 +30,7 @@ pub(super) fn padded<const N: usize>(header: &[u8], data: &[u8]) -> Result<[u8; 
 }
 
 fn guid() -> u64 {
-    u64::from_be(crate::device::attributes::guid())
+    u64::from_be(crate::nic::attributes::guid())
 }
 
 impl Id {

@@ -54,20 +54,17 @@ impl State {
     fn choose_route(&mut self, key: Key) -> Result<Route> {
         let id = &*self.ids.find(key)?;
         id.expect(&[Stage::RouteResolved])?;
-        let (context, (path, remote)) = (&id.context, id.path.zip(id.remote).ok_or(Errno::INVAL)?);
+        let (nic, (path, remote)) = (&id.nic, id.path.zip(id.remote).ok_or(Errno::INVAL)?);
         // Another user of this host has an address of their own, whose UDP port we cannot share.
         let is_strangers = || {
             let service = Service { space: id.space, port: remote.port() };
-            let port = SocketAddr::new(path.dgid.to_canonical(), context.settings.udp_port);
+            let port = SocketAddr::new(path.dgid.to_canonical(), nic.settings.udp_port);
             path.sgid != path.dgid
                 && !super::claim::is_served(service, remote.ip())
                 && UdpSocket::bind(port).is_err_and(|it| it.kind() == std::io::ErrorKind::AddrInUse)
         };
-        if context.settings.forces_udp || !context.gids.is_local(path.dgid) || is_strangers() {
-            return Ok(Route::Udp {
-                local: self.ports.open(context, path.sgid)?,
-                remote: path.dgid,
-            });
+        if nic.settings.forces_udp || !nic.gids.is_local(path.dgid) || is_strangers() {
+            return Ok(Route::Udp { local: self.ports.open(nic, path.sgid)?, remote: path.dgid });
         }
         Ok(Route::Local)
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyverbs_sys::*;
 
 use super::{Id, Key, State};
-use crate::device::EventQueue;
+use crate::nic::EventQueue;
 
 pub(crate) type Channel = Arc<EventQueue<Key>>;
 

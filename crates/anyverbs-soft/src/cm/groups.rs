@@ -9,8 +9,8 @@ use super::address::Path;
 use super::id::Stage;
 use super::{Detail, Event, Id};
 use crate::error::{Error, Result};
-use crate::net::gid;
-use crate::node::is_group;
+use crate::host::is_group;
+use crate::udp::gid;
 
 impl Id {
     /// `context` comes back in the event.
@@ -27,7 +27,7 @@ impl Id {
         }
         let source = gid(self.local.ok_or(Errno::INVAL)?.ip());
         let traffic_class = self.options.tos.unwrap_or(0);
-        let ah_attr = Path { traffic_class, ..Path::new(&self.context, source, group)? }.ah_attr();
+        let ah_attr = Path { traffic_class, ..Path::new(&self.nic, source, group)? }.ah_attr();
         self.groups.push((group, only_sends));
         self.post(Event::new(
             RDMA_CM_EVENT_MULTICAST_JOIN,

@@ -14,9 +14,9 @@ use super::attributes::Terms;
 use super::event::{Channel, Detail, Event};
 use super::sockets::Socket;
 use super::watch::Watch;
-use crate::device::{Context, Source};
 use crate::error::{Error, Result};
-use crate::os::Heirless;
+use crate::nic::{Nic, Source};
+use crate::os::CloseOnFork;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Key(u64);
@@ -52,7 +52,7 @@ pub(super) struct Reception {
 
 pub(crate) struct Id {
     pub(super) key: Key,
-    pub(super) context: Arc<Context>,
+    pub(super) nic: Arc<Nic>,
     pub(super) space: u16,
     pub(crate) qp_type: ibv_qp_type,
     pub(super) stage: Stage,
@@ -60,7 +60,7 @@ pub(crate) struct Id {
     pub(crate) local: Option<SocketAddr>,
     pub(crate) remote: Option<SocketAddr>,
     pub(crate) path: Option<Path>,
-    pub(super) claim: Vec<Heirless>,
+    pub(super) claim: Vec<CloseOnFork>,
     /// A listener's. Its requests keep them until settled, since their duplicates come there.
     pub(super) doors: Vec<Arc<Socket>>,
     pub(super) reception: Reception,
@@ -85,7 +85,7 @@ impl Id {
     /// nor does binding to loopback if the device is on another interface: programs that see no
     /// device there go on to look for an address that other hosts can reach.
     pub(crate) fn is_on_device(&self) -> bool {
-        let is_elsewhere = !self.context.gids.entries()[0].address.to_canonical().is_loopback();
+        let is_elsewhere = !self.nic.gids.entries()[0].address.to_canonical().is_loopback();
         let ip = self.local.map(|local| local.ip().to_canonical());
         self.path.is_some()
             || ip.is_some_and(|ip| !(ip.is_unspecified() || (ip.is_loopback() && is_elsewhere)))
@@ -141,17 +141,12 @@ impl Ids {
 }
 
 impl State {
-    pub(crate) fn create(
-        &mut self,
-        context: &Arc<Context>,
-        space: u16,
-        qp_type: ibv_qp_type,
-    ) -> Key {
+    pub(crate) fn create(&mut self, nic: &Arc<Nic>, space: u16, qp_type: ibv_qp_type) -> Key {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let key = Key(NEXT.fetch_add(1, Ordering::Relaxed));
         let id = Id {
             key,
-            context: Arc::clone(context),
+            nic: Arc::clone(nic),
             space,
             qp_type,
             stage: Stage::New,

@@ -38,14 +38,14 @@ use route::{Ports, Route};
 use sockets::Sockets;
 
 use crate::error::Result;
-use crate::node::{Listening, Node, Reserve};
+use crate::host::{Host, Listening, Reserve};
 use crate::os::{self, unpoisoned};
 
-/// A communication ID's top bits are its node's range, by which a message finds its process.
+/// A communication ID's top bits are its host's range, by which a message finds its process.
 const RANGE_SHIFT: u32 = 22;
 const PAUSE: Duration = Duration::from_millis(2);
 
-/// A node's connection manager, which starts when it is first used.
+/// A host's connection manager, which starts when it is first used.
 #[derive(Default)]
 pub(crate) struct Cm(Mutex<Option<State>>);
 
@@ -70,7 +70,7 @@ pub(crate) struct State {
 
 impl Cm {
     /// Tells every peer that its connection is over, as the kernel does for a process that exits.
-    pub(crate) fn say_farewell(&self) {
+    pub(crate) fn disconnect_all(&self) {
         // A signal handler may call `exit` while its thread holds the lock.
         let mut tries = (0..100).map(|_| self.0.try_lock().inspect_err(|_| thread::sleep(PAUSE)));
         if let Some(Some(state)) = tries.find_map(Result::ok).as_deref_mut() {
@@ -87,29 +87,30 @@ impl Cm {
         }
     }
 
-    /// Takes the names of the user that the process has become.
-    pub(crate) fn follow_user(&self) {
-        unpoisoned(self.0.lock()).as_mut().map(State::follow_user);
+    /// Has the process and its connection manager take the names of the user that it has become.
+    pub(crate) fn follow_user(&self, host: &Host) {
+        if host.follow_user() {
+            unpoisoned(self.0.lock()).as_mut().map(State::follow_user);
+        }
     }
 
-    /// Ends it along with its node.
+    /// Ends it along with its host.
     pub(crate) fn stop(&self) {
         let mut state = unpoisoned(self.0.lock()).take();
         state.as_mut().map(State::close_all);
     }
-}
 
-impl Node {
     /// Calls the connection manager, and then sends the messages that this gave rise to.
-    pub(crate) fn with_cm<T>(
+    pub(crate) fn with<T>(
         self: &Arc<Self>,
+        host: &Host,
         call: impl FnOnce(&mut State) -> Result<T>,
     ) -> Result<T> {
-        self.follow_user();
-        let state = &mut *unpoisoned(self.cm.0.lock());
+        self.follow_user(host);
+        let state = &mut *unpoisoned(self.0.lock());
         let state = match state {
             Some(state) => state,
-            none => none.insert(State::start(self)?),
+            none => none.insert(State::start(self, host)?),
         };
         let result = call(state);
         state.end_bereaved();
@@ -119,12 +120,12 @@ impl Node {
 }
 
 impl State {
-    fn start(node: &Arc<Node>) -> Result<Self> {
-        let (range, owner) = (node.range, Arc::downgrade(node));
-        let sockets = Sockets::new(&post::mailbox(range), &node.reserve)?;
+    fn start(cm: &Arc<Cm>, host: &Host) -> Result<Self> {
+        let (range, owner) = (host.range, Arc::downgrade(cm));
+        let sockets = Sockets::new(&post::mailbox(range), &host.reserve)?;
         let serve = move || {
-            let Some(node) = owner.upgrade() else { return };
-            unpoisoned(node.cm.0.lock()).as_mut().map(Self::serve);
+            let Some(cm) = owner.upgrade() else { return };
+            unpoisoned(cm.0.lock()).as_mut().map(Self::serve);
         };
         let draw_id = move || range << RANGE_SHIFT | os::random() as u32 >> (32 - RANGE_SHIFT);
         Ok(Self {
@@ -137,9 +138,9 @@ impl State {
             bereaved: Vec::new(),
             ports: Ports::default(),
             probes: Probes::default(),
-            _listening: node.service.listen(sockets.fd(), serve)?,
+            _listening: host.service.listen(sockets.fd(), serve)?,
             sockets,
-            reserve: Arc::clone(&node.reserve),
+            reserve: Arc::clone(&host.reserve),
         })
     }
 

@@ -39,8 +39,8 @@ impl Id {
     }
 
     fn silence(&self) -> String {
-        let is_near = self.path.is_some_and(|path| self.context.gids.is_local(path.dgid));
-        let (peer, port) = (self.peer(), self.context.settings.udp_port);
+        let is_near = self.path.is_some_and(|path| self.nic.gids.is_local(path.dgid));
+        let (peer, port) = (self.peer(), self.nic.settings.udp_port);
         if is_near || self.stage == Stage::Passive {
             return format!("{peer} has died, or does not answer");
         }

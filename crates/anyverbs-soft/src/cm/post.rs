@@ -13,9 +13,9 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use super::RANGE_SHIFT;
 use super::claim;
 use super::route::Route;
-use crate::node::handshake::heirless_socket;
-use crate::node::{Reserve, names};
-use crate::os::Heirless;
+use crate::host::handshake::close_on_fork_socket;
+use crate::host::{Reserve, names};
+use crate::os::CloseOnFork;
 
 const VERSION: u16 = 1;
 
@@ -30,20 +30,20 @@ struct Letter {
     mad: [u8; Mad::LEN],
 }
 
-/// The name of the socket that takes the messages for a node's exchanges.
+/// The name of the socket that takes the messages for a host's exchanges.
 pub(super) fn mailbox(range: u32) -> String {
     format!("cm/{range}")
 }
 
 /// Fails with `CONNREFUSED` if no process of this user has the name.
-fn call(name: &str, bytes: &[u8]) -> Result<Heirless, Errno> {
-    let socket = names::call(heirless_socket, &names::own(name))?;
+fn call(name: &str, bytes: &[u8]) -> Result<CloseOnFork, Errno> {
+    let socket = names::call(close_on_fork_socket, &names::own(name))?;
     net::send(&*socket, bytes, SendFlags::NOSIGNAL)?;
     Ok(socket)
 }
 
 /// Returns a socket that hangs up when the process with this name has read it, or has ended.
-pub(super) fn probe(name: &str) -> Result<Heirless, Errno> {
+pub(super) fn probe(name: &str) -> Result<CloseOnFork, Errno> {
     call(name, &[0])
 }
 
@@ -57,7 +57,7 @@ pub(super) fn names_of(addressee: Addressee) -> Vec<String> {
 }
 
 /// Returns whether the addressee exists; even so the letter may be lost. One that names nobody goes
-/// to the node of `own_range`.
+/// to the host of `own_range`.
 pub(super) fn deliver(own_range: u32, reserve: &Reserve, route: Route, mad: &Mad) -> bool {
     let names = match mad.addressee() {
         Addressee::Unknown if mad.bounce().is_none() => vec![mailbox(own_range)],
@@ -73,7 +73,7 @@ pub(super) fn deliver(own_range: u32, reserve: &Reserve, route: Route, mad: &Mad
 }
 
 /// Fails with `AGAIN` until the caller has spoken.
-pub(super) fn read(socket: &Heirless) -> Result<(Route, Box<Mad>), Errno> {
+pub(super) fn read(socket: &CloseOnFork) -> Result<(Route, Box<Mad>), Errno> {
     let mut letter = Letter::new_zeroed();
     let (_, length) = net::recv(&**socket, letter.as_mut_bytes(), RecvFlags::TRUNC)?;
     let is_whole = (letter.version, length) == (VERSION, size_of::<Letter>());

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 
 use super::post;
-use crate::os::Heirless;
+use crate::os::CloseOnFork;
 
 /// A younger probe says nothing yet.
 const LEAST_AGE: Duration = Duration::from_millis(100);
@@ -19,7 +19,7 @@ const LEAST_AGE: Duration = Duration::from_millis(100);
 const UNUSED: Duration = Duration::from_secs(2);
 
 struct Probe {
-    socket: Heirless,
+    socket: CloseOnFork,
     sent: Instant,
     used: Instant,
 }
@@ -65,16 +65,16 @@ mod tests {
 
     use super::*;
     use crate::cm::RANGE_SHIFT;
-    use crate::node::handshake::heirless_socket;
-    use crate::node::{Node, names};
+    use crate::host::handshake::close_on_fork_socket;
+    use crate::host::{Host, names};
 
     #[test]
     fn addressee_is_paused_only_while_it_lives_and_reads_nothing() {
-        // The node's range keeps other processes away from this mailbox.
-        let node = Node::acquire().unwrap();
-        let range = node.range;
+        // The host's range keeps other processes away from this mailbox.
+        let host = Host::new().unwrap();
+        let range = host.range;
         let door =
-            names::bind(SocketType::SEQPACKET, heirless_socket, post::mailbox(range)).unwrap();
+            names::bind(SocketType::SEQPACKET, close_on_fork_socket, post::mailbox(range)).unwrap();
         net::listen(&*door, 8).unwrap();
         let message = Ready { local_id: 1, remote_id: range << RANGE_SHIFT }.into();
         let mad = Mad { transaction: 0, modifier: 0, message };
@@ -88,6 +88,5 @@ mod tests {
         assert_eq!([is_paused(), is_paused()], [false, true]);
         drop(door);
         assert_eq!([is_paused(), is_paused()], [false, false]);
-        node.release();
     }
 }

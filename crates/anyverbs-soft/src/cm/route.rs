@@ -7,10 +7,10 @@ use std::sync::{Arc, Weak};
 use anyverbs_proto::cm::Mad;
 
 use super::post;
-use crate::device::Context;
 use crate::error::Result;
-use crate::net::Port;
-use crate::node::Reserve;
+use crate::host::Reserve;
+use crate::nic::Nic;
+use crate::udp::UdpSocket;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Route {
@@ -28,7 +28,7 @@ impl Route {
     }
 }
 
-fn name_of(port: &Port) -> SocketAddrV6 {
+fn name_of(port: &UdpSocket) -> SocketAddrV6 {
     SocketAddrV6::new(port.gid(), port.local.port(), 0, 0)
 }
 
@@ -37,7 +37,7 @@ fn name_of(port: &Port) -> SocketAddrV6 {
 pub(crate) fn relay(
     own_range: u32,
     reserve: &Reserve,
-    port: &Arc<Port>,
+    port: &Arc<UdpSocket>,
     remote: Ipv6Addr,
     bytes: &[u8],
 ) {
@@ -50,11 +50,11 @@ pub(crate) fn relay(
 
 /// The UDP sockets that ids have used. Their contexts keep them open.
 #[derive(Default)]
-pub(super) struct Ports(HashMap<SocketAddrV6, Weak<Port>>);
+pub(super) struct Ports(HashMap<SocketAddrV6, Weak<UdpSocket>>);
 
 impl Ports {
-    pub(super) fn open(&mut self, context: &Context, gid: Ipv6Addr) -> Result<SocketAddrV6> {
-        let port = context.port(gid)?;
+    pub(super) fn open(&mut self, nic: &Nic, gid: Ipv6Addr) -> Result<SocketAddrV6> {
+        let port = nic.socket(gid)?;
         self.0.insert(name_of(&port), Arc::downgrade(&port));
         Ok(name_of(&port))
     }

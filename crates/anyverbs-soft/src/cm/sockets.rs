@@ -15,9 +15,9 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 
 use super::post;
 use super::route::Route;
-use crate::node::handshake::{SOCKET_FLAGS, heirless_socket, identify};
-use crate::node::{Reserve, names};
-use crate::os::Heirless;
+use crate::host::handshake::{SOCKET_FLAGS, close_on_fork_socket, identify};
+use crate::host::{Reserve, names};
+use crate::os::CloseOnFork;
 
 /// How many letters the kernel holds at a door.
 const QUEUE: usize = 4096;
@@ -27,7 +27,7 @@ const TIMER: u64 = u64::MAX;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
-    /// Where letters come: the node's mailbox, or a listener's.
+    /// Where letters come: the host's mailbox, or a listener's.
     Door,
     /// Someone who came to a door.
     Caller,
@@ -35,7 +35,7 @@ enum Role {
 
 /// A socket that is waited on until its last holder drops it.
 pub(super) struct Socket {
-    fd: Heirless,
+    fd: CloseOnFork,
     role: Role,
     epoll: Arc<OwnedFd>,
 }
@@ -110,7 +110,7 @@ impl Sockets {
         if let Some(socket) = self.by_name.get(name).and_then(Weak::upgrade) {
             return Ok(socket);
         }
-        let socket = names::bind(SocketType::SEQPACKET, heirless_socket, name)?;
+        let socket = names::bind(SocketType::SEQPACKET, close_on_fork_socket, name)?;
         net::listen(&*socket, QUEUE as i32)?;
         let socket = self.add(socket, Role::Door)?;
         self.by_name.retain(|_, socket| socket.strong_count() > 0);
@@ -118,7 +118,7 @@ impl Sockets {
         Ok(socket)
     }
 
-    fn add(&mut self, fd: Heirless, role: Role) -> Result<Arc<Socket>, Errno> {
+    fn add(&mut self, fd: CloseOnFork, role: Role) -> Result<Arc<Socket>, Errno> {
         let socket = Arc::new(Socket { fd, role, epoll: Arc::clone(&self.epoll) });
         let token = socket.token();
         epoll::add(&self.epoll, &*socket.fd, EventData::new_u64(token), EventFlags::IN)?;
@@ -151,7 +151,7 @@ impl Sockets {
 
     fn admit(&mut self, door: &Socket, limit: usize, letters: &mut Letters) {
         for _ in 0..limit {
-            let accept = || net::accept_with(&*door.fd, SOCKET_FLAGS).map(Heirless::new);
+            let accept = || net::accept_with(&*door.fd, SOCKET_FLAGS).map(CloseOnFork::new);
             // Callers keep at most one of the spare descriptors.
             match if self.callers.is_empty() { self.reserve.attempt(accept) } else { accept() } {
                 Ok(caller) if identify(&caller).is_ok() => {

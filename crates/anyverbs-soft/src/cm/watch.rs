@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::{Id, State};
-use crate::node::Contact;
+use crate::host::Contact;
 
 pub(super) struct Watch {
     range: u32,
@@ -36,8 +36,8 @@ impl State {
         let Some(id) = id else { return };
         let is_good = |contact: &Arc<Contact>| contact.has_ended() || !contact.has_failed();
         if !id.watch.as_ref().is_some_and(|watch| watch.contact.as_ref().is_ok_and(is_good)) {
-            let node = &id.context.node;
-            match node.peers.contact(node, range) {
+            let host = &id.nic.host;
+            match host.peers.contact(host, range) {
                 Err(Errno::CONNREFUSED) => self.bereaved.push(exchange),
                 contact => id.watch = Some(Watch { range, contact }),
             }

@@ -8,10 +8,10 @@ use rustix::fs::{self, OFlags};
 use rustix::io::Errno;
 
 use crate::error::{Error, Result};
-use crate::node::Roll;
+use crate::host::Roll;
 use crate::os;
 
-/// Marks the domains of files.
+/// IpFields the domains of files.
 const SHARED: u64 = 1 << 63;
 
 pub(crate) struct XrcDomain {

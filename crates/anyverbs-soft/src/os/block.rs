@@ -1,14 +1,13 @@
 //! The memory of work queues, which a parent domain lets the program provide.
 
 use std::ffi::c_void;
+use std::io::{self, ErrorKind, Result};
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
 use anyverbs_sys::ibv_pd;
 use rustix::io::Errno;
 use zerocopy::FromZeros;
-
-use crate::error::{Error, Result};
 
 type Alloc = unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, usize, u64) -> *mut c_void;
 type Free = unsafe extern "C" fn(*mut ibv_pd, *mut c_void, *mut c_void, u64);
@@ -68,7 +67,7 @@ impl<T: FromZeros + Copy> Block<T> {
                 let refusal = || {
                     let reason =
                         format!("the parent domain's allocator gave {start:p} for {size} bytes");
-                    Error::new(Errno::NOMEM, reason)
+                    io::Error::new(ErrorKind::OutOfMemory, reason)
                 };
                 let start = NonNull::new(start.cast::<T>())
                     .filter(|it| it.is_aligned())

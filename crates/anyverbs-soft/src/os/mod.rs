@@ -3,12 +3,12 @@
 
 mod block;
 pub(crate) mod census;
+mod close_on_fork;
 pub(crate) mod epoll;
 pub(crate) mod filter;
 mod flag;
 pub(crate) mod fork;
 mod fragile;
-mod heirless;
 mod lines;
 mod lock;
 mod mapping;
@@ -26,9 +26,9 @@ pub(crate) mod udp;
 mod userfault;
 
 pub(crate) use block::{Allocator, Block};
+pub(crate) use close_on_fork::CloseOnFork;
 pub(crate) use flag::Flag;
 pub(crate) use fragile::Fragile;
-pub(crate) use heirless::Heirless;
 pub(crate) use lock::{Guard, Lock, lock_within, unpoisoned};
 pub(crate) use mapping::{Mapping, Shared, lock_limit, max_map_count};
 pub(crate) use placement::Placement;

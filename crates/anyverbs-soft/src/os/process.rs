@@ -48,9 +48,9 @@ pub(crate) fn copy<const N: usize>(
 /// process dies or calls `exec`, before anyone can wait for that process or reuse its id.
 #[derive(zerocopy::FromBytes)]
 #[repr(transparent)]
-pub(crate) struct Lifeline(AtomicU32);
+pub(crate) struct LivenessFutex(AtomicU32);
 
-impl Lifeline {
+impl LivenessFutex {
     const OWNER_DIED: u32 = 1 << 30;
 
     #[inline]
@@ -62,10 +62,10 @@ impl Lifeline {
         self.0.store(Self::OWNER_DIED, Ordering::Release);
     }
 
-    /// Holds the lifeline while `work` runs. The calling thread must be the library's own, because
+    /// Holds the futex while `work` runs. The calling thread must be the library's own, because
     /// this displaces the C library's list of robust mutexes.
     pub(crate) fn hold(&self, work: impl FnOnce()) {
-        struct Release<'a>(&'a Lifeline);
+        struct Release<'a>(&'a LivenessFutex);
         impl Drop for Release<'_> {
             fn drop(&mut self) {
                 self.0.cut();

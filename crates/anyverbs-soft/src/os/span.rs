@@ -51,6 +51,15 @@ impl<'a> Span<'a> {
         })
     }
 
+    /// Copies `prefix` to the start, in no set order, and returns the rest.
+    #[inline(always)]
+    pub(crate) fn after_prefix(self, prefix: &[u8]) -> Option<Self> {
+        let rest = self.get(prefix.len(), self.len.checked_sub(prefix.len())?)?;
+        // SAFETY: the span is mapped, and was just found to be at least as long as `prefix`.
+        unsafe { ptr::copy(prefix.as_ptr(), self.start, prefix.len()) };
+        Some(rest)
+    }
+
     /// All but the last byte, and that.
     #[inline(always)]
     pub(super) fn split_last(self) -> [Self; 2] {

@@ -20,7 +20,7 @@ type Control = [u64; 9];
 
 /// The fields of the IP header that a program chooses.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Marks {
+pub(crate) struct IpFields {
     pub(crate) traffic_class: u8,
     /// Zero leaves it to the host.
     pub(crate) hop_limit: u8,
@@ -47,8 +47,8 @@ pub(crate) fn configure(socket: BorrowedFd, is_ipv6: bool) -> Result<(), Errno> 
     options.iter().try_for_each(|&(level, name, value)| set(socket, level, name, value))
 }
 
-/// Has the kernel give each datagram's [`Marks`], which takes it time.
-pub(crate) fn report_marks(socket: BorrowedFd, is_ipv6: bool) -> Result<(), Errno> {
+/// Has the kernel give each datagram's [`IpFields`], which takes it time.
+pub(crate) fn report_ip_fields(socket: BorrowedFd, is_ipv6: bool) -> Result<(), Errno> {
     let (level, names) = match is_ipv6 {
         false => (libc::SOL_IP, [libc::IP_RECVTOS, libc::IP_RECVTTL]),
         true => (libc::SOL_IPV6, [libc::IPV6_RECVTCLASS, libc::IPV6_RECVHOPLIMIT]),
@@ -60,7 +60,7 @@ pub(crate) fn report_marks(socket: BorrowedFd, is_ipv6: bool) -> Result<(), Errn
 pub(crate) fn send(
     socket: BorrowedFd,
     to: SocketAddr,
-    marks: Marks,
+    ip_fields: IpFields,
     bytes: &[u8],
     segment: usize,
 ) -> Result<(), Errno> {
@@ -70,10 +70,10 @@ pub(crate) fn send(
     };
     let int = |value: u8| c_int::from(value).to_ne_bytes();
     let (traffic_class, hop_limit, size) =
-        (int(marks.traffic_class), int(marks.hop_limit), (segment as u16).to_ne_bytes());
+        (int(ip_fields.traffic_class), int(ip_fields.hop_limit), (segment as u16).to_ne_bytes());
     let options: [(bool, _, _, &[u8]); 3] = [
-        (marks.traffic_class != 0, level, class, &traffic_class),
-        (marks.hop_limit != 0, level, hops, &hop_limit),
+        (ip_fields.traffic_class != 0, level, class, &traffic_class),
+        (ip_fields.hop_limit != 0, level, hops, &hop_limit),
         (segment < bytes.len(), libc::SOL_UDP, libc::UDP_SEGMENT, &size),
     ];
     let (address, mut control) = (SocketAddrAny::from(to), Control::default());
@@ -104,7 +104,7 @@ pub(crate) fn send(
 #[derive(Clone, Copy)]
 pub(crate) struct Arrival {
     pub(crate) from: SocketAddr,
-    pub(crate) marks: Marks,
+    pub(crate) ip_fields: IpFields,
     pub(crate) len: usize,
     /// The length of each packet but the last, if the kernel has joined several.
     pub(crate) segment: usize,
@@ -168,17 +168,19 @@ unsafe fn describe(message: &libc::mmsghdr) -> Arrival {
             .into(),
         };
         let from = SocketAddr::new(ip, u16::from_be(name.sin6_port));
-        let mut arrival = Arrival { from, marks: Marks::default(), len, segment: len };
+        let mut arrival = Arrival { from, ip_fields: IpFields::default(), len, segment: len };
         let mut option = libc::CMSG_FIRSTHDR(header);
         while !option.is_null() {
             let data = libc::CMSG_DATA(option);
             let int = || data.cast::<c_int>().read_unaligned();
             match ((*option).cmsg_level, (*option).cmsg_type) {
                 (libc::SOL_UDP, libc::UDP_GRO) => arrival.segment = int() as usize,
-                (libc::SOL_IP, libc::IP_TOS) => arrival.marks.traffic_class = data.read(),
-                (libc::SOL_IPV6, libc::IPV6_TCLASS) => arrival.marks.traffic_class = int() as u8,
+                (libc::SOL_IP, libc::IP_TOS) => arrival.ip_fields.traffic_class = data.read(),
+                (libc::SOL_IPV6, libc::IPV6_TCLASS) => {
+                    arrival.ip_fields.traffic_class = int() as u8
+                }
                 (libc::SOL_IP, libc::IP_TTL) | (libc::SOL_IPV6, libc::IPV6_HOPLIMIT) => {
-                    arrival.marks.hop_limit = int() as u8
+                    arrival.ip_fields.hop_limit = int() as u8
                 }
                 _ => {}
             }

@@ -11,7 +11,7 @@ use rustix::ioctl::{self, Opcode, Updater, opcode};
 use rustix::mm::{self, UserfaultfdFlags};
 use zerocopy::IntoBytes;
 
-use super::Heirless;
+use super::CloseOnFork;
 
 /// Each request's structure is a few words.
 const API: Opcode = opcode::read_write::<[u64; 3]>(0xaa, 0x3f);
@@ -32,7 +32,7 @@ const FEATURE_WP_ASYNC: u64 = 1 << 15;
 const EVENT_REMAP: u8 = 0x14;
 const EVENT_UNMAP: u8 = 0x16;
 
-pub(crate) struct Userfault(Heirless);
+pub(crate) struct Userfault(CloseOnFork);
 
 pub(crate) struct Unmapped {
     pub(crate) range: Range<usize>,
@@ -51,7 +51,7 @@ impl Userfault {
         let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK;
         // SAFETY: the descriptor never protects or fills a page, so it changes no memory.
         let open = |flags| unsafe { mm::userfaultfd(flags) };
-        let this = Self(Heirless::new(match open(flags | USER_MODE_ONLY) {
+        let this = Self(CloseOnFork::new(match open(flags | USER_MODE_ONLY) {
             // Before Linux 5.11.
             Err(Errno::INVAL) => open(flags)?,
             opened => opened?,

@@ -1,7 +1,7 @@
 //! The one file that holds everything a process shares.
 //!
 //! The file is vast and sparse, so a peer needs just one descriptor. The owner hands out the first
-//! three quarters in order, and the rest is the [commons](super::commons). Only if `ulimit -f`
+//! three quarters in order, and the rest is the [peer_heap](super::peer_heap). Only if `ulimit -f`
 //! makes the file small does the owner come round to an offset again, under a new name.
 
 use std::collections::BTreeMap;
@@ -14,9 +14,9 @@ use rustix::io::Errno;
 use rustix::param::page_size;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::commons::{Commons, Holder, inbox_len};
 use super::free_log::FreeLog;
-use super::{ArenaFile, GuestArea, Inbox};
+use super::peer_heap::{Holder, PeerHeap, segment_len};
+use super::{ArenaFile, GuestArea, RxSegment};
 use crate::error::{Error, Result};
 use crate::os::{CopiedOnFork, Shared, unpoisoned};
 
@@ -27,7 +27,7 @@ const SIZE: u64 = 1 << 62;
 #[repr(C)]
 pub(crate) struct ArenaHeader {
     pub(crate) freed: FreeLog,
-    pub(crate) commons: Commons,
+    pub(crate) peer_heap: PeerHeap,
 }
 
 /// This process's arena.
@@ -47,14 +47,14 @@ struct Ledger {
 }
 
 impl Ledger {
-    /// The inboxes that guests may write to, as offset and end.
+    /// The segments that guests may write to, as offset and end.
     fn held(&self, file: &ArenaFile) -> Vec<(u64, u64)> {
         // A guest lists an inbox and then checks that it is not freed, so one of us sees the other.
         fence(Ordering::SeqCst);
-        let names = self.guests.iter().flat_map(|guest| guest.inboxes.notices());
+        let names = self.guests.iter().flat_map(|guest| guest.segments.entries());
         let offsets =
             names.map(|[name]| file.offset(name) / page_size() as u64 * page_size() as u64);
-        offsets.map(|offset| (offset, offset + inbox_len())).collect()
+        offsets.map(|offset| (offset, offset + segment_len())).collect()
     }
 
     /// The first name from `next` on that has `len` free bytes.
@@ -63,7 +63,7 @@ impl Ledger {
         while name - self.next <= file.lap() {
             let start = file.offset(name);
             let end = start.checked_add(len)?;
-            if end > file.commons() {
+            if end > file.peer_heap() {
                 name += file.lap() - start;
                 continue;
             } else if name < file.lap() {
@@ -91,7 +91,7 @@ impl Arena {
 
     fn in_file(file: ArenaFile, reserved: usize) -> Result<Arc<Self>> {
         let next = reserved.next_multiple_of(page_size()) as u64;
-        if next > file.commons() {
+        if next > file.peer_heap() {
             return Err(no_room(&file, next));
         }
         let ledger = Ledger { next, live: [(0, next)].into(), guests: Vec::new() }.into();
@@ -112,17 +112,18 @@ impl Arena {
         Ok(Extent { arena: Arc::clone(self), name, len })
     }
 
-    /// Takes room for an inbox, and marks it with its name.
-    pub(crate) fn allocate_inbox(self: &Arc<Self>) -> Result<Extent> {
-        let extent = self.allocate(size_of::<Inbox>())?;
-        self.file.write(extent.name + offset_of!(Inbox, name) as u64, extent.name.as_bytes())?;
+    /// Takes room for an inbox, and ip_fields it with its name.
+    pub(crate) fn allocate_segment(self: &Arc<Self>) -> Result<Extent> {
+        let extent = self.allocate(size_of::<RxSegment>())?;
+        self.file
+            .write(extent.name + offset_of!(RxSegment, name) as u64, extent.name.as_bytes())?;
         Ok(extent)
     }
 
-    /// Takes over the inbox that a peer says it has put in the commons.
-    pub(crate) fn adopt_inbox(self: &Arc<Self>, name: u64) -> Option<Extent> {
-        let extent = || Extent { arena: Arc::clone(self), name, len: inbox_len() };
-        self.header.commons.contains(&self.file, name).then(extent)
+    /// Takes over the inbox that a peer says it has put in the peer_heap.
+    pub(crate) fn adopt_segment(self: &Arc<Self>, name: u64) -> Option<Extent> {
+        let extent = || Extent { arena: Arc::clone(self), name, len: segment_len() };
+        self.header.peer_heap.contains(&self.file, name).then(extent)
     }
 
     /// Lets peers know that they can unmap the allocation called `name`.
@@ -138,16 +139,16 @@ impl Arena {
     /// Cleans up after a guest that has left, and may have been killed before it could.
     pub(crate) fn remove_guest(&self, guest: &Arc<Shared<GuestArea>>) {
         unpoisoned(self.ledger.lock()).guests.retain(|it| !Arc::ptr_eq(it, guest));
-        for [name] in guest.inboxes.notices() {
-            self.header.commons.release(&self.file, name, Holder::Caller);
-            self.sweep(name, inbox_len());
+        for [name] in guest.segments.entries() {
+            self.header.peer_heap.release(&self.file, name, Holder::Caller);
+            self.sweep(name, segment_len());
         }
     }
 
     /// Frees the pages of a range that no extent uses. Touching a stale mapping brings them back.
     pub(crate) fn sweep(&self, name: u64, len: u64) {
         let mut from = self.file.offset(name);
-        let end = from.saturating_add(len).min(self.file.commons());
+        let end = from.saturating_add(len).min(self.file.peer_heap());
         let ledger = unpoisoned(self.ledger.lock());
         let first = ledger.live.range(..=from).next_back().map_or(from, |(&at, _)| at);
         for (&at, &len) in ledger.live.range(first.min(end)..end).chain([(&end, &0)]) {
@@ -167,9 +168,9 @@ fn no_room(file: &ArenaFile, len: u64) -> Error {
 }
 
 /// Whether `name` still is an inbox in the owner's part of a peer's arena.
-pub(crate) fn is_inbox(file: &ArenaFile, name: u64) -> bool {
+pub(crate) fn is_segment(file: &ArenaFile, name: u64) -> bool {
     let mut mark = 0_u64;
-    let at = name.wrapping_add(offset_of!(Inbox, name) as u64);
+    let at = name.wrapping_add(offset_of!(RxSegment, name) as u64);
     file.read(at, mark.as_mut_bytes()).is_ok() && mark == name && name != 0
 }
 
@@ -198,7 +199,7 @@ impl Drop for Extent {
         // This also closes an inbox, for a peer that still has it mapped.
         file.punch(file.offset(self.name), self.len);
         unpoisoned(ledger.lock()).live.remove(&file.offset(self.name));
-        header.commons.release(file, self.name, Holder::Owner);
+        header.peer_heap.release(file, self.name, Holder::Owner);
     }
 }
 
@@ -210,8 +211,8 @@ mod tests {
 
     use super::*;
 
-    fn small_arena(inboxes: u64) -> Arc<Arena> {
-        let file = ArenaFile::create("test", inboxes * inbox_len()).unwrap();
+    fn small_arena(segments: u64) -> Arc<Arena> {
+        let file = ArenaFile::create("test", segments * segment_len()).unwrap();
         Arena::in_file(file, size_of::<ArenaHeader>()).unwrap()
     }
 
@@ -225,10 +226,10 @@ mod tests {
     fn a_departed_guests_freed_inboxes_are_swept_and_nothing_else() {
         let arena = small_arena(16);
         let (guest, [freed, live, other]) =
-            (guest_of(&arena), [(); 3].map(|()| arena.allocate_inbox().unwrap()));
+            (guest_of(&arena), [(); 3].map(|()| arena.allocate_segment().unwrap()));
         let names = [freed.name, live.name, other.name];
-        guest.inboxes.publish(0, [freed.name]);
-        guest.inboxes.publish(1, [live.name]);
+        guest.segments.publish(0, [freed.name]);
+        guest.segments.publish(1, [live.name]);
         drop((freed, other));
         let words = names.map(|name| arena.file.map::<AtomicU64>(name).unwrap());
         words.iter().for_each(|word| word.store(7, Ordering::Relaxed));
@@ -239,28 +240,28 @@ mod tests {
     #[test]
     fn a_freed_inbox_keeps_its_place_while_a_guest_holds_it() {
         let arena = small_arena(3);
-        let (guest, inbox) = (guest_of(&arena), arena.allocate_inbox().unwrap());
-        let (name, _other) = (inbox.name, arena.allocate_inbox().unwrap());
-        guest.inboxes.publish(0, [name]);
-        assert!(is_inbox(&arena.file, name));
+        let (guest, inbox) = (guest_of(&arena), arena.allocate_segment().unwrap());
+        let (name, _other) = (inbox.name, arena.allocate_segment().unwrap());
+        guest.segments.publish(0, [name]);
+        assert!(is_segment(&arena.file, name));
         drop(inbox);
-        assert!(arena.allocate_inbox().err().unwrap().0.reason.contains("ulimit -f"));
-        guest.inboxes.withdraw(0);
-        let next = arena.allocate_inbox().unwrap();
+        assert!(arena.allocate_segment().err().unwrap().0.reason.contains("ulimit -f"));
+        guest.segments.withdraw(0);
+        let next = arena.allocate_segment().unwrap();
         assert_eq!(arena.file.offset(next.name), name);
-        assert!(is_inbox(&arena.file, next.name) && !is_inbox(&arena.file, name));
+        assert!(is_segment(&arena.file, next.name) && !is_segment(&arena.file, name));
     }
 
     #[test]
     fn a_slot_of_the_commons_is_taken_again_once_both_holders_have_let_go() {
         let arena = small_arena(5);
-        let (commons, file) = (&arena.header.commons, &arena.file);
+        let (peer_heap, file) = (&arena.header.peer_heap, &arena.file);
         for order in [[Holder::Caller, Holder::Owner], [Holder::Owner, Holder::Caller]].repeat(2) {
-            let name = commons.take(file).unwrap();
+            let name = peer_heap.take(file).unwrap();
             assert_eq!(file.map::<AtomicU64>(name).unwrap().swap(7, Ordering::Relaxed), 0);
             for holder in order {
-                assert_eq!(commons.take(file), None);
-                commons.release(file, name, holder);
+                assert_eq!(peer_heap.take(file), None);
+                peer_heap.release(file, name, holder);
             }
         }
     }
@@ -283,7 +284,7 @@ mod tests {
                 let new = arena.allocate(len).unwrap();
                 let range = |it: &Extent| (arena.file.offset(it.name), it.len);
                 let (start, len) = range(&new);
-                prop_assert!(new.name > last && start > 0 && start + len <= arena.file.commons());
+                prop_assert!(new.name > last && start > 0 && start + len <= arena.file.peer_heap());
                 for (other, other_len) in extents.iter().flatten().map(range) {
                     prop_assert!(start + len <= other || other + other_len <= start);
                 }

@@ -49,8 +49,8 @@ impl ArenaFile {
         name % self.lap()
     }
 
-    /// The offset at which the commons begin.
-    pub(super) fn commons(&self) -> u64 {
+    /// The offset at which the peer_heap begin.
+    pub(super) fn peer_heap(&self) -> u64 {
         (self.size - self.size / 4).next_multiple_of(page_size() as u64)
     }
 

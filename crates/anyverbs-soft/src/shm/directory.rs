@@ -1,41 +1,45 @@
 //! The start of an arena: where peers look up a process's queue pairs and keys.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use super::atomic::{AtomicU32, AtomicU64, fence};
 
 use anyverbs_proto::flow::Rule;
 use zerocopy::FromBytes;
 
-use super::board::Board;
-use super::{Apart, ArenaHeader, Deputy, Doorbell};
-use crate::limits::{MAX_ATTACHMENTS, MAX_CQ, MAX_FLOWS, MAX_QP, QP};
-use crate::memory::{Grant, KEY_INDICES, key_index};
-use crate::os::process::Lifeline;
+use super::table::SharedTable;
+use super::{ArenaHeader, CachePadded, DirectWaiter, Doorbell};
+use crate::limits::{KEY_INDICES, MAX_ATTACHMENTS, MAX_CQ, MAX_FLOWS, MAX_QP, QP, key_index};
+use crate::os::process::LivenessFutex;
+use crate::types::MrPermissions;
 
 #[derive(FromBytes)]
 #[repr(C)]
 pub(crate) struct Directory {
     pub(crate) header: ArenaHeader,
-    pub(crate) lifeline: Apart<Lifeline>,
+    pub(crate) liveness: CachePadded<LivenessFutex>,
     /// The queue pairs that need the service thread. It is armed while that thread sleeps.
     pub(crate) service: Doorbell,
-    pub(crate) deputy: Apart<Deputy>,
-    /// The arena name of each queue pair's inbox, or zero while it cannot receive.
-    inboxes: [AtomicU64; MAX_QP],
+    pub(crate) waiter: CachePadded<DirectWaiter>,
+    /// The arena name of each QP's RX segment, or zero while it cannot receive.
+    segments: [AtomicU64; MAX_QP],
     /// One for each completion queue.
     bells: [Doorbell; MAX_CQ],
     keys: [KeyEntry; KEY_INDICES],
     /// A checksum of where each key's region lies in its owner's address space.
     seals: [AtomicU64; KEY_INDICES],
     /// Not zero while the owner finds out which of its regions have been unmapped.
-    unmapping: Apart<AtomicU32>,
+    unmapping: CachePadded<AtomicU32>,
     targets: [XrcTarget; MAX_QP],
     /// A queue pair's number, and the halves of a group that it is attached to.
-    pub(crate) members: Board<3, MAX_ATTACHMENTS>,
-    pub(crate) flows: Board<{ size_of::<Rule>() / 8 }, MAX_FLOWS>,
+    pub(crate) members: SharedTable<3, MAX_ATTACHMENTS>,
+    pub(crate) flows: SharedTable<{ size_of::<Rule>() / 8 }, MAX_FLOWS>,
     violations: [Violations; QP.ports as usize],
-    summons: [AtomicU32; MAX_QP],
+    udp_switch: [AtomicU32; MAX_QP],
+    active_senders: [AtomicU64; MAX_QP],
 }
+
+/// The bit of [`Directory::active_senders`] that says that a sender has come or gone.
+pub(crate) const ALL_SENDERS: u64 = 1 << 63;
 
 /// What a port has dropped for its keys. A connected sender checks the key, and so counts here too.
 #[derive(FromBytes)]
@@ -50,13 +54,20 @@ impl Directory {
         &self.violations[usize::from(port) % self.violations.len()]
     }
 
-    pub(crate) fn inbox(&self, qp_num: u32) -> &AtomicU64 {
-        &self.inboxes[qp_num as usize % MAX_QP]
+    pub(crate) fn segment(&self, qp_num: u32) -> &AtomicU64 {
+        &self.segments[qp_num as usize % MAX_QP]
     }
 
-    /// The number of a queue pair that asks this one to use UDP, or zero.
-    pub(crate) fn summons(&self, qp_num: u32) -> &AtomicU32 {
-        &self.summons[qp_num as usize % MAX_QP]
+    /// The number of a QP that asks this one to use UDP, or zero.
+    #[inline(always)]
+    pub(crate) fn udp_switch(&self, qp_num: u32) -> &AtomicU32 {
+        &self.udp_switch[qp_num as usize % MAX_QP]
+    }
+
+    /// A bit for each group of a shared receiver's channels that wants to be looked at.
+    #[inline(always)]
+    pub(crate) fn active_senders(&self, qp_num: u32) -> &AtomicU64 {
+        &self.active_senders[qp_num as usize % MAX_QP]
     }
 
     pub(crate) fn target(&self, qp_num: u32) -> &XrcTarget {
@@ -74,9 +85,9 @@ impl Directory {
     }
 
     /// Lists a region whose first byte is at `address`.
-    pub(crate) fn publish(&self, key: u32, listing: Listing, address: u64) {
-        self.seals[key_index(key)].store(seal(key, address, listing.grant.len), Relaxed);
-        self.key(key).publish(key, listing, address);
+    pub(crate) fn publish(&self, key: u32, entry: MrEntry, address: u64) {
+        self.seals[key_index(key)].store(seal(key, address, entry.permissions.len), Relaxed);
+        self.key(key).publish(key, entry, address);
     }
 
     /// Lets no kernel copy begin until `work` is done. One that is staged may have begun already.
@@ -90,7 +101,7 @@ impl Directory {
     /// Whether a copy that has been staged for the region of `key` may begin.
     pub(crate) fn allows_kernel_copy(&self, key: u32) -> bool {
         // A whole suspension may have passed since the caller looked the key up.
-        self.unmapping.load(Acquire) == 0 && self.key(key).key.load(Relaxed) == key
+        self.unmapping.load(Acquire) == 0 && self.key(key).tag.load(Relaxed) as u32 == key
     }
 
     /// The owner's address for `len` bytes at `offset` in a region, unless the entry is damaged.
@@ -134,88 +145,93 @@ impl XrcTarget {
 
 /// What a peer needs to reach a region by itself.
 #[derive(Clone, Copy)]
-pub(crate) struct Listing {
-    pub(crate) grant: Grant,
-
+pub(crate) struct MrEntry {
+    pub(crate) permissions: MrPermissions,
     /// Absent for private memory.
-    pub(crate) home: Option<Home>,
+    pub(crate) backing: Option<ShmBacking>,
 }
 
 /// The allocation of library memory that holds a region.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Home {
-    /// Its name in the arena, or that of a [`FileNote`](super::FileNote).
+pub(crate) struct ShmBacking {
+    /// Its name in the arena, or that of a [`FdRecord`](super::FdRecord).
     pub(crate) offset: u64,
     pub(crate) len: u64,
     /// Where the region starts in the allocation.
     pub(crate) start: u64,
 }
 
-/// A region's [`Listing`]. The owner never reads it: it checks against a private copy.
+/// A region's [`MrEntry`]. The owner never reads it: it checks against a private copy.
 #[derive(FromBytes)]
 #[repr(C, align(64))]
 pub(crate) struct KeyEntry {
-    key: AtomicU32,
+    /// The key, or zero, below a count of the entry's uses. Re-registration keeps the key, so only
+    /// the whole word says that the entry is unchanged.
+    tag: AtomicU64,
     pd: AtomicU32,
-    qp_num: AtomicU32,
-    access: AtomicU32,
+    /// The low byte of the access flags, above the 24 bits of a window's QP number.
+    access_and_qp: AtomicU32,
     iova: AtomicU64,
     len: AtomicU64,
     address: AtomicU64,
-    home_offset: AtomicU64,
-    home_len: AtomicU64,
-    home_start: AtomicU64,
+    backing_offset: AtomicU64,
+    backing_len: AtomicU64,
+    backing_start: AtomicU64,
 }
 
+const QP_BITS: u32 = 0xff_ffff;
+
 impl KeyEntry {
-    fn publish(&self, key: u32, listing: Listing, address: u64) {
-        let home = listing.home.unwrap_or_default();
+    fn publish(&self, key: u32, entry: MrEntry, address: u64) {
+        let backing = entry.backing.unwrap_or_default();
         // Whoever reads one of the new values must also see that the old key is gone.
         fence(Release);
-        self.pd.store(listing.grant.pd, Relaxed);
-        self.qp_num.store(listing.grant.qp_num, Relaxed);
-        self.access.store(listing.grant.access, Relaxed);
-        self.iova.store(listing.grant.iova, Relaxed);
-        self.len.store(listing.grant.len, Relaxed);
+        self.pd.store(entry.permissions.pd, Relaxed);
+        let MrPermissions { access, qp_num, .. } = entry.permissions;
+        self.access_and_qp.store(access << 24 | qp_num & QP_BITS, Relaxed);
+        self.iova.store(entry.permissions.iova, Relaxed);
+        self.len.store(entry.permissions.len, Relaxed);
         self.address.store(address, Relaxed);
-        self.home_offset.store(home.offset, Relaxed);
-        self.home_len.store(home.len, Relaxed);
-        self.home_start.store(home.start, Relaxed);
-        self.key.store(key, Release);
+        self.backing_offset.store(backing.offset, Relaxed);
+        self.backing_len.store(backing.len, Relaxed);
+        self.backing_start.store(backing.start, Relaxed);
+        let uses = (self.tag.load(Relaxed) >> 32).wrapping_add(1);
+        self.tag.store(uses << 32 | u64::from(key), Release);
     }
 
     pub(crate) fn withdraw(&self) {
-        self.key.store(0, Relaxed);
+        self.tag.store(self.tag.load(Relaxed) >> 32 << 32, Relaxed);
     }
 
+    /// What [`Self::lookup`] gave is still true while this gives the tag that came with it.
     #[inline(always)]
-    pub(crate) fn lookup(&self, key: u32) -> Option<Listing> {
-        if key == 0 || self.key.load(Acquire) != key {
-            return None;
-        }
-        let home = Home {
-            offset: self.home_offset.load(Relaxed),
-            len: self.home_len.load(Relaxed),
-            start: self.home_start.load(Relaxed),
-        };
-        let listing = Listing {
-            grant: Grant {
-                pd: self.pd.load(Relaxed),
-                qp_num: self.qp_num.load(Relaxed),
-                access: self.access.load(Relaxed),
-                iova: self.iova.load(Relaxed),
-                len: self.len.load(Relaxed),
-            },
+    pub(crate) fn tag(&self) -> u64 {
+        self.tag.load(Acquire)
+    }
 
-            home: (home.offset != 0).then_some(home),
+    pub(crate) fn lookup(&self, key: u32) -> Option<(MrEntry, u64)> {
+        let tag = Some(self.tag()).filter(|&tag| key != 0 && tag as u32 == key)?;
+        let backing = ShmBacking {
+            offset: self.backing_offset.load(Relaxed),
+            len: self.backing_len.load(Relaxed),
+            start: self.backing_start.load(Relaxed),
         };
-        // A reader that was stopped meanwhile may have read the entry's next tenant.
+        let access_and_qp = self.access_and_qp.load(Relaxed);
+        let permissions = MrPermissions {
+            pd: self.pd.load(Relaxed),
+            qp_num: access_and_qp & QP_BITS,
+            access: access_and_qp >> 24,
+            iova: self.iova.load(Relaxed),
+            len: self.len.load(Relaxed),
+        };
+        let entry = MrEntry { permissions, backing: (backing.offset != 0).then_some(backing) };
+        // A reader that was stopped meanwhile may have read fields of the entry's next use.
         fence(Acquire);
-        (self.key.load(Relaxed) == key).then_some(listing)
+        (self.tag.load(Relaxed) == tag).then_some((entry, tag))
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use zerocopy::FromZeros;
 
@@ -224,8 +240,11 @@ mod tests {
     #[test]
     fn no_kernel_copy_begins_during_a_suspension_or_after_it_withdrew_the_key() {
         let (directory, keys) = (Directory::new_box_zeroed().unwrap(), [0x1234_5678, u32::MAX]);
-        let listing = Listing { grant: Grant { len: 100, ..Grant::default() }, home: None };
-        keys.iter().for_each(|&key| directory.publish(key, listing, 0x7000));
+        let entry = MrEntry {
+            permissions: MrPermissions { len: 100, ..MrPermissions::default() },
+            backing: None,
+        };
+        keys.iter().for_each(|&key| directory.publish(key, entry, 0x7000));
         directory.suspend_kernel_copies(|| {
             assert_eq!(keys.map(|key| directory.allows_kernel_copy(key)), [false; 2]);
             directory.key(keys[0]).withdraw();
@@ -236,8 +255,11 @@ mod tests {
     #[test]
     fn damaged_entry_gives_no_address() {
         let (directory, key) = (Directory::new_box_zeroed().unwrap(), 0x1234_5678);
-        let listing = Listing { grant: Grant { len: 100, ..Grant::default() }, home: None };
-        directory.publish(key, listing, 0x7000);
+        let entry = MrEntry {
+            permissions: MrPermissions { len: 100, ..MrPermissions::default() },
+            backing: None,
+        };
+        directory.publish(key, entry, 0x7000);
         assert_eq!(directory.address(key, 0x10, 84), Some(0x7010));
         assert_eq!(directory.address(key, 0x10, 85), None);
         let entry = directory.key(key);

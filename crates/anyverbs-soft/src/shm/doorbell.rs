@@ -1,11 +1,11 @@
 //! A set of queue pairs that want attention, which is checked with one load.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use super::atomic::Ordering::SeqCst;
+use super::atomic::{AtomicU32, AtomicU64, fence};
 
 use zerocopy::FromBytes;
 
-use super::Apart;
+use super::CachePadded;
 use crate::limits::MAX_QP;
 
 const WORDS: usize = MAX_QP / 64;
@@ -15,9 +15,9 @@ const WORDS_PER_GROUP: usize = WORDS / 64;
 #[repr(C)]
 pub(crate) struct Doorbell {
     /// Whether the listener may be asleep, so that ringing is not enough.
-    armed: Apart<AtomicU32>,
+    armed: CachePadded<AtomicU32>,
     /// A bit for each group of `words` that may be non-zero.
-    groups: Apart<AtomicU64>,
+    groups: CachePadded<AtomicU64>,
     /// A bit for each queue pair.
     words: [AtomicU64; WORDS],
 }
@@ -84,7 +84,7 @@ fn ones(mut bits: u64) -> impl Iterator<Item = usize> {
     })
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use zerocopy::FromZeros;
 

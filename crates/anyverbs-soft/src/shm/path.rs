@@ -18,7 +18,7 @@ pub(crate) mod to_port {
 /// What goes with a datagram.
 #[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes)]
 #[repr(C, align(8))]
-pub(crate) struct Label {
+pub(crate) struct DatagramHeader {
     pub(crate) src_qp: [u8; 3],
     pub(crate) to_port: u8,
     pub(crate) pkey: u16,
@@ -52,7 +52,7 @@ pub(crate) fn pkeys_match(one: u16, other: u16) -> bool {
     (one ^ other) & !FULL == 0 && (one | other) & FULL != 0
 }
 
-impl Label {
+impl DatagramHeader {
     pub(crate) fn from_bits(bits: u64) -> Self {
         transmute!(bits)
     }

@@ -1,13 +1,14 @@
 //! A single-producer ring of one-line slots, with a bulk area for what does not fit a slot.
 //!
 //! A slot's stamp says that it is ready, so a short message moves just one cache line. The ring
-//! holds no index: the consumer's progress comes back in a [`Receipt`](super::Receipt).
+//! holds no index: the consumer's progress comes back in a [`AckWord`](super::AckWord).
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use super::atomic::AtomicU64;
+use super::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use zerocopy::FromBytes;
 
+use super::record::{Header, Payload, Record};
 use crate::os::{Span, prefetch};
 
 const SLOTS: u32 = 256;
@@ -16,7 +17,9 @@ const BULK: u32 = 256 << 10;
 const AHEAD: u32 = 16;
 
 /// The payload that fits in a slot.
-pub(crate) const SHORT: u32 = 48;
+pub(super) const SLOT_PAYLOAD: u32 = 48;
+/// The longest eager SEND. A longer one is faster by rendezvous, which takes one copy, not two.
+pub(crate) const MAX_EAGER: u32 = 2047;
 /// The most that one slot takes of the bulk area. Both sides copy at once, a fragment apart.
 pub(crate) const FRAGMENT: u32 = 32 << 10;
 
@@ -33,7 +36,7 @@ pub(crate) struct Slot {
     /// The stamp, and above it an acknowledgement for the opposite direction.
     seal: AtomicU64,
     pub(super) header: AtomicU64,
-    pub(super) body: [AtomicU64; SHORT as usize / 8],
+    pub(super) body: [AtomicU64; SLOT_PAYLOAD as usize / 8],
 }
 
 /// Differs from the previous lap's, and from a fresh slot's zero.
@@ -63,18 +66,15 @@ impl Ring {
         prefetch::for_reading(self.slot(position.wrapping_add(AHEAD)));
     }
 
-    pub(crate) fn bulk_area(&self) -> Span<'_> {
-        Span::of_words(&self.bulk)
-    }
-
+    #[inline]
     pub(crate) fn bulk(&self, at: u32, len: u32) -> Option<Span<'_>> {
-        self.bulk_area().get(at as usize, len as usize)
+        Span::of_words(&self.bulk).get(at as usize, len as usize)
     }
 }
 
 impl Slot {
     #[inline]
-    pub(crate) fn payload(&self) -> Span<'_> {
+    pub(super) fn payload(&self) -> Span<'_> {
         Span::of_words(&self.body)
     }
 }
@@ -132,7 +132,7 @@ impl Producer {
 
     /// The slot to fill next, unless the ring is full.
     #[inline]
-    pub(crate) fn vacant<'r>(&self, ring: &'r Ring) -> Option<&'r Slot> {
+    fn vacant<'r>(&self, ring: &'r Ring) -> Option<&'r Slot> {
         (self.in_flight() < SLOTS).then(|| ring.slot(self.produced))
     }
 
@@ -145,7 +145,8 @@ impl Producer {
     }
 
     /// Where `len` bytes, at most a fragment, can go in the bulk area, unless it is full.
-    pub(crate) fn vacant_bulk(&self, len: u32) -> Option<u32> {
+    #[inline]
+    fn vacant_bulk(&self, len: u32) -> Option<u32> {
         let oldest = match self.in_flight() {
             0 => self.bulk_produced,
             _ => self.bulk_before[(self.consumed % SLOTS) as usize],
@@ -155,12 +156,79 @@ impl Producer {
             .then(|| end.wrapping_sub(len.next_multiple_of(64)) % BULK)
     }
 
-    /// A slot and room for its `len` bytes, unless either is lacking.
-    pub(crate) fn vacant_with_bulk<'r>(&self, ring: &'r Ring, len: u32) -> Option<(&'r Slot, u32)> {
-        self.vacant(ring).zip(self.vacant_bulk(len))
+    /// Whether a fragment of `len` bytes would find room.
+    #[inline]
+    pub(crate) fn has_room(&self, len: u32) -> bool {
+        self.in_flight() < SLOTS && self.vacant_bulk(len).is_some()
+    }
+
+    /// Publishes a whole SEND of at most [`MAX_EAGER`] bytes, which `fill` gives. `ack` is for the
+    /// opposite direction. Returns false if the ring is full.
+    #[inline(always)]
+    pub(crate) fn push_eager<E>(
+        &mut self,
+        ring: &Ring,
+        (header, len, ack): (Header, u32, u32),
+        fill: impl FnOnce(Span) -> Result<(), E>,
+    ) -> Result<bool, E> {
+        let Some(slot) = self.vacant(ring) else { return Ok(false) };
+        if let Some(room) = slot.payload().get(0, len as usize) {
+            fill(room)?;
+            slot.set_eager_header(header, len);
+            self.publish(ring, 0, ack);
+            return Ok(true);
+        }
+        let Some((at, room)) = self.bulk_room(ring, len) else { return Ok(false) };
+        fill(room)?;
+        slot.body[0].store(at.into(), Relaxed);
+        slot.set_eager_header(header, len);
+        self.publish(ring, len, ack);
+        Ok(true)
+    }
+
+    /// Publishes a fragment, whose bytes `fill` gives. Returns false if the ring is full.
+    #[inline(always)]
+    pub(crate) fn push_bulk<E>(
+        &mut self,
+        ring: &Ring,
+        (header, record, ack): (Header, &Record, u32),
+        fill: impl FnOnce(Span) -> Result<(), E>,
+    ) -> Result<bool, E> {
+        let Some((slot, (at, room))) = self.vacant(ring).zip(self.bulk_room(ring, record.len))
+        else {
+            return Ok(false);
+        };
+        fill(room)?;
+        slot.set_record(
+            header.with(Payload::Bulk),
+            &Record { operands: [at.into(), 0], ..*record },
+        );
+        self.publish(ring, record.len, ack);
+        Ok(true)
+    }
+
+    /// Publishes a record that has no bytes in the ring. Returns false if the ring is full.
+    pub(crate) fn push_record(
+        &mut self,
+        ring: &Ring,
+        header: Header,
+        record: &Record,
+        ack: u32,
+    ) -> bool {
+        let Some(slot) = self.vacant(ring) else { return false };
+        slot.set_record(header, record);
+        self.publish(ring, 0, ack);
+        true
+    }
+
+    #[inline(always)]
+    fn bulk_room<'r>(&self, ring: &'r Ring, len: u32) -> Option<(u32, Span<'r>)> {
+        let at = self.vacant_bulk(len)?;
+        Some((at, ring.bulk(at, len)?))
     }
 
     /// A fragment takes whole cache lines, and skips the area's end rather than wrap around it.
+    #[inline]
     fn bulk_end(&self, len: u32) -> u32 {
         let (len, before_end) = (len.next_multiple_of(64), BULK - self.bulk_produced % BULK);
         self.bulk_produced.wrapping_add(if len > before_end { before_end + len } else { len })
@@ -168,7 +236,7 @@ impl Producer {
 
     /// Hands the vacant slot, and the `bulk` bytes that go with it, to the consumer.
     #[inline(always)]
-    pub(crate) fn publish(&mut self, ring: &Ring, bulk: u32, acknowledgement: u32) {
+    fn publish(&mut self, ring: &Ring, bulk: u32, acknowledgement: u32) {
         let seal = u64::from(stamp(self.produced)) | u64::from(acknowledgement) << 32;
         ring.slot(self.produced).seal.store(seal, Release);
         self.bulk_before[(self.produced % SLOTS) as usize] = self.bulk_produced;
@@ -184,7 +252,7 @@ impl Producer {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use std::collections::VecDeque;
 

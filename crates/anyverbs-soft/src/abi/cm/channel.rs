@@ -9,8 +9,8 @@ use super::home::Home;
 use crate::abi::boundary::{pointer, status};
 use crate::abi::object::Object;
 use crate::cm::Channel;
-use crate::device::EventQueue;
 use crate::error::Result;
+use crate::nic::EventQueue;
 
 pub(super) type ChannelObject = Object<rdma_event_channel, ChannelState>;
 

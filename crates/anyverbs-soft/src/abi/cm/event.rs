@@ -13,8 +13,8 @@ use super::id::Handle;
 use crate::abi::boundary::{is_null, minus_one, status};
 use crate::abi::object::Object;
 use crate::cm::{Detail, Event, Parameters};
-use crate::device::Source;
 use crate::error::{Error, Result};
+use crate::nic::Source;
 
 type EventObject = Object<rdma_cm_event, Held>;
 

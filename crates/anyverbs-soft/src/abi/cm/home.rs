@@ -12,8 +12,8 @@ use super::made;
 use crate::abi::boundary::{output, pointer, status};
 use crate::abi::{context, domain, xrc};
 use crate::device::Context;
+use crate::device::Device;
 use crate::error::Result;
-use crate::node::Node;
 use crate::os::fork::PerProcess;
 use crate::os::unpoisoned;
 
@@ -30,15 +30,15 @@ static WAS_USED: AtomicBool = AtomicBool::new(false);
 #[used]
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = {
-    extern "C" fn say_farewell() {
+    extern "C" fn disconnect_all() {
         if WAS_USED.load(Relaxed) {
             status("end the connections", || {
-                Node::current().inspect(|node| node.cm.say_farewell());
+                Device::current().inspect(|device| device.cm.disconnect_all());
                 Ok(())
             });
         }
     }
-    say_farewell
+    disconnect_all
 };
 
 impl Home {

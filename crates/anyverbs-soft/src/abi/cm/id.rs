@@ -100,7 +100,10 @@ impl Handle<'_> {
                 false => Arc::clone(&ChannelObject::get("channel", channel)?.state.home),
             };
             let owner = &home.context;
-            let key = owner.node.with_cm(|cm| Ok(cm.create(owner, ps.0 as u16, qp_type)))?;
+            let key = owner
+                .device
+                .cm
+                .with(&owner.host, |cm| Ok(cm.create(&owner.nic, ps.0 as u16, qp_type)))?;
             Self::wrap(home, key, channel, context, ps)
         }
     }
@@ -128,7 +131,7 @@ impl Handle<'_> {
     }
 
     pub(super) fn cm<T>(&self, call: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-        self.home.context.node.with_cm(call)
+        self.home.context.device.cm.with(&self.home.context.host, call)
     }
 
     pub(super) fn with<T>(&self, call: impl FnOnce(&mut Id) -> Result<T>) -> Result<T> {

@@ -12,8 +12,8 @@ use super::id::{Handle, call, tear_down};
 use crate::abi::address::{attach_mcast, detach_mcast};
 use crate::abi::boundary::input;
 use crate::error::{Error, Result};
-use crate::net::gid;
 use crate::os::unpoisoned;
+use crate::udp::gid;
 
 const JOIN: &str = "join the group";
 

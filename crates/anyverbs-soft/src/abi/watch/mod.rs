@@ -20,9 +20,9 @@ use rustix::io::Errno;
 use super::boundary::status;
 use super::context::context_of;
 use super::qp::QpObject;
-use crate::debug::say;
 use crate::device::Context;
 use crate::error::Error;
+use crate::error::say;
 use crate::extensions::Counters;
 
 /// Whether any context of the process has had something to watch for.
@@ -145,16 +145,16 @@ impl Call<'_> {
         let arguments = context.settings.logs.then(before);
         // An object's address may be another's as soon as it is destroyed.
         let ended =
-            if let Role::Ends(address) = role { context.ledger.strike(address) } else { None };
+            if let Role::Ends(address) = role { context.leaks.remove(address) } else { None };
         let result = self
             .refusal()
             .map_or_else(verb, |error| fail(status(&format!("call {name}"), || Err(error))));
         let (error, has_failed) = (io::Error::last_os_error(), result.has_failed(name));
         match (role, ended) {
             (Role::Makes(kind), _) if !has_failed && context.settings.is_strict => {
-                context.ledger.enter(result.address(), kind);
+                context.leaks.add(result.address(), kind);
             }
-            (Role::Ends(address), Some(kind)) if has_failed => context.ledger.enter(address, kind),
+            (Role::Ends(address), Some(kind)) if has_failed => context.leaks.add(address, kind),
             _ => {}
         }
         if let Some(arguments) = arguments

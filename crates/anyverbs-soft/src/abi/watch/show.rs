@@ -9,7 +9,7 @@ use anyverbs_sys::*;
 
 use crate::abi::cq::CqObject;
 use crate::abi::post_ex;
-use crate::qp::Kind;
+use crate::types::QpType;
 
 /// How many requests of a list, and entries of a request, are shown.
 const LONGEST: usize = 16;
@@ -77,7 +77,7 @@ pointees! {
     *mut ibv_cq_init_attr_ex => |attr| format!("{{cqe={}, wc_flags={:#x}}}", attr.cqe, attr.wc_flags);
     *mut ibv_qp_init_attr => |init| {
         let ibv_qp_init_attr { send_cq, recv_cq, srq, cap, sq_sig_all, .. } = init;
-        let kind = Kind::of(init.qp_type).map_or("unknown", Kind::short_name);
+        let kind = QpType::of(init.qp_type).map_or("unknown", QpType::short_name);
         let queues = format!("send_cq={send_cq:?}, recv_cq={recv_cq:?}, srq={srq:?}");
         format!("{{qp_type={kind}, {queues}, cap={cap:?}, sq_sig_all={sq_sig_all}}}")
     };
@@ -216,5 +216,5 @@ pub(super) unsafe fn polled(wc: *const ibv_wc, count: c_int) -> Option<String> {
 pub(super) unsafe fn current(cq: *mut ibv_cq_ex, result: c_int) -> Option<String> {
     // SAFETY: after a step that succeeds, the caller holds the poller's lock.
     let cqe = (result == 0).then(|| unsafe { (*cq.cast::<CqObject>()).state.current.get() })?;
-    Some(format!(" -> {}", completion(&crate::abi::poll::to_wc(&cqe))))
+    Some(format!(" -> {}", completion(&cqe.to_wc())))
 }

@@ -1,0 +1,78 @@
+//! A completion channel, whose waiting thread does the service thread's work when it can.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use crate::error::Result;
+use crate::host::Host;
+use crate::nic::{EventQueue, Source};
+
+pub(crate) struct Channel {
+    pub(crate) events: EventQueue<()>,
+    pub(crate) host: Arc<Host>,
+    /// How many threads may be asleep at the waiter's post. One that is cancelled stays counted.
+    sleepers: AtomicU32,
+    /// Is [`OPEN`] while a waiter works, and [`FILLED`] once there is an event for it.
+    hand: AtomicU32,
+}
+
+const OPEN: u32 = 1;
+const FILLED: u32 = 2;
+
+impl Channel {
+    pub(crate) fn new(host: &Arc<Host>) -> Result<Self> {
+        let (events, host) = (EventQueue::new()?, Arc::clone(host));
+        Ok(Self { events, host, sleepers: 0.into(), hand: 0.into() })
+    }
+
+    /// Frees the descriptor now. The service thread holds a destroyed queue pair, and through its
+    /// completion queues this channel, until its next tick.
+    pub(crate) fn close(&self) {
+        self.events.close();
+    }
+
+    pub(super) fn push(&self, source: &Arc<Source>) {
+        if !self.events.push_uncounted(source, ())
+            || self.hand.compare_exchange(OPEN, FILLED, SeqCst, SeqCst).is_ok()
+        {
+            return;
+        }
+        self.events.count();
+        if self.sleepers.load(SeqCst) > 0 {
+            self.host.directory.waiter.dismiss();
+        }
+    }
+
+    /// Makes this thread the waiter and returns its ticket, unless there is an event or a waiter.
+    pub(crate) fn prepare_wait(&self) -> Option<u32> {
+        static TICKETS: AtomicU32 = AtomicU32::new(1);
+        if !self.events.is_empty() {
+            return None;
+        }
+        let (waiter, ticket) = (&self.host.directory.waiter, TICKETS.fetch_add(2, Relaxed));
+        self.sleepers.fetch_add(1, SeqCst);
+        // An event from now on finds the sleeper, and ends its ticket.
+        if waiter.register(ticket) && self.events.is_empty() {
+            return Some(ticket);
+        }
+        waiter.unregister(ticket);
+        self.sleepers.fetch_sub(1, SeqCst);
+        None
+    }
+
+    /// Leaves the post, and does the work for which the thread may have been woken. Returns
+    /// whether there is an event that the descriptor does not show, and the thread must take.
+    pub(crate) fn finish_wait(&self, ticket: u32, serve_qps: impl FnOnce()) -> bool {
+        let host = &self.host;
+        host.directory.waiter.unregister(ticket);
+        self.sleepers.fetch_sub(1, SeqCst);
+        let has_hand = self.hand.compare_exchange(0, OPEN, SeqCst, SeqCst).is_ok();
+        serve_qps();
+        let has_event = has_hand && self.hand.swap(0, SeqCst) == FILLED;
+        if has_event {
+            self.events.promise();
+        }
+        has_event
+    }
+}

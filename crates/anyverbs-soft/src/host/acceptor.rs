@@ -1,0 +1,68 @@
+//! What the service thread sleeps on, and what it does when other processes call, speak or end.
+
+use std::mem;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll;
+use rustix::io::Errno;
+
+use super::listeners::FIRST_TOKEN;
+use super::{Host, News};
+use crate::os;
+
+const WAKER: u64 = 0;
+const LISTENER: u64 = 1;
+/// The tokens from here up to [`FIRST_TOKEN`] are connections'.
+pub(super) const FIRST_CONNECTION: u64 = 2;
+
+pub(super) struct Acceptor {
+    host: Arc<Host>,
+    has_calls: bool,
+    /// The tokens of the connections that have something to read.
+    readable: Vec<u64>,
+}
+
+impl Acceptor {
+    pub(super) fn new(host: Arc<Host>) -> Result<Self, Errno> {
+        let epoll = &host.service.listeners.epoll;
+        // Edge-triggered, each write is reported and the counter need never be read.
+        let edges = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        epoll::add(epoll, &host.service.waker, epoll::EventData::new_u64(WAKER), edges)?;
+        host.peers.with_listener(|listener| {
+            epoll::add(
+                epoll,
+                &**listener,
+                epoll::EventData::new_u64(LISTENER),
+                epoll::EventFlags::IN,
+            )
+        })?;
+        Ok(Self { host, has_calls: false, readable: Vec::new() })
+    }
+
+    /// Leaves the connections for [`Self::serve`], so that the queue pair which a peer has woken
+    /// the thread for comes first.
+    pub(super) fn wait(&mut self, limit: Option<Duration>) {
+        let tokens = os::epoll::wait::<16>(self.host.service.listeners.epoll.as_fd(), limit);
+        self.host.directory.service.disarm();
+        for token in tokens {
+            match token {
+                WAKER => {}
+                LISTENER => self.has_calls = true,
+                FIRST_TOKEN.. => self.host.service.listeners.call(token),
+                _ => self.readable.push(token),
+            }
+        }
+    }
+
+    /// Returns what has happened, and how long the thread may sleep.
+    pub(super) fn serve(&mut self) -> (News, Option<Duration>) {
+        let host = &*self.host;
+        let (news, deadline) =
+            host.peers.serve(host, mem::take(&mut self.has_calls), &self.readable);
+        self.readable.clear();
+        news.freed.iter().for_each(|peer| peer.unmap_freed());
+        (news, deadline.map(|at| at.saturating_duration_since(Instant::now())))
+    }
+}

@@ -1,0 +1,124 @@
+//! What one context sees of the device: its settings, ports, faults, sockets and events.
+
+mod address;
+pub(crate) mod attributes;
+mod events;
+mod fabric;
+mod faults;
+mod gids;
+mod settings;
+
+use std::net::Ipv6Addr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+pub(crate) use address::{Address, MULTICAST_QP_NUM, Origin};
+use anyverbs_sys::{ibv_ah_attr, ibv_event_type};
+pub(crate) use events::{EventQueue, Source};
+pub(crate) use fabric::{Fabric, LMC};
+use faults::Faults;
+pub(crate) use gids::{Gid, GidTable};
+use rustix::io::Errno;
+pub(crate) use settings::Settings;
+
+use crate::error::{Error, Result};
+use crate::host::{Host, is_group};
+use crate::mr::Memory;
+use crate::os::{self, unpoisoned};
+use crate::udp::{FaultInjector, Rng, Sockets, UdpSocket};
+
+pub(crate) struct Nic {
+    /// These three are the process's.
+    pub(crate) host: Arc<Host>,
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) sockets: Arc<Sockets>,
+    pub(crate) id: u64,
+    pub(crate) settings: Settings,
+    pub(crate) gids: GidTable,
+    pub(crate) fabric: Fabric,
+    pub(crate) events: EventQueue<ibv_event_type>,
+    pub(crate) faults: Faults,
+    pub(crate) injector: Arc<FaultInjector>,
+    /// How many QPs it has made.
+    qp_count: AtomicU64,
+    /// The sockets that it has used, which stay open so that connections can come and go.
+    used_sockets: Mutex<Vec<Arc<UdpSocket>>>,
+}
+
+impl Nic {
+    pub(crate) fn new(
+        (host, memory, sockets): (&Arc<Host>, &Arc<Memory>, &Arc<Sockets>),
+        settings: Settings,
+        gids: GidTable,
+        events: EventQueue<ibv_event_type>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            host: Arc::clone(host),
+            memory: Arc::clone(memory),
+            sockets: Arc::clone(sockets),
+            id: os::random(),
+            fabric: Fabric::new(&settings, &gids),
+            gids,
+            events,
+            settings,
+            faults: Faults::default(),
+            injector: FaultInjector::new(host),
+            qp_count: 0.into(),
+            used_sockets: Mutex::default(),
+        })
+    }
+
+    /// Whether its QPs use UDP even on one host, and ask their peers to do so too.
+    #[inline]
+    pub(crate) fn wants_packets(&self) -> bool {
+        self.injector.is_active() || self.settings.pcap.is_some()
+    }
+
+    /// Whether the QP `qp_num` at `dgid` is reached through UDP. `source` is our GID.
+    pub(crate) fn needs_udp(&self, source: Ipv6Addr, dgid: Ipv6Addr, qp_num: u32) -> bool {
+        match self.gids.is_local(dgid) {
+            _ if self.fabric.is_infiniband => false,
+            // Nothing leaves the host from loopback.
+            false => !source.to_canonical().is_loopback(),
+            // Another user has an address of their own.
+            true => self.settings.forces_udp || (dgid != source && !self.host.is_neighbour(qp_num)),
+        }
+    }
+
+    /// The generator for a new QP's packet faults.
+    pub(crate) fn next_rng(&self) -> Rng {
+        Rng::new(self.settings.seed, self.qp_count.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The socket of one of this host's addresses, or of a multicast group on the chosen interface.
+    pub(crate) fn socket(&self, local: Ipv6Addr) -> Result<Arc<UdpSocket>> {
+        let mut used = unpoisoned(self.used_sockets.lock());
+        if let Some(socket) = used.iter().find(|socket| socket.gid() == local) {
+            return Ok(Arc::clone(socket));
+        }
+        let index = self.gids.index_for(local).ok_or_else(|| {
+            Error::new(Errno::ADDRNOTAVAIL, format_args!("{local} is not an address of this host"))
+        })?;
+        let gid = &self.gids.entries()[if is_group(local) { 0 } else { index.into() }];
+        let owner = (&*self.host, &self.sockets);
+        let socket = UdpSocket::shared(owner, local, gid.interface, self.settings.udp_port)?;
+        used.push(Arc::clone(&socket));
+        Ok(socket)
+    }
+
+    /// As [`Fabric::port_at`].
+    pub(crate) fn port_at(&self, path: &ibv_ah_attr) -> u8 {
+        self.fabric.port_at(&self.gids, path)
+    }
+
+    /// Stops listening to a multicast group.
+    pub(crate) fn leave(&self, group: Ipv6Addr) {
+        unpoisoned(self.used_sockets.lock()).retain(|socket| socket.gid() != group);
+    }
+
+    /// Frees its descriptors now, since an XRC receive QP can outlive its context.
+    pub(crate) fn close(&self) {
+        unpoisoned(self.used_sockets.lock()).clear();
+        self.events.close();
+    }
+}

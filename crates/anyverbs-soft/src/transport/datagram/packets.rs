@@ -1,0 +1,85 @@
+//! UD over UDP, where a datagram is one packet and there is nothing to remember.
+
+use anyverbs_proto::packet::{Extra, Header, Service};
+use anyverbs_proto::{Cause, Grh, Psn};
+use anyverbs_sys::*;
+
+use super::route;
+use crate::cq::Sink;
+use crate::error::announce;
+use crate::host::is_group;
+use crate::limits::MTU;
+use crate::nic::Address;
+use crate::os::Span;
+use crate::os::udp::IpFields;
+use crate::qp::{Failure, QpCore, ResponderError};
+use crate::transport::roce::{extra_of, fragment_header};
+use crate::udp::{Packet, TxBatch};
+
+/// Sends the oldest request as a packet, if it `must` or that is the way to go. Returns whether it
+/// has.
+pub(super) fn send(core: &mut QpCore, route: &Grh, qkey: u32, must: bool) -> Result<bool, Cause> {
+    let (wqe, nic, port) = (*core.sq.wqe(0), &core.config.nic, core.attr.port_num);
+    let source = if is_group(route.destination) {
+        // Programs leave sgid_index at 0, whatever the group's IP version.
+        let is_ipv4 = route.destination.to_ipv4_mapped().is_some();
+        nic.fabric
+            .primary(port)
+            .find(|gid| gid.is_ipv4() == is_ipv4 && nic.settings.netdev.is_some())
+    } else {
+        let source = nic.fabric.gids(port).iter().find(|gid| gid.address == route.source);
+        source.filter(|_| must || nic.needs_udp(route.source, route.destination, wqe.destination))
+    };
+    let Some(source) = source else { return Ok(false) };
+    let socket = match core.config.socket_towards(source, route.destination) {
+        Ok(socket) => socket,
+        Err(error) => {
+            announce(format_args!("cannot send a datagram: {}", error.0.reason));
+            return Ok(true);
+        }
+    };
+    let header = Header {
+        service: Service::Ud,
+        is_first: true,
+        is_last: true,
+        solicited: wqe.has(IBV_SEND_SOLICITED),
+        pkey: nic.fabric.pkey(core.attr.pkey_index),
+        dest_qp: wqe.destination,
+        psn: Psn::new(core.attr.sq_psn),
+        qkey,
+        src_qp: core.config.qp_num,
+        extra: extra_of(&wqe),
+        ..Header::default()
+    };
+    let ip_fields = IpFields { traffic_class: route.traffic_class, hop_limit: route.hop_limit };
+    let mut batch = TxBatch::new(&socket, socket.path(route.destination, ip_fields))
+        .with_faults(core.exposure(port));
+    core.counters.uses_udp = true;
+    batch.push(&header, wqe.len, |payload| core.gather(0, 0, Span::of_bytes(payload)))?;
+    Ok(true)
+}
+
+/// Returns false if the packet is dropped. Unlike a datagram in a ring, it never waits.
+pub(super) fn receive(core: &mut QpCore, packet: Packet) -> Result<bool, Failure> {
+    let Packet { header, payload, ip_fields: IpFields { traffic_class, hop_limit }, .. } = packet;
+    let (len, whole) = (payload.len() as u32, &mut [0; (Grh::LEN + MTU) as usize]);
+    if header.service != Service::Ud || len > MTU {
+        return Ok(false);
+    }
+    core.counters.uses_udp = true;
+    let (source, destination) = (packet.from, packet.socket.gid());
+    let grh = Grh { source, destination, traffic_class, flow_label: 0, hop_limit };
+    let prefix = grh.encode(len as u16 + if header.extra == Extra::None { 0 } else { 4 });
+    let whole = Span::of_bytes(&mut whole[..(Grh::LEN + len) as usize]);
+    whole.after_prefix(&prefix).inspect(|rest| rest.copy_from(payload));
+    let address = Address::of_packet(&core.config.nic, destination);
+    let record = route::record(address.header(header.src_qp, header.pkey), header.qkey, len);
+    match core.receive_datagram(fragment_header(header), &record, whole) {
+        Ok(cqe) => {
+            core.complete_receive(cqe, &mut Sink::none());
+            Ok(true)
+        }
+        Err(ResponderError::BadReceive(cause)) => Err(Failure::Receive(cause)),
+        Err(_) => Ok(false),
+    }
+}

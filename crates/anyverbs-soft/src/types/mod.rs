@@ -1,0 +1,9 @@
+//! Small values that several layers share.
+
+mod permissions;
+mod qp_type;
+mod sge;
+
+pub(crate) use permissions::{AccessError, MrPermissions, REMOTE_WRITES, remote_access};
+pub(crate) use qp_type::QpType;
+pub(crate) use sge::Sge;

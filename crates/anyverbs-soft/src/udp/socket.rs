@@ -1,0 +1,256 @@
+//! One UDP socket: of an address of this host, or of a multicast group.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Once, OnceLock, Weak};
+
+use anyverbs_proto::packet::{Envelope, Header, Service};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use super::steering::Steering;
+use super::{MAD_QKEY, MAD_QP_NUM, Path, Sockets, Trace, TxBatch};
+use crate::error::{Error, Result};
+use crate::host::{Host, Listening};
+use crate::limits::MAX_QP;
+use crate::os::udp::{self, IpFields};
+use crate::os::unpoisoned;
+
+/// What is asked for each of a socket's buffers. The host may grant less.
+const BUFFER: usize = 4 << 20;
+/// More than this in flight no longer fits the processors' caches.
+const MAX_WINDOW: usize = 1 << 20;
+/// How long a sender waits for a link that is slower than it is, before it loses the batch.
+const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+
+pub(crate) struct UdpSocket {
+    /// Our range of queue pair numbers.
+    range: u32,
+    /// The service thread's watches, on the socket and on its steering. They end before it closes.
+    listening: OnceLock<(Listening, Option<Listening>)>,
+    socket: Socket,
+    pub(crate) local: SocketAddr,
+    interface: u32,
+    /// How many bytes a peer like us has room for.
+    pub(crate) window: u32,
+    /// Whether the kernel cuts a batch into packets for us.
+    pub(super) segments: AtomicBool,
+    reports_ip_fields: Once,
+}
+
+enum Socket {
+    Host(Box<Steering>),
+    /// Every member's socket gets each packet, so there is nothing to steer.
+    Group(OwnedFd),
+}
+
+fn socket_address(gid: Ipv6Addr, port: u16, interface: u32) -> SocketAddr {
+    match gid.to_canonical() {
+        IpAddr::V4(ip) => (ip, port).into(),
+        // The kernel heeds the interface only where the address needs one.
+        IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, interface).into(),
+    }
+}
+
+impl UdpSocket {
+    /// The process's socket for `gid`, opened if need be.
+    pub(crate) fn shared(
+        (host, sockets): (&Host, &Arc<Sockets>),
+        gid: Ipv6Addr,
+        interface: u32,
+        udp_port: u16,
+    ) -> Result<Arc<Self>> {
+        let local = socket_address(gid, udp_port, interface);
+        let mut open = unpoisoned(sockets.open.lock());
+        open.retain(|socket| socket.strong_count() > 0);
+        if let Some(socket) =
+            open.iter().filter_map(Weak::upgrade).find(|socket| socket.local == local)
+        {
+            return Ok(socket);
+        }
+        let socket = Arc::new(
+            Self::bind(local, interface, host.range).map_err(|errno| refusal(local, errno))?,
+        );
+        let (owner, weak) = (Arc::downgrade(sockets), Arc::downgrade(&socket));
+        let packets = host.service.listen(socket.fd(), {
+            let weak = Weak::clone(&weak);
+            move || {
+                if let Some((sockets, socket)) = owner.upgrade().zip(weak.upgrade()) {
+                    sockets.on_readable.get().inspect(|read| read(&socket));
+                }
+            }
+        })?;
+        let tend = move || {
+            weak.upgrade().as_deref().and_then(Self::steering).inspect(|steering| steering.tend());
+        };
+        let news = socket
+            .steering()
+            .map(|steering| host.service.listen(steering.news(), tend))
+            .transpose()?;
+        socket.listening.get_or_init(|| (packets, news));
+        open.push(Arc::downgrade(&socket));
+        Ok(socket)
+    }
+
+    fn bind(local: SocketAddr, interface: u32, range: u32) -> Result<Self, Errno> {
+        let family = if local.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
+        let socket = net::socket_with(
+            family,
+            SocketType::DGRAM,
+            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+            None,
+        )?;
+        udp::configure(socket.as_fd(), local.is_ipv6())?;
+        sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
+        sockopt::set_socket_send_buffer_size(&socket, BUFFER)?;
+        // The kernel grants twice what it means to, since a packet's bookkeeping takes room too.
+        let window = (sockopt::socket_recv_buffer_size(&socket)? / 2).min(MAX_WINDOW) as u32;
+        let any = Ipv4Addr::UNSPECIFIED;
+        match local.ip() {
+            IpAddr::V4(group) if group.is_multicast() => {
+                sockopt::set_ip_add_membership_with_ifindex(&socket, &group, &any, interface)?
+            }
+            IpAddr::V6(group) if group.is_multicast() => {
+                sockopt::set_ipv6_add_membership(&socket, &group, interface)?
+            }
+            IpAddr::V4(own) => {
+                sockopt::set_ip_multicast_if_with_ifindex(&socket, &any, &own, interface)?
+            }
+            IpAddr::V6(_) => sockopt::set_ipv6_multicast_if(&socket, interface)?,
+        }
+        let socket = if local.ip().is_multicast() {
+            sockopt::set_socket_reuseaddr(&socket, true)?;
+            net::bind(&socket, &local)?;
+            Socket::Group(socket)
+        } else {
+            Socket::Host(Steering::bind(socket, local, range)?.into())
+        };
+        Ok(Self {
+            range,
+            listening: OnceLock::new(),
+            socket,
+            local,
+            interface,
+            window,
+            segments: true.into(),
+            reports_ip_fields: Once::new(),
+        })
+    }
+
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        match &self.socket {
+            Socket::Host(steering) => steering.socket(),
+            Socket::Group(socket) => socket.as_fd(),
+        }
+    }
+
+    pub(super) fn steering(&self) -> Option<&Steering> {
+        match &self.socket {
+            Socket::Host(steering) => Some(steering),
+            Socket::Group(_) => None,
+        }
+    }
+
+    /// Whether it is a multicast group's.
+    pub(crate) fn is_group(&self) -> bool {
+        self.steering().is_none()
+    }
+
+    /// Keeps packets from waking the service thread, or lets them again.
+    pub(crate) fn set_muted(&self, is_muted: bool) {
+        match self.listening.get() {
+            Some((packets, _)) if is_muted => packets.mute(),
+            // It fails for one that is not muted.
+            Some((packets, _)) => _ = packets.unmute(),
+            None => {}
+        }
+    }
+
+    /// Notes that a packet for another process has come here.
+    pub(crate) fn note_stray_packet(&self) {
+        self.steering().inspect(|steering| steering.suspect());
+    }
+
+    /// Readies it for UD queue pairs, whose receives show the IP header's fields.
+    pub(crate) fn serve_datagrams(&self) {
+        self.reports_ip_fields
+            .call_once(|| _ = udp::report_ip_fields(self.fd(), self.local.is_ipv6()));
+    }
+
+    pub(crate) fn gid(&self) -> Ipv6Addr {
+        super::gid(self.local.ip())
+    }
+
+    /// The way to `gid`, which listens on the same UDP port as we do.
+    pub(crate) fn path(&self, gid: Ipv6Addr, ip_fields: IpFields) -> Path {
+        Path { to: socket_address(gid, self.local.port(), self.interface), ip_fields }
+    }
+
+    /// Sends `bytes` as packets of `segment` bytes each.
+    pub(crate) fn send(&self, path: Path, bytes: &[u8], segment: usize) -> Result<(), Errno> {
+        // Before it leaves, so that it comes before its answer.
+        if let Some(trace) = Trace::current() {
+            self.trace(trace, path, bytes.chunks(segment));
+        }
+        let attempt = || udp::send(self.fd(), path.to, path.ip_fields, bytes, segment);
+        attempt().or_else(|errno| {
+            let has_room =
+                || poll(&mut [PollFd::new(&self.fd(), PollFlags::OUT)], Some(&PATIENCE)) == Ok(1);
+            if errno == Errno::AGAIN && has_room() { attempt() } else { Err(errno) }
+        })
+    }
+
+    /// A packet to this very process is recorded when it arrives.
+    #[cold]
+    fn trace<'a>(&self, trace: &Trace, path: Path, packets: impl Iterator<Item = &'a [u8]>) {
+        let envelope = Envelope { source: self.local, destination: path.to };
+        let is_ours = |(header, _): (Header, _)| header.dest_qp / MAX_QP as u32 == self.range;
+        let is_near = path.to.ip() == self.local.ip() || path.to.ip().is_loopback();
+        for (packet, id) in packets.zip(0..) {
+            if !(is_near && Header::decode(packet).is_ok_and(is_ours)) {
+                trace.record(envelope, path.ip_fields, id, packet);
+            }
+        }
+    }
+
+    /// Sends a management datagram, which may be lost like any other.
+    pub(crate) fn send_mad(self: &Arc<Self>, remote: Ipv6Addr, mad: &[u8]) {
+        let header = Header {
+            service: Service::Ud,
+            is_first: true,
+            is_last: true,
+            pkey: 0xffff,
+            dest_qp: MAD_QP_NUM,
+            src_qp: MAD_QP_NUM,
+            qkey: MAD_QKEY,
+            ..Header::default()
+        };
+        let _ = TxBatch::new(self, self.path(remote, IpFields::default())).push(
+            &header,
+            mad.len() as u32,
+            |payload| {
+                payload.copy_from_slice(mad);
+                Ok::<_, ()>(())
+            },
+        );
+    }
+}
+
+fn refusal(local: SocketAddr, errno: Errno) -> Error {
+    let (ip, port) = (local.ip(), local.port());
+    let reason = match errno {
+        Errno::ADDRINUSE => format!(
+            "UDP port {port} on {ip} is taken, by another user or by the kernel's Soft-RoCE; \
+             use another address, or --udp-port on every host"
+        ),
+        Errno::ACCESS => format!("UDP port {port} is privileged; choose another with --udp-port"),
+        Errno::ADDRNOTAVAIL => {
+            format!("{ip} cannot be used yet, or any more; check that its interface is up")
+        }
+        Errno::MFILE => return errno.into(),
+        _ => format!("UDP port {port} on {ip} cannot be opened: {errno}"),
+    };
+    Error::new(errno, reason)
+}
