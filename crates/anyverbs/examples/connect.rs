@@ -18,7 +18,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 /// Many packets, and a short one at the end.
 const LEN: usize = 100_003;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 // Each operation moves bytes of its own.
 const SENT: u8 = 1;
@@ -34,7 +34,7 @@ fn check(bytes: &[u8], seed: u8, operation: &str) -> Result {
 }
 
 fn next_buffer(cq: &mut CompletionQueue) -> Result<Buffer> {
-    Ok(cq.wait_timeout(PATIENCE)?.ok_or("the peer has gone quiet")?.into_buffer()?)
+    Ok(cq.wait_timeout(TIMEOUT)?.ok_or("the peer has gone quiet")?.into_buffer()?)
 }
 
 /// Offers memory to one peer, and checks what that has done with it.
@@ -53,7 +53,7 @@ fn listen(device: &Device, address: &str) -> Result {
     let qp = request.accept_with(qp, &options)?;
 
     check(&next_buffer(&mut cq)?, SENT, "SEND")?;
-    qp.wait_disconnected(PATIENCE)?;
+    qp.wait_disconnected(TIMEOUT)?;
     check(&memory.revoke()?[..LEN], WRITTEN, "WRITE")?;
     println!("checked a SEND and a WRITE from {peer}");
     Ok(())

@@ -14,7 +14,7 @@ use anyverbs::{Access, Device, PagedRequest, RecvRequest, RemoteMemory};
 
 const PAGE: usize = 32 << 10;
 const SLOTS: usize = 2048;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Each page's slot in the prefill cache and in the decode cache.
 fn block_table() -> impl Iterator<Item = (usize, usize)> {
@@ -35,7 +35,7 @@ fn run(location: Location, socket: UnixStream, decodes: bool) -> Result<(), Box<
     if decodes {
         qp.post_recv(RecvRequest::empty())?;
         (&socket).write_all(&cache.remote().to_bytes())?;
-        let notice = cq.wait_timeout(PATIENCE)?.ok_or("no pages came")?.result()?;
+        let notice = cq.wait_timeout(TIMEOUT)?.ok_or("no pages came")?.result()?;
         cache.flush()?;
         for (page, (_, slot)) in block_table().enumerate() {
             if memory.slice(slot * PAGE..(slot + 1) * PAGE)?.to_vec()? != contents(page) {

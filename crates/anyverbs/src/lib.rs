@@ -23,6 +23,11 @@
 //! # Ok::<(), anyverbs::Error>(())
 //! ```
 //!
+//! # Many small messages
+//!
+//! [`CompletionQueue::poll_batch`] reads completions in place, [`QueuePair::repost_recvs`] posts
+//! their receives again, and a [`SendList`] is built once and posted many times.
+//!
 //! # Between hosts
 //!
 //! [`Device::listen`] and [`QueuePair::connect_to`] connect by IP address, as sockets do.

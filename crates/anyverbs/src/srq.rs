@@ -10,7 +10,7 @@ use anyverbs_proto::limits::Checker;
 use crate::marker::{Rc, Receives, Transport, XrcRecv};
 use crate::qp::rules::Posted;
 use crate::raw::{Srq, SrqKind};
-use crate::recv_pool::{Feeder, Pool};
+use crate::recv_pool::{Pool, PoolPoster};
 use crate::sys::{ibv_srq, ibv_srq_attr};
 use crate::tags::Tags;
 use crate::{
@@ -51,7 +51,7 @@ const NAME: &str = "the shared receive queue";
 #[doc(alias = "ibv_srq")]
 pub struct SharedReceiveQueue<T = Rc> {
     pub(crate) raw: Arc<Srq>,
-    feeder: Box<Feeder>,
+    pool_poster: Box<PoolPoster>,
     pub(crate) tags: Option<Arc<Tags>>,
     pub(crate) device: Device,
     id: SrqId,
@@ -69,14 +69,15 @@ impl<T> SharedReceiveQueue<T> {
     /// posted. The error holds the buffers of those that were not.
     pub fn post_recvs(&mut self, requests: impl IntoIterator<Item: Into<RecvRequest>>) -> Posted {
         // SAFETY: the pool was made for this queue.
-        unsafe { self.feeder.post(&*self.raw, requests) }
+        unsafe { self.pool_poster.post(&*self.raw, requests) }
     }
 
     /// Posts again, as one batch, the receives that were polled as [views](crate::CompletionRef) on
-    /// any thread, and returns their number. See [`QueuePair::repost_recvs`](crate::QueuePair::repost_recvs).
+    /// any thread, and returns their number. See
+    /// [`QueuePair::repost_recvs`](crate::QueuePair::repost_recvs).
     pub fn repost_recvs(&mut self) -> Result<usize, Refused<Vec<Buffer>>> {
         // SAFETY: the pool was made for this queue.
-        unsafe { self.feeder.repost(&*self.raw) }
+        unsafe { self.pool_poster.repost(&*self.raw) }
     }
 
     /// How many more receives can be posted before completions are polled.
@@ -86,7 +87,7 @@ impl<T> SharedReceiveQueue<T> {
 
     /// How many receives can be in flight.
     pub fn capacity(&self) -> u32 {
-        self.feeder.depth()
+        self.pool_poster.depth()
     }
 
     /// Asks for one [`SrqLimitReached`](crate::EventKind::SrqLimitReached) when a message leaves
@@ -129,7 +130,7 @@ impl<T> SharedReceiveQueue<T> {
     }
 
     pub(crate) fn pool(&self) -> &Arc<Pool> {
-        &self.feeder.pool
+        &self.pool_poster.pool
     }
 
     fn pools(&self) -> impl Iterator<Item = &Arc<Pool>> {
@@ -148,7 +149,13 @@ impl SharedReceiveQueue<XrcRecv> {
 impl<T> Clone for SharedReceiveQueue<T> {
     fn clone(&self) -> Self {
         let (raw, tags) = (Arc::clone(&self.raw), self.tags.clone());
-        Self { raw, feeder: self.feeder.clone(), tags, device: self.device.clone(), ..*self }
+        Self {
+            raw,
+            pool_poster: self.pool_poster.clone(),
+            tags,
+            device: self.device.clone(),
+            ..*self
+        }
     }
 }
 
@@ -209,19 +216,20 @@ impl<'a, T: Transport> SrqBuilder<'a, T> {
             .and_then(|()| check.within("max_sge", max_sge, 1..=most_sge.into()))
             .map_err(|reason| Error::invalid(Srq::CREATE, reason))?;
         let (names, id) = ((NAME, "its capacity"), SrqId::unique());
-        let (feeder, lease) = Feeder::new(pd, names, (capacity, max_sge), has_headers)?;
+        let (pool_poster, memory_owner) =
+            PoolPoster::new(pd, names, (capacity, max_sge), has_headers)?;
         let attr = ibv_srq_attr { max_wr: capacity, max_sge: max_sge + headers, srq_limit: 0 };
-        let (mut leases, mut list, mut kind) = (vec![lease], None, SrqKind::Basic);
+        let (mut memory_owners, mut list, mut kind) = (vec![memory_owner], None, SrqKind::Basic);
         if let Some((domain, cq)) = xrc {
             kind = SrqKind::Xrc(&domain.raw, &cq.raw);
         } else if let Some((cq, max_tags)) = tags {
-            let (tags, lease) = Tags::new(pd, cq, max_tags)?;
-            leases.push(lease);
+            let (tags, memory_owner) = Tags::new(pd, cq, max_tags)?;
+            memory_owners.push(memory_owner);
             (kind, list) = (SrqKind::TagMatching(tags.cap, &cq.raw), Some(Arc::new(tags)));
         }
-        let raw = Arc::new(Srq::new(&pd.raw, kind, id, attr, leases)?);
-        let feeder = Box::new(feeder);
-        let srq = SharedReceiveQueue { raw, feeder, tags: list, device, id, transport };
+        let raw = Arc::new(Srq::new(&pd.raw, kind, id, attr, memory_owners)?);
+        let pool_poster = Box::new(pool_poster);
+        let srq = SharedReceiveQueue { raw, pool_poster, tags: list, device, id, transport };
         if let Some(cq) = xrc.map(|(_, cq)| cq).or(tags.map(|(cq, _)| cq)) {
             srq.pools().for_each(|pool| cq.registry.admit(pool));
         }

@@ -1,4 +1,5 @@
-//! The way to another host's `bench`: everything goes through RDMA, so no other port must be open.
+//! The control connection to another host's `bench`: everything goes through RDMA, so no other port
+//! must be open.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -16,19 +17,19 @@ const CASE: &[u8] = b"anyverbs bench case";
 
 const DEPTH: usize = 4;
 const SIZE: usize = 1024;
-/// How often a waiting side checks that the other is there. A process that is killed says nothing.
+/// How often a waiting side checks that the other is there. A killed process sends no disconnect.
 const PROBE: Duration = Duration::from_secs(1);
 /// How long the client has to connect a case that it has announced.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
-enum Place {
+enum Side {
     Listening(Listener),
-    Dialling(SocketAddr),
+    Connecting(SocketAddr),
 }
 
 /// A connection for short messages, and the means to make more.
 pub(super) struct Remote {
-    place: Place,
+    side: Side,
     qp: QueuePair,
     sent: CompletionQueue,
     received: CompletionQueue,
@@ -37,9 +38,9 @@ pub(super) struct Remote {
 }
 
 /// Waits for a request that begins with `data`, and rejects the others.
-fn request_with(listener: &Listener, data: &[u8], patience: Duration) -> Result<ConnectRequest> {
+fn request_with(listener: &Listener, data: &[u8], timeout: Duration) -> Result<ConnectRequest> {
     loop {
-        let request = listener.next_request(patience)?.context("the client has gone quiet")?;
+        let request = listener.next_request(timeout)?.context("the client has gone quiet")?;
         if request.private_data().starts_with(data) {
             return Ok(request);
         }
@@ -54,7 +55,7 @@ impl Remote {
         Self::open(device, |qp, options| {
             let request = request_with(&listener, GREETING, Duration::MAX)?;
             eprintln!("serving {}", request.peer_addr());
-            Ok((request.accept_with(qp, &options)?, Place::Listening(listener)))
+            Ok((request.accept_with(qp, &options)?, Side::Listening(listener)))
         })
     }
 
@@ -69,13 +70,13 @@ impl Remote {
                 connected => connected?,
             };
             let peer = qp.peer_addr().context("the peer has no address")?;
-            Ok((qp, Place::Dialling(peer)))
+            Ok((qp, Side::Connecting(peer)))
         })
     }
 
     fn open(
         device: &Device,
-        connect: impl FnOnce(QueuePair<Rc, Pending>, ConnectOptions) -> Result<(QueuePair, Place)>,
+        connect: impl FnOnce(QueuePair<Rc, Pending>, ConnectOptions) -> Result<(QueuePair, Side)>,
     ) -> Result<Self> {
         let (pd, sent, received) =
             (device.alloc_pd()?, device.create_cq(16)?, device.create_cq(16)?);
@@ -84,14 +85,14 @@ impl Remote {
         let outgoing = buffers.pop();
         qp.post_recvs(buffers)?;
         // These messages wait behind the measured ones.
-        let (qp, place) = connect(qp, ConnectOptions::new().timeout(Some(PROBE / 2)))?;
-        Ok(Self { place, qp, sent, received, outgoing })
+        let (qp, side) = connect(qp, ConnectOptions::new().timeout(Some(PROBE / 2)))?;
+        Ok(Self { side, qp, sent, received, outgoing })
     }
 
     pub(super) fn connect(&self, qp: QueuePair<Rc, Pending>) -> Result<QueuePair> {
-        Ok(match &self.place {
-            Place::Listening(listener) => request_with(listener, CASE, PATIENCE)?.accept(qp)?,
-            Place::Dialling(peer) => {
+        Ok(match &self.side {
+            Side::Listening(listener) => request_with(listener, CASE, TIMEOUT)?.accept(qp)?,
+            Side::Connecting(peer) => {
                 qp.connect_to_with(peer, &ConnectOptions::new().private_data(CASE))?
             }
         })

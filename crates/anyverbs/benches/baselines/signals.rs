@@ -20,14 +20,14 @@ const WORDS_APART: usize = 16;
 const WORDS_PER_PAIR: usize = 66 * WORDS_APART;
 
 /// A word that goes back and forth. `step` is given one to pass on, or else awaits one.
-struct Rally<F> {
+struct PingPong<F> {
     step: F,
     is_leader: bool,
     word: u64,
     is_intact: bool,
 }
 
-impl<F: FnMut(Option<u64>) -> Result<u64>> Round for Rally<F> {
+impl<F: FnMut(Option<u64>) -> Result<u64>> Round for PingPong<F> {
     const STEP: u64 = 1;
 
     fn prepare(&mut self, word: u64) -> Result<()> {
@@ -55,9 +55,9 @@ impl<F: FnMut(Option<u64>) -> Result<u64>> Round for Rally<F> {
 }
 
 /// Nanoseconds for half a round trip.
-fn rally(pair: &Pair, step: impl FnMut(Option<u64>) -> Result<u64>) -> Result<f64> {
-    let mut rally = Rally { step, is_leader: pair.is_leader(), word: 0, is_intact: true };
-    Ok(0.5e9 / pair.pace(&mut rally)?)
+fn ping_pong(pair: &Pair, step: impl FnMut(Option<u64>) -> Result<u64>) -> Result<f64> {
+    let mut ping_pong = PingPong { step, is_leader: pair.is_leader(), word: 0, is_intact: true };
+    Ok(0.5e9 / pair.pace(&mut ping_pong)?)
 }
 
 pub(crate) fn cache_line(pair: &Pair) -> Result<f64> {
@@ -73,7 +73,7 @@ pub(crate) fn cache_line(pair: &Pair) -> Result<f64> {
     // SAFETY: the allocation is aligned and outlives the slice, and both sides use only atomics.
     let words = unsafe { std::slice::from_raw_parts(memory.as_ptr().cast::<AtomicU64>(), len) };
     let (side, mut steps, mut seen) = (usize::from(pair.is_leader()), 0, [0; PAIRS]);
-    rally(pair, |word| {
+    ping_pong(pair, |word| {
         let place = steps / 2 % PAIRS;
         let line = |side: usize| &words[place * WORDS_PER_PAIR + side * WORDS_APART];
         steps += 1;
@@ -95,7 +95,7 @@ pub(crate) fn eventfds(pair: &Pair) -> Result<f64> {
     let fd = pair.swap(ours.as_raw_fd().try_into()?)?.try_into()?;
     let theirs: OwnedFd =
         pidfd_getfd(pidfd_open(pid, PidfdFlags::empty())?, fd, PidfdGetfdFlags::empty())?;
-    rally(pair, |word| {
+    ping_pong(pair, |word| {
         let mut bytes = word.unwrap_or(0).to_ne_bytes();
         match word {
             Some(_) => rustix::io::write(&theirs, &bytes)?,
@@ -113,7 +113,7 @@ pub(crate) fn completion_events(pair: &Pair) -> Result<f64> {
     qp.post_recvs([pd.alloc(8)?, pd.alloc(8)?])?;
     let (channel, mut sent) = (cq.channel(), 0);
     cq.arm()?;
-    rally(pair, |word| {
+    ping_pong(pair, |word| {
         if let Some(word) = word {
             sent += 1;
             qp.post_send(SendRequest::send(word.to_ne_bytes()).quiet(sent % 64 != 0))?;

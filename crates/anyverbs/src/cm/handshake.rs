@@ -25,7 +25,7 @@ pub(crate) struct Link {
 impl Link {
     /// From now on, the connection's end moves `qp` to Error.
     fn attach(self, qp: &mut QueuePair<Rc, Pending>) -> Self {
-        self.id.set_error_on_end(qp.raw_mut().breaker());
+        self.id.set_error_on_end(qp.raw_mut().error_handle());
         self
     }
 

@@ -9,7 +9,7 @@ use std::{fmt, io, mem};
 
 use super::dispatcher::Registry;
 use super::private_data::{REQUEST, take_no_writes_flag};
-use crate::raw::{Breaker, CmEvent, CmId, ConnParams, Token};
+use crate::raw::{CmEvent, CmId, ConnParams, QpErrorHandle, Token};
 use crate::sys::*;
 use crate::{Error, ErrorKind, Result, lock};
 
@@ -90,7 +90,7 @@ struct State {
     params: ConnParams,
     requests: VecDeque<IncomingRequest>,
     /// Present from the end of the handshake to the end of the connection.
-    breaker: Option<Breaker>,
+    error_handle: Option<QpErrorHandle>,
     wakers: Vec<Waker>,
 }
 
@@ -128,8 +128,8 @@ impl Shared {
     /// Moves the QP to Error, and sends the DREQ or DREP. Only the first reason is kept.
     pub(super) fn end(&self, end: End) {
         self.change(|state| {
-            if let (Some(breaker), Some(id)) = (state.breaker.take(), &state.raw) {
-                breaker.trip();
+            if let (Some(error_handle), Some(id)) = (state.error_handle.take(), &state.raw) {
+                error_handle.set_error();
                 // This fails only if the peer has gone already.
                 let _ = id.disconnect();
             }
@@ -184,9 +184,9 @@ impl Id {
         })
     }
 
-    /// Has `breaker` move the QP to Error when the connection ends, or now if it has ended.
-    pub(super) fn set_error_on_end(&self, breaker: Breaker) {
-        lock(&self.shared.0).breaker = Some(breaker);
+    /// Has `error_handle` move the QP to Error when the connection ends, or now if it has ended.
+    pub(super) fn set_error_on_end(&self, error_handle: QpErrorHandle) {
+        lock(&self.shared.0).error_handle = Some(error_handle);
         if self.has_ended() {
             self.disconnect();
         }

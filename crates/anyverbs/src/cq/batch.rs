@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::time::Duration;
 use std::{fmt, ptr};
 
-use super::{Completion, CompletionQueue, Notes};
+use super::{Completion, CompletionQueue, Metadata};
 use crate::memory::{Binds, Held};
 use crate::qp::Part;
 use crate::raw::{Readers, Report, Wc};
@@ -95,7 +95,7 @@ pub(super) struct Viewed {
     /// For a pooled receive that can be reposted: the pool's index, its part and its `user_data`.
     pool: Option<(usize, Part, u64)>,
     /// Those of a run. They are empty unless the queue has extras.
-    notes: Notes,
+    metadata: Metadata,
 }
 
 impl Run {
@@ -114,7 +114,7 @@ impl Run {
         let (slots, mut most) = slots.read_from(first)?;
         let fetched = &cq.fetched[cq.taken..];
         if cq.queues.readers.has_extras {
-            (cq.viewed.notes, most) = (cq.queues.notes(&fetched[0], &cq.device), 1);
+            (cq.viewed.metadata, most) = (cq.queues.metadata(&fetched[0], &cq.device), 1);
         }
         let next = fetched.as_ptr();
         Some(Self {
@@ -148,7 +148,7 @@ impl Run {
         (self.next, self.wr_id) = (self.next.wrapping_add(1), self.wr_id.plus(1));
         let slot = Slot::new(Operation::Receive, user_data, held);
         ManuallyDrop::new(
-            Completion::describe(slot, report, self.qp_num, &cq.device).with(cq.viewed.notes),
+            Completion::describe(slot, report, self.qp_num, &cq.device).with(cq.viewed.metadata),
         )
     }
 }
@@ -165,8 +165,8 @@ unsafe fn finish(cq: &mut CompletionQueue, next: *const Wc) {
         }
         return;
     }
-    // SAFETY: the run begins at the CQE `taken`, and names receives that are in flight in an adopted
-    // ring, with which the device is done.
+    // SAFETY: the run begins at the CQE `taken`, and names receives that are in flight in an
+    // adopted ring, with which the device is done.
     unsafe {
         let first = cq.fetched.as_ptr().add(cq.taken);
         let count = next.offset_from_unsigned(first);
@@ -194,7 +194,8 @@ fn release(cq: &mut CompletionQueue) {
 }
 
 /// Takes the receive that the next CQE names out of its pool, to be completed next. Returns the
-/// pool's index and the receive's part, if it can be reposted. If the CQE frees no receive, skips it.
+/// pool's index and the receive's part, if it can be reposted. If the CQE frees no receive, skips
+/// it.
 #[inline(never)]
 fn unpool(cq: &mut CompletionQueue) -> Option<Option<(usize, Part)>> {
     let wc = &mut cq.fetched[cq.taken];

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyverbs_proto::Cause;
 
-use super::{Arrival, DatagramInfo, FrameInfo, Notes, Operation, TagInfo};
+use super::{DatagramInfo, FrameInfo, Metadata, Operation, RecvInfo, TagInfo};
 use crate::memory::{Binds, Held};
 use crate::raw::Report;
 use crate::slots::Slot;
@@ -18,7 +18,7 @@ use crate::{Address, Buffer, Device, Error, ErrorKind, Refused, Result, Status};
 #[doc(alias = "ibv_wc")]
 pub struct Completion {
     user_data: u64,
-    held: Carried,
+    held: HeldByValue,
     qp_num: u32,
     operation: Operation,
     status: ibv_wc_status,
@@ -28,7 +28,7 @@ pub struct Completion {
     has_cause: bool,
     imm: Option<u32>,
     invalidated: Option<u32>,
-    notes: Notes,
+    metadata: Metadata,
 }
 
 // One that is kept is copied whole, so its size is a cost to every message.
@@ -36,16 +36,16 @@ const _: () = assert!(size_of::<Completion>() <= 104);
 
 /// Drops what it holds by value, which lets a completion stay in registers.
 #[derive(Debug)]
-struct Carried(ManuallyDrop<Held>);
+struct HeldByValue(ManuallyDrop<Held>);
 
-impl Carried {
+impl HeldByValue {
     #[inline(always)]
     fn take(&mut self) -> Held {
         mem::replace(&mut self.0, Held::Nothing)
     }
 }
 
-impl Drop for Carried {
+impl Drop for HeldByValue {
     #[inline(always)]
     fn drop(&mut self) {
         self.take().release();
@@ -104,7 +104,7 @@ impl Completion {
         }
         Self {
             user_data,
-            held: Carried(held),
+            held: HeldByValue(held),
             qp_num,
             operation,
             status: wc.status,
@@ -112,13 +112,13 @@ impl Completion {
             has_cause: has_failed && device.0.context.provider.extensions.is_some(),
             imm: wc.imm,
             invalidated: wc.invalidated,
-            notes: Notes::default(),
+            metadata: Metadata::default(),
         }
     }
 
     #[inline(always)]
-    pub(super) fn with(self, notes: Notes) -> Self {
-        Self { notes, ..self }
+    pub(super) fn with(self, metadata: Metadata) -> Self {
+        Self { metadata, ..self }
     }
 
     #[inline(always)]
@@ -183,8 +183,8 @@ impl Completion {
                 self.has_cause,
             ));
         }
-        let sender = match self.notes.arrival {
-            Arrival::Datagram(envelope) => Some(envelope.sender()),
+        let sender = match self.metadata.recv_info {
+            RecvInfo::Datagram(header_fields) => Some(header_fields.sender()),
             _ => None,
         };
         let Self { imm, invalidated, .. } = *self;
@@ -203,27 +203,27 @@ impl Completion {
     #[inline]
     #[doc(alias("completion_ts", "ibv_wc_read_completion_ts"))]
     pub fn timestamp(&self) -> Option<Duration> {
-        self.notes.timestamp.map(|nanoseconds| Duration::from_nanos(nanoseconds.get()))
+        self.metadata.timestamp.map(|nanoseconds| Duration::from_nanos(nanoseconds.get()))
     }
 
     /// The same as a time of day, if the queue has the [wall clock](crate::CqBuilder::wallclock).
     #[inline]
     #[doc(alias("completion_wallclock_ns", "ibv_wc_read_completion_wallclock_ns"))]
     pub fn wallclock(&self) -> Option<SystemTime> {
-        SystemTime::UNIX_EPOCH.checked_add(Duration::from_nanos(self.notes.wallclock?.get()))
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_nanos(self.metadata.wallclock?.get()))
     }
 
     /// What the headers said, if a datagram was received.
     pub fn datagram_info(&self) -> Option<DatagramInfo> {
-        let Arrival::Datagram(envelope) = self.notes.arrival else { return None };
-        Some(envelope.info())
+        let RecvInfo::Datagram(header_fields) = self.metadata.recv_info else { return None };
+        Some(header_fields.info())
     }
 
     /// What the device noted, if a frame was received and the queue
     /// [asks](crate::CqBuilder::frame_info).
     #[inline]
     pub fn frame_info(&self) -> Option<FrameInfo> {
-        let Arrival::Frame(info) = self.notes.arrival else { return None };
+        let RecvInfo::Frame(info) = self.metadata.recv_info else { return None };
         Some(info)
     }
 
@@ -231,7 +231,7 @@ impl Completion {
     #[inline]
     #[doc(alias = "tm_info")]
     pub fn tag_info(&self) -> Option<TagInfo> {
-        let Arrival::Tagged(info) = self.notes.arrival else { return None };
+        let RecvInfo::Tagged(info) = self.metadata.recv_info else { return None };
         Some(info)
     }
 

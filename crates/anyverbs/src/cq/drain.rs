@@ -39,33 +39,34 @@ impl Requests<'_> {
 }
 
 impl CompletionQueue {
-    /// Fetches until the device has reported all of `requests` that it is sure to, or has had
-    /// `patience`. Their queue pair is in Error or Reset.
-    pub(crate) fn await_flush(&mut self, requests: Requests, patience: Duration) {
+    /// Fetches until the device has reported all of `requests` that it is sure to, or `timeout`
+    /// has passed. Their queue pair is in Error or Reset.
+    pub(crate) fn await_flush(&mut self, requests: Requests, timeout: Duration) {
         match requests {
             Requests::Ring(ring) => {
                 // A quiet request may have succeeded long ago, and then nothing reports it.
                 let all = self.queues.in_flight(ring, &self.registry);
                 let last = all.iter().rposition(|(_, is_quiet)| !is_quiet);
                 let ends: HashSet<_> = all[last.unwrap_or(0)..].iter().map(|it| it.0).collect();
-                let patience = if last.is_some() { patience } else { Duration::ZERO };
-                self.fetch_until(patience, |wc| ends.contains(&wc.wr_id()));
+                let timeout = if last.is_some() { timeout } else { Duration::ZERO };
+                self.fetch_until(timeout, |wc| ends.contains(&wc.wr_id()));
             }
             Requests::Pooled(_, pool) => {
                 let mut left = HashSet::<_>::from_iter(pool.in_flight());
-                let patience = if left.is_empty() { Duration::ZERO } else { patience };
-                self.fetch_until(patience, |wc| left.remove(&wc.wr_id()) && left.is_empty());
+                let timeout = if left.is_empty() { Duration::ZERO } else { timeout };
+                self.fetch_until(timeout, |wc| left.remove(&wc.wr_id()) && left.is_empty());
             }
             Requests::Shared(_) => self.fetch_until(Duration::ZERO, |_| false),
         }
     }
 
-    /// Ends at a completion that `is_last`, or when the device has no more and has had `patience`.
-    fn fetch_until(&mut self, patience: Duration, mut is_last: impl FnMut(&Wc) -> bool) {
+    /// Ends at a completion that `is_last`, or when the device has no more and `timeout` has
+    /// passed.
+    fn fetch_until(&mut self, timeout: Duration, mut is_last: impl FnMut(&Wc) -> bool) {
         let (start, mut seen, mut failures) = (Instant::now(), self.taken, 0);
         while !self.fetched[seen..].iter().any(&mut is_last) && failures < FAILED_POLLS {
             seen = self.fetched.len();
-            let is_late = start.elapsed() >= patience;
+            let is_late = start.elapsed() >= timeout;
             failures = if self.fetch().is_ok() { 0 } else { failures + 1 };
             if self.fetched.len() == seen {
                 if is_late && failures == 0 {
@@ -82,7 +83,7 @@ impl CompletionQueue {
         self.queues.update(&self.registry);
         match requests {
             Requests::Ring(ring) => {
-                // Nothing says whether a quiet request succeeded, so it ends unseen.
+                // No CQE says whether a quiet request succeeded, so it gets no completion.
                 let status = |is_quiet| if is_quiet { IBV_WC_SUCCESS } else { IBV_WC_WR_FLUSH_ERR };
                 let all = self.queues.in_flight(ring, &self.registry).into_iter();
                 self.fetched.extend(all.map(|(wr_id, quiet)| Wc::of(wr_id, status(quiet), 0)));

@@ -1,12 +1,12 @@
 //! Completion queues: where requests come back.
 
-mod arrival;
 mod batch;
 mod builder;
 mod channel;
 mod completion;
 mod drain;
 mod operation;
+mod recv_info;
 mod registry;
 mod status;
 
@@ -15,14 +15,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) use arrival::{Arrival, Envelope, Notes};
-pub use arrival::{DatagramInfo, FrameInfo, TagInfo};
 pub use batch::{CompletionBatch, CompletionRef};
 pub use builder::CqBuilder;
 pub use channel::CompletionChannel;
 pub use completion::{Completion, Transfer};
 pub(crate) use drain::Requests;
 pub use operation::Operation;
+pub(crate) use recv_info::{DatagramHeader, Metadata, RecvInfo};
+pub use recv_info::{DatagramInfo, FrameInfo, TagInfo};
 use registry::Queues;
 pub(crate) use registry::{Contents, Registry};
 pub use status::Status;

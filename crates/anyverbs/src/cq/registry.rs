@@ -9,7 +9,7 @@ use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::{Arrival, Completion, Notes};
+use super::{Completion, Metadata, RecvInfo};
 use crate::qp::Part;
 use crate::raw::{Extras, Readers, Report, Wc};
 use crate::recv_pool::Pool;
@@ -30,8 +30,8 @@ struct Queue {
     slots: Consumer,
     qp_num: u32,
     contents: Contents,
-    /// Those of the completion that is about to be made.
-    notes: Notes,
+    /// The metadata of the completion that is about to be made.
+    metadata: Metadata,
 }
 
 impl Queue {
@@ -40,24 +40,24 @@ impl Queue {
     fn annotate(&mut self, wc: Option<&Wc>, extras: &[Extras], device: &Device) {
         let extras = wc.and_then(|wc| wc.extras(extras));
         let Extras { ticks, wallclock, frame, .. } = extras.copied().unwrap_or_default();
-        self.notes.timestamp = NonZeroU64::new(device.nanoseconds_of(ticks));
-        self.notes.wallclock = NonZeroU64::new(wallclock);
+        self.metadata.timestamp = NonZeroU64::new(device.nanoseconds_of(ticks));
+        self.metadata.wallclock = NonZeroU64::new(wallclock);
         if self.contents == Contents::Frames {
-            self.notes.arrival = frame.map_or(Arrival::Plain, Arrival::Frame);
+            self.metadata.recv_info = frame.map_or(RecvInfo::Plain, RecvInfo::Frame);
         }
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Registry {
-    has_news: AtomicBool,
-    book: Mutex<Book>,
+    has_changes: AtomicBool,
+    pending: Mutex<Pending>,
 }
 
 #[derive(Default)]
-struct Book {
+struct Pending {
     /// The rings that the polling side has not taken, by index.
-    waiting: HashMap<usize, Queue>,
+    rings: HashMap<usize, Queue>,
     closed: Vec<usize>,
     indices: Indices,
     /// The pools whose receives may complete here from now on, by index.
@@ -65,15 +65,17 @@ struct Book {
 }
 
 impl Registry {
-    fn book(&self) -> MutexGuard<'_, Book> {
-        lock(&self.book)
+    fn pending(&self) -> MutexGuard<'_, Pending> {
+        lock(&self.pending)
     }
 
     pub(crate) fn open(&self, qp_num: u32, contents: Contents, depth: u32) -> Producer {
-        let mut book = self.book();
-        let (index, start) = book.indices.take();
+        let mut pending = self.pending();
+        let (index, start) = pending.indices.take();
         let (producer, slots) = slots::ring(index, contents != Contents::Sends, depth, start);
-        book.waiting.insert(index, Queue { slots, qp_num, contents, notes: Notes::default() });
+        pending
+            .rings
+            .insert(index, Queue { slots, qp_num, contents, metadata: Metadata::default() });
         producer
     }
 
@@ -85,8 +87,8 @@ impl Registry {
         reset: impl FnOnce() -> Result<()>,
     ) -> Result<Option<Vec<(WrId, Slot)>>> {
         // The lock keeps a poll on another thread from taking the ring meanwhile.
-        let mut book = self.book();
-        let Some(Queue { slots, .. }) = book.waiting.get_mut(&ring) else { return Ok(None) };
+        let mut pending = self.pending();
+        let Some(Queue { slots, .. }) = pending.rings.get_mut(&ring) else { return Ok(None) };
         reset()?;
         let requests = slots.in_flight().into_iter();
         Ok(requests.map(|(wr_id, _)| Some((wr_id, slots.take_through(wr_id)?.0))).collect())
@@ -94,23 +96,23 @@ impl Registry {
 
     /// Lets the pool's receives complete here, until it is closed.
     pub(crate) fn admit(&self, pool: &Arc<Pool>) {
-        let mut book = self.book();
+        let mut pending = self.pending();
         // A queue that is never polled would otherwise keep them all.
-        if book.pools.len().is_power_of_two() {
-            book.pools.retain(|_, pool| !pool.is_closed());
+        if pending.pools.len().is_power_of_two() {
+            pending.pools.retain(|_, pool| !pool.is_closed());
         }
-        book.pools.insert(pool.index, Arc::clone(pool));
-        self.has_news.store(true, Ordering::Release);
+        pending.pools.insert(pool.index, Arc::clone(pool));
+        self.has_changes.store(true, Ordering::Release);
     }
 
     /// The work queue's buffers are dropped at the next poll, or now if none has completed.
     pub(crate) fn close(&self, ring: &Producer) {
-        let mut book = self.book();
-        match book.waiting.remove(&ring.index()) {
-            Some(queue) => book.indices.give_back(ring.index(), queue.slots.end()),
-            None => book.closed.push(ring.index()),
+        let mut pending = self.pending();
+        match pending.rings.remove(&ring.index()) {
+            Some(queue) => pending.indices.give_back(ring.index(), queue.slots.end()),
+            None => pending.closed.push(ring.index()),
         }
-        self.has_news.store(true, Ordering::Release);
+        self.has_changes.store(true, Ordering::Release);
     }
 }
 
@@ -135,27 +137,27 @@ impl Queues {
 
     #[inline]
     pub(super) fn update(&mut self, registry: &Registry) {
-        if registry.has_news.load(Ordering::Acquire) {
-            self.take_news(registry);
+        if registry.has_changes.load(Ordering::Acquire) {
+            self.apply_changes(registry);
         }
     }
 
     #[cold]
-    fn take_news(&mut self, registry: &Registry) {
+    fn apply_changes(&mut self, registry: &Registry) {
         // Declared first and so dropped after the lock, since freeing buffers runs users' code.
         let mut closed = Vec::new();
-        let mut book = registry.book();
-        registry.has_news.store(false, Ordering::Relaxed);
-        for index in mem::take(&mut book.closed) {
+        let mut pending = registry.pending();
+        registry.has_changes.store(false, Ordering::Relaxed);
+        for index in mem::take(&mut pending.closed) {
             if let Some(queue) = self.by_index[index].take() {
-                book.indices.give_back(index, queue.slots.end());
+                pending.indices.give_back(index, queue.slots.end());
                 closed.push(queue);
             }
         }
         for pool in &mut self.pools {
             pool.take_if(|pool| pool.is_closed());
         }
-        for (index, pool) in book.pools.drain() {
+        for (index, pool) in pending.pools.drain() {
             self.pools.resize(self.pools.len().max(index + 1), None);
             self.pools[index] = Some(pool);
         }
@@ -172,14 +174,14 @@ impl Queues {
         self.get(ring).map(|queue| (&mut queue.slots, queue.qp_num))
     }
 
-    /// The notes of a request's own CQE, on a queue that has extras.
+    /// The metadata of a request's own CQE, on a queue that has extras.
     #[inline(never)]
-    pub(super) fn notes(&mut self, wc: &Wc, device: &Device) -> Notes {
+    pub(super) fn metadata(&mut self, wc: &Wc, device: &Device) -> Metadata {
         let Some(Some(queue)) = self.by_index.get_mut(wc.wr_id().ring()) else {
-            return Notes::default();
+            return Metadata::default();
         };
         queue.annotate(Some(wc).filter(|wc| wc.status() == IBV_WC_SUCCESS), &self.extras, device);
-        queue.notes
+        queue.metadata
     }
 
     pub(super) fn pool(&self, index: usize) -> Option<&Pool> {
@@ -201,11 +203,11 @@ impl Queues {
         registry: &Registry,
         is_due: impl FnOnce(&Consumer) -> bool,
     ) -> bool {
-        let waiting = &mut registry.book().waiting;
-        let is_due = waiting.get(&ring).is_some_and(|queue| is_due(&queue.slots));
+        let rings = &mut registry.pending().rings;
+        let is_due = rings.get(&ring).is_some_and(|queue| is_due(&queue.slots));
         if is_due {
             self.by_index.resize_with(self.by_index.len().max(ring + 1), || None);
-            self.by_index[ring] = waiting.remove(&ring);
+            self.by_index[ring] = rings.remove(&ring);
         }
         is_due
     }
@@ -213,7 +215,7 @@ impl Queues {
     /// Returns an empty ring to the registry, as if it were new.
     pub(super) fn disown(&mut self, ring: usize, registry: &Registry) {
         if let Some(queue) = self.by_index.get_mut(ring).and_then(Option::take) {
-            registry.book().waiting.insert(ring, queue);
+            registry.pending().rings.insert(ring, queue);
         }
     }
 
@@ -224,7 +226,8 @@ impl Queues {
     }
 
     /// Completes the oldest request that `wc` proves done, and says whether that is its own. The
-    /// ones before its own were not signaled, so they succeeded. Gives nothing once `wc` is spent.
+    /// ones before its own were not signaled, so they succeeded. Returns `None` once `wc`'s own
+    /// request has been completed.
     #[inline(always)]
     pub(super) fn complete_through(
         &mut self,
@@ -245,7 +248,7 @@ impl Queues {
             queue.annotate(own, &self.extras, device);
         }
         let slot = ManuallyDrop::into_inner(slot);
-        Some((Completion::new(slot, report, queue.qp_num, device).with(queue.notes), is_own))
+        Some((Completion::new(slot, report, queue.qp_num, device).with(queue.metadata), is_own))
     }
 
     /// If `wc` names a pooled receive, moves that into the transit ring and has `wc` name it there.
@@ -256,8 +259,8 @@ impl Queues {
     pub(super) fn unpool(&mut self, wc: &mut Wc, device: &Device) -> Option<Option<Part>> {
         let pool = self.pools.get(wc.wr_id().pool()?)?.as_ref()?;
         let queue = self.by_index.get_mut(self.transit.index())?.as_mut()?;
-        let (slot, arrival, part) = pool.take(wc, &self.extras, device)?;
-        (queue.qp_num, queue.notes.arrival) = (wc.qp_num(), arrival);
+        let (slot, recv_info, part) = pool.take(wc, &self.extras, device)?;
+        (queue.qp_num, queue.metadata.recv_info) = (wc.qp_num(), recv_info);
         wc.rename(self.transit.put(slot)?);
         Some(part)
     }

@@ -3,48 +3,50 @@
 
 use std::net::Ipv4Addr;
 
-use crate::cq::Envelope;
+use crate::cq::DatagramHeader;
 use crate::raw::{Origin, Wc};
 use crate::{Device, Gid, LinkLayer};
 
 pub(crate) const LEN: usize = 40;
 
 /// If a datagram's receive succeeded, leaves the header out of its length and says how it came.
-pub(crate) fn strip(header: &[u8], wc: &mut Wc, device: &Device) -> Option<Envelope> {
+pub(crate) fn strip(header: &[u8], wc: &mut Wc, device: &Device) -> Option<DatagramHeader> {
     // SAFETY: only a datagram's receive has a header.
     let Origin { qp_num, lid, service_level, path_bits, has_header } =
         unsafe { wc.strip(LEN as u32) }?;
     let header = header.first_chunk()?;
     Some(match device.port().link_layer {
-        LinkLayer::Ethernet => Envelope { qp_num, ..ipv4(header).unwrap_or_else(|| ipv6(header)) },
+        LinkLayer::Ethernet => {
+            DatagramHeader { qp_num, ..ipv4(header).unwrap_or_else(|| ipv6(header)) }
+        }
         LinkLayer::InfiniBand => {
-            let global = if has_header { ipv6(header) } else { Envelope::BLANK };
-            Envelope { qp_num, lid, service_level, path_bits, ..global }
+            let global = if has_header { ipv6(header) } else { DatagramHeader::BLANK };
+            DatagramHeader { qp_num, lid, service_level, path_bits, ..global }
         }
     })
 }
 
 /// InfiniBand's header has this form too.
-fn ipv6(header: &[u8; LEN]) -> Envelope {
+fn ipv6(header: &[u8; LEN]) -> DatagramHeader {
     let first = u32::from_be_bytes(std::array::from_fn(|at| header[at]));
-    Envelope {
+    DatagramHeader {
         gid: std::array::from_fn(|at| header[8 + at]).into(),
         is_global: true,
         traffic_class: (first >> 20) as u8,
         hop_limit: header[7],
         flow_label: first & 0xf_ffff,
-        ..Envelope::BLANK
+        ..DatagramHeader::BLANK
     }
 }
 
-fn ipv4(header: &[u8; LEN]) -> Option<Envelope> {
+fn ipv4(header: &[u8; LEN]) -> Option<DatagramHeader> {
     let (gid, ip) = (ipv4_source(header)?, &header[LEN / 2..]);
-    Some(Envelope {
+    Some(DatagramHeader {
         gid,
         is_global: true,
         traffic_class: ip[1],
         hop_limit: ip[8],
-        ..Envelope::BLANK
+        ..DatagramHeader::BLANK
     })
 }
 

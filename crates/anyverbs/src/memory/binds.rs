@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::exposure::Estate;
+use super::exposure::DeferredExposure;
 use crate::sys::*;
 use crate::{Device, lock};
 
@@ -38,7 +38,7 @@ struct Bind {
     /// How many had been posted when its completion was polled.
     completed: Option<u64>,
     /// Absent if it closes the window.
-    _memory: Option<Arc<Estate>>,
+    _memory: Option<Arc<DeferredExposure>>,
 }
 
 impl Binds {
@@ -50,7 +50,7 @@ impl Binds {
     }
 
     /// Notes a bind that is about to be posted, and returns its number.
-    pub(super) fn add(&self, rkey: u32, qp_num: u32, memory: Option<Arc<Estate>>) -> u64 {
+    pub(super) fn add(&self, rkey: u32, qp_num: u32, memory: Option<Arc<DeferredExposure>>) -> u64 {
         let mut state = lock(&self.state);
         let number = state.posted;
         state.posted += 1;

@@ -33,7 +33,7 @@ struct Part {
 
 // SAFETY: the buffer owns its bytes, as a `Vec` does.
 unsafe impl Send for Buffer {}
-// SAFETY: as above.
+// SAFETY: `&Buffer` only reads the bytes, and no device writes them while it can be named.
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
@@ -186,7 +186,7 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above.
+        // SAFETY: the bytes are initialized and this buffer's alone, and it is borrowed mutably.
         unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
     }
 }

@@ -130,7 +130,8 @@ impl ExposedBuffer {
     /// Nothing writes them while the slice lives: not the peer, a request or this program.
     #[track_caller]
     pub unsafe fn view(&self, range: impl RangeBounds<usize>) -> &[u8] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the range lies in the buffer, which `self` keeps, and nothing writes it
+        // meanwhile.
         unsafe { self.0.loan().piece().part(&index(range, self.len())).bytes().as_ref() }
     }
 

@@ -17,11 +17,12 @@ pub(super) struct Exposure {
     pub(super) mr: Mr,
     loan: Option<Loan>,
     /// Present if windows can be bound to it.
-    pub(super) estate: Option<Arc<Estate>>,
+    pub(super) deferred: Option<Arc<DeferredExposure>>,
 }
 
-/// Inherits an exposure that is dropped before the windows on it, whose binds hold this.
-pub(super) type Estate = OnceLock<Exposure>;
+/// Holds an exposure that was dropped while windows were still bound to it. Each bind has a
+/// reference to this, so the region is deregistered after the last.
+pub(super) type DeferredExposure = OnceLock<Exposure>;
 
 impl Exposure {
     pub(super) const REVOKE: &str = "revoke access to a buffer";
@@ -38,8 +39,8 @@ impl Exposure {
         };
         match registered {
             Ok(mr) => {
-                let estate = (access & IBV_ACCESS_MW_BIND != 0).then(Arc::default);
-                Ok(Self { mr, loan: Some(loan), estate })
+                let deferred = (access & IBV_ACCESS_MW_BIND != 0).then(Arc::default);
+                Ok(Self { mr, loan: Some(loan), deferred })
             }
             Err(error) => Err(Refused::new(error, loan)),
         }
@@ -56,11 +57,11 @@ impl Exposure {
     }
 
     fn take(&mut self) -> Self {
-        Self { mr: self.mr.take(), loan: self.loan.take(), estate: None }
+        Self { mr: self.mr.take(), loan: self.loan.take(), deferred: None }
     }
 
     fn may_have_windows(&self) -> bool {
-        self.estate.as_ref().is_some_and(|estate| Arc::strong_count(estate) > 1)
+        self.deferred.as_ref().is_some_and(|deferred| Arc::strong_count(deferred) > 1)
     }
 
     pub(super) fn revoke(&mut self) -> Result<Loan> {
@@ -83,9 +84,9 @@ impl Exposure {
 
 impl Drop for Exposure {
     fn drop(&mut self) {
-        if let Some(estate) = self.estate.take() {
-            // With no window left, the estate ends here and drops the exposure at once.
-            let _ = estate.set(self.take());
+        if let Some(deferred) = self.deferred.take() {
+            // With no window bound this is the last reference, so the exposure is dropped at once.
+            let _ = deferred.set(self.take());
         } else if self.mr.deregister().is_err() {
             let mut refused = self.take();
             retry_later(move || refused.mr.deregister().is_ok());

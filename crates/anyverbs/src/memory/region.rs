@@ -38,8 +38,8 @@ unsafe impl OwnedMemory for Box<[u8]> {
     }
 }
 
-/// One that gives slices allows no remote access, so only a request that owns a piece can change
-/// that piece.
+/// A region whose buffers give slices allows no remote access, so only a request that owns a piece
+/// can change that piece.
 pub(super) struct Region {
     pub(super) mr: Mr,
     /// A raw pointer, because moving a box would assert that nothing else points into it.
@@ -48,7 +48,7 @@ pub(super) struct Region {
 
 // SAFETY: `memory` is an owned box of something `Send` and `Sync`.
 unsafe impl Send for Region {}
-// SAFETY: as above.
+// SAFETY: the box's contents are `Sync`, and `&Region` only reads their type.
 unsafe impl Sync for Region {}
 
 impl Region {
@@ -95,7 +95,7 @@ pub(crate) fn register<M: OwnedMemory>(
         return Err(Refused::new(error, memory));
     }
     let paging = if on_demand { IBV_ACCESS_ON_DEMAND } else { 0 };
-    // SAFETY: the promise of `OwnedMemory`.
+    // SAFETY: `OwnedMemory` guarantees initialized bytes that stay in place and have no other user.
     unsafe { adopt(pd, memory, paging, |memory| (memory.bytes(), ptr::null_mut())) }
 }
 

@@ -15,8 +15,8 @@ use crate::{Error, ErrorKind, Refused, Result, sys};
 /// An [`Allocation`] that requests and peers can use, from
 /// [`register_allocation`](crate::ProtectionDomain::register_allocation).
 ///
-/// Dropping it deregisters the memory, once none of its [ranges](Self::range) is left. If the device
-/// refuses, the memory stays out of its pool until a later try succeeds.
+/// Dropping it deregisters the memory, once none of its [ranges](Self::range) is left. If the
+/// device refuses, the memory stays out of its pool until a later try succeeds.
 ///
 /// # When data can be used
 ///
@@ -35,7 +35,7 @@ pub struct Registration {
     /// Never dereferenced, and never handed out but as a range.
     buffer: Arc<Buffer>,
     allocation: Allocation,
-    /// Whether the device writes it behind the runtime's back, as a card does.
+    /// Whether the device writes it by DMA, without the GPU's runtime, as a card does.
     is_direct: bool,
 }
 

@@ -6,7 +6,7 @@ use std::ops::{Bound, RangeBounds};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use super::exposure::Estate;
+use super::exposure::DeferredExposure;
 use super::{Access, Binds, ExposedBuffer, Held, Loan, RemoteMemory, resolve};
 use crate::raw::{Mw, Qp};
 use crate::slots::{Producer, Slot};
@@ -103,14 +103,14 @@ impl fmt::Debug for MemoryWindow {
     }
 }
 
-/// What a bind in flight keeps alive, in the order in which it can go.
+/// What a bind in flight keeps alive, in the order in which it may be dropped.
 pub(crate) struct Binding {
     _window: Arc<Mw>,
     binds: Arc<Binds>,
     number: u64,
     _loan: Loan,
     /// Keeps the region that the request names, even if the range is empty.
-    _estate: Option<Arc<Estate>>,
+    _deferred: Option<Arc<DeferredExposure>>,
 }
 
 impl Binding {
@@ -166,7 +166,7 @@ impl<'a> BindRequest<'a> {
     fn check(&self, pd: usize) -> Result<Loan, String> {
         let exposure = &self.memory.0;
         let range = resolve(self.range, self.memory.len())?;
-        let flaw = if exposure.estate.is_none() {
+        let flaw = if exposure.deferred.is_none() {
             "the memory is not from `Buffer::expose_to_windows`"
         } else if [&self.window.raw.pd, &exposure.mr.pd].map(|pd| Arc::as_ptr(pd).addr()) != [pd; 2]
         {
@@ -194,16 +194,16 @@ impl<'a> BindRequest<'a> {
         let (addr, length) = (loan.piece().start.addr().get() as u64, loan.range.len() as u64);
         let mw_access_flags = access.to_raw();
         let info = ibv_mw_bind_info { mr: exposure.mr.as_ptr(), addr, length, mw_access_flags };
-        let (binds, estate) = (&window.binds, exposure.estate.clone());
+        let (binds, deferred) = (&window.binds, exposure.deferred.clone());
         // SAFETY: the window is borrowed mutably.
         let key = unsafe { window.raw.next_key() };
-        let number = binds.add(key, qp.qp_num, estate.clone().filter(|_| length > 0));
+        let number = binds.add(key, qp.qp_num, deferred.clone().filter(|_| length > 0));
         let held = Held::Binding(Box::new(Binding {
             _window: Arc::clone(&window.raw),
             binds: Arc::clone(binds),
             number,
             _loan: loan,
-            _estate: estate,
+            _deferred: deferred,
         }));
         let wr_id = slots.put(Slot::new(Operation::Bind, user_data, held));
         // SAFETY: the slot keeps the window and the region. They are of the queue

@@ -8,9 +8,9 @@ use crate::{Buffer, Completion, CompletionQueue, Error, QueuePair, Refused, Resu
 /// The most requests that are posted at once.
 const BATCH: usize = 64;
 /// How long a wait lasts when room may come without a completion, from quiet requests.
-const GLANCE: Duration = Duration::from_millis(1);
+const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// How long a device gets to flush the send queue.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often in a row a verb may fail meanwhile.
 const RETRIES: u32 = 8;
 
@@ -68,7 +68,7 @@ impl<F: FnMut(Completion)> Flight<'_, F> {
         if self.depth() == 0 {
             return invalid("max_send_wr is 0, but must be at least 1");
         }
-        // A queue that cannot be waited on is found out before anything moves.
+        // This fails for a queue that cannot be waited on, before anything is posted.
         self.take(Duration::ZERO)?;
 
         let deadline = request.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
@@ -86,7 +86,7 @@ impl<F: FnMut(Completion)> Flight<'_, F> {
                 self.has_begun |= self.ours > 0;
                 posted?;
             } else {
-                self.take(if self.ours == 0 { left.min(GLANCE) } else { left })?;
+                self.take(if self.ours == 0 { left.min(ROOM_POLL_INTERVAL) } else { left })?;
             }
         }
         Ok(())
@@ -111,9 +111,9 @@ impl<F: FnMut(Completion)> Flight<'_, F> {
         // A device that refuses the move every time has failed, and flushes by itself.
         let _ = (0..RETRIES).find(|_| self.qp.set_error().is_ok());
         let (start, mut failures) = (Instant::now(), 0);
-        while self.ours > 0 && start.elapsed() < FLUSH_PATIENCE && failures < RETRIES {
+        while self.ours > 0 && start.elapsed() < FLUSH_TIMEOUT && failures < RETRIES {
             let before = self.ours;
-            let has_failed = self.take(GLANCE).is_err() && self.ours == before;
+            let has_failed = self.take(ROOM_POLL_INTERVAL).is_err() && self.ours == before;
             failures = if has_failed { failures + 1 } else { 0 };
         }
     }

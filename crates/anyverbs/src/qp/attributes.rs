@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyverbs_proto::{Psn, timer};
 
-use super::{AltPath, Capacity, Intake, MigrationState, QpState, QueuePair};
+use super::{AltPath, Capacity, MigrationState, QpState, QueuePair, RecvSource};
 use crate::sys::*;
 use crate::{Access, Mtu, Rate, Result, Route};
 
@@ -74,13 +74,13 @@ impl<T, S> QueuePair<T, S> {
             Ok(attr) => {
                 (attr, (attr.rate_limit != 0).then(|| Rate::from_kbps(attr.rate_limit.into())))
             }
-            // Linux has no way to read a card's.
+            // Linux has no way to query a card's rate limit.
             Err(_) => (inner.raw.query(CLASSIC)?, inner.rate_limit),
         };
         let mut capacity = Capacity::of(attr.cap);
         capacity.max_send_wr = capacity.max_send_wr.saturating_sub(inner.budget.reserve());
-        if let Intake::Datagrams(_) = inner.intake {
-            // One entry is the header's.
+        if let RecvSource::Datagrams(_) = inner.recv_source {
+            // The library uses one scatter entry for the GRH.
             capacity.max_recv_sge = capacity.max_recv_sge.saturating_sub(1);
         }
         let state = QpState::from_raw(attr.qp_state);

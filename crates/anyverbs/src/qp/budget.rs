@@ -1,6 +1,6 @@
 //! How many send requests can be posted, and when a quiet batch must be signaled.
 //!
-//! Nothing reports an unsignaled request, so polling cannot free its WQE. The device's send queue
+//! An unsignaled request has no CQE, so polling cannot free its WQE. The device's send queue
 //! therefore has a reserve beyond `max_send_wr`, and the unsignaled requests never exceed that.
 
 /// A signal for this many requests costs nothing that can be measured.

@@ -7,12 +7,12 @@ use anyverbs_proto::Psn;
 
 use super::marker::{Connects, RawPacket, Rc, Receives, Sends, Ud};
 use super::rules::Rules;
-use super::{Capacity, Intake, QpType, QueuePair, SendBudget, WorkQueue};
+use super::{Capacity, QpType, QueuePair, RecvSource, SendBudget, WorkQueue};
 use crate::cq::Contents;
 use crate::datagram::Destinations;
 use crate::error::Flaw;
 use crate::raw::{Qp, QpParts, RecvWrs};
-use crate::recv_pool::Feeder;
+use crate::recv_pool::PoolPoster;
 use crate::sys::*;
 use crate::{
     Api, CompletionQueue, Error, ErrorKind, LinkLayer, ProtectionDomain, Result, SharedReceiveQueue,
@@ -149,14 +149,14 @@ impl<'a, T: Sends> QpBuilder<'a, T> {
         let mut ring_depth = 0;
         if let Some(srq) = self.srq {
             self.recv_cq.registry.admit(srq.pool());
-            inner.intake = Intake::Shared;
+            inner.recv_source = RecvSource::Shared;
         } else if self.has_headers() {
             let (names, sizes) =
                 (("the queue pair", "max_recv_wr"), (cap.max_recv_wr, cap.max_recv_sge));
-            let (feeder, lease) = Feeder::new(pd, names, sizes, true)?;
-            inner.raw.keep(lease);
-            self.recv_cq.registry.admit(&feeder.pool);
-            inner.intake = Intake::Datagrams(Box::new(feeder));
+            let (pool_poster, memory_owner) = PoolPoster::new(pd, names, sizes, true)?;
+            inner.raw.keep(memory_owner);
+            self.recv_cq.registry.admit(&pool_poster.pool);
+            inner.recv_source = RecvSource::Datagrams(Box::new(pool_poster));
         } else {
             ring_depth = cap.max_recv_wr;
         }

@@ -192,7 +192,7 @@ impl<T, S> QueuePair<T, S> {
         device.require(limits.qp_resizing || change.depths.is_none(), action, feature)?;
         let port = match (change.port, change.route) {
             (Some(port), _) => port,
-            // A migration may have moved it.
+            // Path migration may have changed the port.
             (None, Some(_)) => inner.raw.query(IBV_QP_STATE | IBV_QP_PORT)?.port_num,
             (None, None) => inner.port,
         };

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::builder::random_psn;
 use super::marker::Transport;
-use super::{Inner, Intake, QueuePair, WorkQueue};
+use super::{Inner, QueuePair, RecvSource, WorkQueue};
 use crate::cq::Requests;
 use crate::sys::{IBV_QPS_ERR, IBV_QPS_RESET};
 use crate::{Completion, CompletionQueue, Error, ErrorKind, Refused, Result};
@@ -13,10 +13,10 @@ use crate::{Completion, CompletionQueue, Error, ErrorKind, Refused, Result};
 const ACTION: &str = "drain queue pair";
 
 /// How long a device gets to flush a work queue. The rest is then flushed by the library.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Older Soft-RoCE never says that the last request is reached, and reaches it at once.
-const SOFT_ROCE_PATIENCE: Duration = Duration::from_millis(10);
+/// Older Soft-RoCE raises no `LAST_WQE_REACHED`, and stops taking receives at once.
+const SOFT_ROCE_TIMEOUT: Duration = Duration::from_millis(10);
 
 impl<T: Transport, S> QueuePair<T, S> {
     /// Ends the connection, and returns the completion of every request that has not been polled:
@@ -68,9 +68,9 @@ impl Inner {
     fn drain(&mut self, cqs: &mut [&mut CompletionQueue]) -> Result<Vec<Completion>> {
         let (sends, receives) =
             (self.sends.locate(cqs, "send")?, self.receives.locate(cqs, "receive")?);
-        let (qp_num, is_shared) = (self.raw.qp_num, matches!(self.intake, Intake::Shared));
-        let pool = match &self.intake {
-            Intake::Datagrams(feeder) => Some(Arc::clone(&feeder.pool)),
+        let (qp_num, is_shared) = (self.raw.qp_num, matches!(self.recv_source, RecvSource::Shared));
+        let pool = match &self.recv_source {
+            RecvSource::Datagrams(pool_poster) => Some(Arc::clone(&pool_poster.pool)),
             _ => None,
         };
         let sends = sends.map(|(cq, ring)| (cq, Requests::Ring(ring)));
@@ -83,12 +83,12 @@ impl Inner {
 
         self.link = None;
         // A reset forgets completions, so the true ones are fetched first.
-        let patience = self.stop()?;
+        let timeout = self.stop()?;
         if is_shared {
-            let wait = if self.device.is_soft_roce() { SOFT_ROCE_PATIENCE } else { patience };
+            let wait = if self.device.is_soft_roce() { SOFT_ROCE_TIMEOUT } else { timeout };
             self.device.0.events.await_last_request(qp_num, wait);
         }
-        queues().for_each(|(cq, requests)| cqs[cq].await_flush(requests, patience));
+        queues().for_each(|(cq, requests)| cqs[cq].await_flush(requests, timeout));
         self.reset()?;
         // Receives that wait to be reposted count as in flight, so that they are flushed too.
         self.receives.slots.requeue(|from, to| self.recv_wrs.copy(from, to));
@@ -107,7 +107,7 @@ impl Inner {
     fn stop(&mut self) -> Result<Duration> {
         match self.raw.state()? {
             IBV_QPS_RESET => Ok(Duration::ZERO),
-            _ => self.move_to(IBV_QPS_ERR).map(|()| FLUSH_PATIENCE),
+            _ => self.move_to(IBV_QPS_ERR).map(|()| FLUSH_TIMEOUT),
         }
     }
 

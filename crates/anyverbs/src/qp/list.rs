@@ -9,10 +9,10 @@ use anyverbs_proto::limits::Checker;
 use super::marker::{Connected, PointToPoint, Rc};
 use super::payload::Payload;
 use super::post::no_room;
-use super::rules::{LIMIT, SEND, salvage, seal};
+use super::rules::{LIMIT, SEND, collect_buffers, seal};
 use super::{Inner, QueuePair, SendRequest};
 use crate::error::Flaw;
-use crate::raw::{SendWrs, Shortfall, Work};
+use crate::raw::{PostFailure, SendWrs, Work};
 use crate::slots::Template;
 use crate::sys::*;
 use crate::{Buffer, Error, Operation, Refused, RemoteMemory, Result};
@@ -23,7 +23,8 @@ const REMOTE: Checker = Checker("the remote memory");
 /// Inline SENDs and WRITEs that are built once, and [posted](QueuePair::post_list) any number of
 /// times, on any queue pair. It is the cheapest way to send small messages.
 ///
-/// The list has its own copy of each request's bytes. They can be changed as soon as a post returns.
+/// The list has its own copy of each request's bytes. They can be changed as soon as a post
+/// returns.
 ///
 /// ```
 /// # use anyverbs::*;
@@ -71,7 +72,7 @@ impl<T: PointToPoint> SendList<T> {
         let requests = Vec::from_iter(requests);
         Self::build(&requests).map_err(|flaw| {
             let mut buffers = Vec::new();
-            requests.into_iter().for_each(|request| salvage(request.held, &mut buffers));
+            requests.into_iter().for_each(|request| collect_buffers(request.held, &mut buffers));
             Refused::new(Error::invalid(BUILD, flaw), buffers)
         })
     }
@@ -175,9 +176,9 @@ impl<T: PointToPoint> QueuePair<T, Connected> {
         // SAFETY: both transports have SENDs and WRITEs, and the lengths and the room were checked.
         match unsafe { list.wrs.submit(raw, first, flags) } {
             Ok(()) => budget.spend(room, count, is_signaled),
-            Err(shortfall) => {
-                // SAFETY: the shortfall is that of the newest `count` slots.
-                return Err(unsafe { self.inner.take_back_list(room, count, shortfall) });
+            Err(failure) => {
+                // SAFETY: the failure is that of the newest `count` slots.
+                return Err(unsafe { self.inner.take_back_list(room, count, failure) });
             }
         }
         Ok(())
@@ -207,7 +208,7 @@ impl Inner {
         &mut self,
         room: usize,
         count: usize,
-        (accepted, error): Shortfall,
+        (accepted, error): PostFailure,
     ) -> Error {
         let Some(accepted) = accepted else {
             return seal(&mut self.raw, &mut self.sends.slots, error);

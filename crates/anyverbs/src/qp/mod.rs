@@ -53,7 +53,7 @@ pub(crate) use timers::Timeouts;
 use crate::cm::Link;
 use crate::cq::{Contents, Registry};
 use crate::datagram::Destinations;
-use crate::recv_pool::Feeder;
+use crate::recv_pool::PoolPoster;
 use crate::slots::{self, Producer};
 use crate::{Api, CompletionQueue, Device, Port, Rate, Refused, raw, sys};
 
@@ -80,13 +80,13 @@ struct Inner {
     pkey_index: u16,
     /// How many reads and atomics it offers to accept at once.
     responder_resources: u8,
-    /// A card does not say which it has.
+    /// Kept here, since a card's limit cannot be queried.
     rate_limit: Option<Rate>,
     sends: WorkQueue,
     receives: WorkQueue,
     /// The work request of each slot of `receives`.
     recv_wrs: raw::RecvWrs,
-    intake: Intake,
+    recv_source: RecvSource,
     budget: SendBudget,
     destinations: Destinations,
     poster: raw::Poster,
@@ -101,10 +101,10 @@ impl Inner {
     }
 }
 
-/// Where a queue pair's receives wait. Unless it is in their ring, that has no room.
-enum Intake {
+/// Where a queue pair's receives come from. Unless that is `Ring`, its receive ring has no room.
+enum RecvSource {
     Ring,
-    Datagrams(Box<Feeder>),
+    Datagrams(Box<PoolPoster>),
     Shared,
 }
 
@@ -155,7 +155,7 @@ impl<T: Transport, S> QueuePair<T, S> {
             sends: WorkQueue::absent(),
             receives: WorkQueue::absent(),
             recv_wrs: raw::RecvWrs::new(0, 0),
-            intake: Intake::Ring,
+            recv_source: RecvSource::Ring,
             budget: SendBudget::default(),
             destinations: Destinations::default(),
             poster: raw::Poster::default(),
@@ -201,7 +201,7 @@ impl<T, S> QueuePair<T, S> {
     }
 
     pub(crate) fn has_srq(&self) -> bool {
-        matches!(self.inner.intake, Intake::Shared)
+        matches!(self.inner.recv_source, RecvSource::Shared)
     }
 
     /// The queue pair's number, which completions and events carry.

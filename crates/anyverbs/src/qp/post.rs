@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use super::marker::{Connected, Connects, Sends};
 use super::request::Destination;
 use super::rules::{
-    Posted, Rules, SEALED, SEND, SHORT, SendLimits, flawed, full, only, salvage, seal,
+    Posted, Rules, SEALED, SEND, SHORT, SendLimits, collect_buffers, flawed, full, only, seal,
 };
 use super::{Inner, QpType, QueuePair, SendRequest};
 use crate::datagram::Destinations;
@@ -103,7 +103,7 @@ impl Inner {
             (error, unsafe { sends.slots.retract(count - accepted) })
         };
         for request in requests {
-            salvage(request.held, &mut unposted);
+            collect_buffers(request.held, &mut unposted);
         }
         Err(Refused::new(error, unposted))
     }

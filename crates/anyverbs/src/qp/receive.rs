@@ -3,10 +3,12 @@
 
 use super::marker::Receives;
 use super::payload::Part;
-use super::rules::{LIMIT, Posted, RECEIVE, SEALED, SHORT, flawed, full, only, salvage, seal};
-use super::{Inner, Intake, QpType, QueuePair, Target};
+use super::rules::{
+    LIMIT, Posted, RECEIVE, SEALED, SHORT, collect_buffers, flawed, full, only, seal,
+};
+use super::{Inner, QpType, QueuePair, RecvSource, Target};
 use crate::memory::Held;
-use crate::raw::Shortfall;
+use crate::raw::PostFailure;
 use crate::slots::{Producer, Slot};
 use crate::{Buffer, Error, Operation, Refused};
 
@@ -52,8 +54,8 @@ impl<T: Receives, S> QueuePair<T, S> {
     /// How many more receives can be posted before completions are polled.
     #[inline]
     pub fn recv_room(&self) -> usize {
-        match (T::TYPE, &self.inner.intake) {
-            (QpType::Ud, Intake::Datagrams(feeder)) => feeder.pool.room(),
+        match (T::TYPE, &self.inner.recv_source) {
+            (QpType::Ud, RecvSource::Datagrams(pool_poster)) => pool_poster.pool.room(),
             _ => self.inner.receives.slots.room(),
         }
     }
@@ -75,9 +77,10 @@ impl<T: Receives, S> QueuePair<T, S> {
         I: IntoIterator<Item: Into<RecvRequest>, IntoIter: ExactSizeIterator>,
     {
         let inner = &mut *self.inner;
-        if let (QpType::Ud, Intake::Datagrams(feeder)) = (T::TYPE, &mut inner.intake) {
+        if let (QpType::Ud, RecvSource::Datagrams(pool_poster)) = (T::TYPE, &mut inner.recv_source)
+        {
             // SAFETY: the pool was made for this queue pair.
-            return unsafe { feeder.post(&inner.raw, requests) };
+            return unsafe { pool_poster.post(&inner.raw, requests) };
         }
         let mut requests = requests.into_iter().map(Into::<RecvRequest>::into);
         let count @ 1.. = requests.len() else { return Ok(()) };
@@ -87,10 +90,10 @@ impl<T: Receives, S> QueuePair<T, S> {
             {
                 break 'refused refused.into_parts();
             }
-            let Inner { raw, receives, recv_wrs, intake, rules, capacity, .. } = inner;
+            let Inner { raw, receives, recv_wrs, recv_source, rules, capacity, .. } = inner;
             let Some((staging, mut slots)) = receives.slots.stage(count) else {
                 break 'refused (
-                    no_room(intake, &receives.slots, count, capacity.max_recv_wr),
+                    no_room(recv_source, &receives.slots, count, capacity.max_recv_wr),
                     Vec::new(),
                 );
             };
@@ -108,14 +111,14 @@ impl<T: Receives, S> QueuePair<T, S> {
             }
             staging.publish(slots);
             // SAFETY: the published slots hold the memory of these requests.
-            let Err(shortfall) = (unsafe { recv_wrs.submit(first, count, raw) }) else {
+            let Err(failure) = (unsafe { recv_wrs.submit(first, count, raw) }) else {
                 return Ok(());
             };
-            // SAFETY: the shortfall is that of the newest `count` slots.
-            unsafe { inner.take_back(count, shortfall) }.into_parts()
+            // SAFETY: the failure is that of the newest `count` slots.
+            unsafe { inner.take_back(count, failure) }.into_parts()
         };
         for request in requests {
-            salvage(request.held, &mut unposted);
+            collect_buffers(request.held, &mut unposted);
         }
         Err(Refused::new(error, unposted))
     }
@@ -123,18 +126,19 @@ impl<T: Receives, S> QueuePair<T, S> {
     /// Posts again, as one batch, the receives that were polled as [views](crate::CompletionRef),
     /// and returns their number. Each has the same buffers and `user_data` as before.
     ///
-    /// A receive can be reposted once its [batch](crate::CompletionBatch) has been dropped. Until it
-    /// is reposted it still takes [room](Self::recv_room), and a [drain](Self::drain) returns it as
-    /// flushed. If the device refuses some, the error holds their buffers.
+    /// A receive can be reposted once its [batch](crate::CompletionBatch) has been dropped. Until
+    /// it is reposted it still takes [room](Self::recv_room), and a [drain](Self::drain) returns it
+    /// as flushed. If the device refuses some, the error holds their buffers.
     ///
     /// This is cheapest when `max_recv_wr` is a power of two and that many receives are in use.
     /// Their buffers and work requests then stay where they are.
     #[inline(always)]
     pub fn repost_recvs(&mut self) -> Result<usize, Refused<Vec<Buffer>>> {
         let inner = &mut *self.inner;
-        if let (QpType::Ud, Intake::Datagrams(feeder)) = (T::TYPE, &mut inner.intake) {
+        if let (QpType::Ud, RecvSource::Datagrams(pool_poster)) = (T::TYPE, &mut inner.recv_source)
+        {
             // SAFETY: the pool was made for this queue pair.
-            return unsafe { feeder.repost(&inner.raw) };
+            return unsafe { pool_poster.repost(&inner.raw) };
         }
         inner.repost()
     }
@@ -156,8 +160,8 @@ impl Inner {
         // it. The slots still hold that memory, and no view of it is left.
         match unsafe { recv_wrs.submit(first, count, raw) } {
             Ok(()) => Ok(count),
-            // SAFETY: the shortfall is that of the newest `count` slots.
-            Err(shortfall) => Err(unsafe { self.take_back(count, shortfall) }),
+            // SAFETY: the failure is that of the newest `count` slots.
+            Err(failure) => Err(unsafe { self.take_back(count, failure) }),
         }
     }
 
@@ -175,7 +179,7 @@ impl Inner {
     unsafe fn take_back(
         &mut self,
         count: usize,
-        (accepted, error): Shortfall,
+        (accepted, error): PostFailure,
     ) -> Refused<Vec<Buffer>> {
         let slots = &mut self.receives.slots;
         match accepted {
@@ -187,9 +191,9 @@ impl Inner {
 }
 
 #[cold]
-fn no_room(intake: &Intake, slots: &Producer, count: usize, depth: u32) -> Error {
-    match intake {
-        Intake::Shared => {
+fn no_room(recv_source: &RecvSource, slots: &Producer, count: usize, depth: u32) -> Error {
+    match recv_source {
+        RecvSource::Shared => {
             Error::invalid(RECEIVE, "the queue pair has a shared receive queue; post to that")
         }
         _ if slots.is_sealed() => Error::invalid(RECEIVE, SEALED),

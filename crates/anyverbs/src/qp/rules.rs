@@ -41,8 +41,8 @@ pub(crate) fn full(action: &str, field: &str, count: usize, depth: u32) -> Error
 pub(super) const SEALED: &str =
     "the device may lack some requests that count as posted; drain the queue pair";
 
-/// Ends posting to a ring whose newest requests may or may not be in flight. Returns `error` with
-/// what to do about it.
+/// Stops all posting to a ring whose newest requests may or may not be in flight. Returns `error`
+/// with what to do about it.
 #[cold]
 pub(super) fn seal(qp: &mut Qp, slots: &mut Producer, error: Error) -> Error {
     slots.set_sealed(true);
@@ -59,12 +59,12 @@ pub(super) fn flawed(
     mut unposted: Vec<Buffer>,
     held: Held,
 ) -> (Error, Vec<Buffer>) {
-    salvage(held, &mut unposted);
+    collect_buffers(held, &mut unposted);
     (Error::invalid(action, flaw), unposted)
 }
 
 #[cold]
-pub(super) fn salvage(held: Held, unposted: &mut Vec<Buffer>) {
+pub(super) fn collect_buffers(held: Held, unposted: &mut Vec<Buffer>) {
     unposted.extend(held.into_buffers());
 }
 
@@ -80,8 +80,8 @@ pub(crate) struct Rules {
     list: Vec<ibv_sge>,
 }
 
-/// A copy of the limits that each send request is checked against. As a local it stays in registers,
-/// so a batch's checks can be hoisted out of its loop.
+/// A copy of the limits that each send request is checked against. As a local it stays in
+/// registers, so a batch's checks can be hoisted out of its loop.
 #[derive(Clone, Copy)]
 pub(super) struct SendLimits {
     max_inline_data: u32,

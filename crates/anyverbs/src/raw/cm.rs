@@ -121,7 +121,7 @@ impl Drop for EventChannel {
 /// `storage` is readable.
 unsafe fn address(storage: *const libc::sockaddr_storage) -> Option<SocketAddr> {
     let len = size_of::<libc::sockaddr_storage>() as u32;
-    // SAFETY: the caller's promise.
+    // SAFETY: `storage` points to a readable `sockaddr_storage`, which has `len` bytes.
     unsafe { SocketAddrAny::read(storage.cast(), len) }.try_into().ok()
 }
 
@@ -163,7 +163,7 @@ impl CmId {
     unsafe fn adopt(channel: &Arc<EventChannel>, handle: Handle<rdma_cm_id>) -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(1);
         let token = NEXT.fetch_add(1, Ordering::Relaxed);
-        // SAFETY: the caller's promise, and the field is the program's.
+        // SAFETY: the id is new, so no other thread uses it, and `context` is the program's field.
         let handle = unsafe {
             (*handle.get()).context = ptr::without_provenance_mut(token);
             Owned::new(handle, channel.verbs.rdma_destroy_id, vec![channel.clone()])
@@ -208,7 +208,8 @@ impl CmId {
         call!(self, action, rdma_resolve_addr(ptr::null_mut(), raw.as_mut_ptr().cast(), time))
     }
 
-    /// Sets the timeout that a request proposes to the peer. It must precede the route's resolution.
+    /// Sets the timeout that a request proposes to the peer. It must precede the route's
+    /// resolution.
     pub(crate) fn set_ack_timeout(&self, mut code: u8) -> Result<()> {
         let (level, name) = (RDMA_OPTION_ID as c_int, RDMA_OPTION_ID_ACK_TIMEOUT as c_int);
         call!(self, "set the timeout", rdma_set_option(level, name, (&raw mut code).cast(), 1))

@@ -179,7 +179,7 @@ impl Cq {
     ) -> Result<Self> {
         let provider = channel.context.provider;
         let (cq, destroy) = (provider.created(Self::CREATE, cq)?, provider.verbs.ibv_destroy_cq);
-        // SAFETY: the caller's promise.
+        // SAFETY: the queue is new and not null, so it has no owner, and `destroy` is its verb.
         let handle = unsafe { Owned::new(cq, destroy, vec![channel.clone()]) };
         Ok(Self {
             context: Arc::clone(&channel.context),
@@ -204,8 +204,8 @@ impl Cq {
         self.context.provider.check("arm the completion queue", result)
     }
 
-    /// Appends a batch of completions, and returns a code for [`check_poll`](Self::check_poll). None
-    /// of the program's code runs while the driver's lock is held.
+    /// Appends a batch of completions, and returns a code for [`check_poll`](Self::check_poll).
+    /// None of the program's code runs while the driver's lock is held.
     #[inline(never)]
     pub(crate) fn fetch(&self, into: &mut Vec<Wc>, extras: &mut Vec<Extras>) -> i32 {
         into.reserve(Self::BATCH);

@@ -39,7 +39,7 @@ impl FlowSpecs {
 pub(crate) struct Flow(Owned<ibv_flow>);
 
 unsafe extern "C" fn destroy(flow: *mut ibv_flow) -> i32 {
-    // SAFETY: the caller owns the flow.
+    // SAFETY: `Owned` calls this only for a flow that it owns, and that still exists.
     unsafe { ibv_destroy_flow(flow) }
 }
 

@@ -5,10 +5,10 @@
 #![allow(unsafe_code)]
 
 mod ah;
-mod breaker;
 mod cm;
 mod context;
 mod cq;
+mod error_handle;
 mod flow;
 mod mr;
 mod mw;
@@ -28,14 +28,14 @@ use std::time::{Duration, Instant};
 
 pub(crate) use ah::Ah;
 use anyverbs_memory::internal::retry_later;
-pub(crate) use breaker::Breaker;
 pub(crate) use cm::{CmEvent, CmId, ConnParams, EventChannel, Token};
 pub(crate) use context::{Context, Pd};
 pub(crate) use cq::{Channel, Cq};
+pub(crate) use error_handle::QpErrorHandle;
 pub(crate) use flow::{Flow, FlowSpecs};
 pub(crate) use mr::{LibraryMemory, Mr};
 pub(crate) use mw::Mw;
-pub(crate) use post::{Data, Poster, Receiver, RecvWrs, SendWrs, Sends, Shortfall, Via, Work};
+pub(crate) use post::{Data, PostFailure, Poster, Receiver, RecvWrs, SendWrs, Sends, Via, Work};
 pub(crate) use provider::Provider;
 pub(crate) use qp::{Qp, QpParts};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -51,7 +51,7 @@ pub(crate) struct Handle<T>(NonNull<T>);
 
 // SAFETY: libibverbs is thread-safe, and ties no object to a thread.
 unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as above.
+// SAFETY: libibverbs locks its objects itself, and `&Handle` gives only the pointer.
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {

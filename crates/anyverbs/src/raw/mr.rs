@@ -33,7 +33,8 @@ impl Mr {
     ) -> Result<Self> {
         let (verbs, paging) = (pd.context.provider.verbs, access & IBV_ACCESS_ON_DEMAND);
         let (addr, len, access) = (memory.as_ptr().cast(), memory.len(), access.cast_signed());
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory stays allocated until it is deregistered, and lies in `buf` if that is
+        // set.
         let mr = unsafe {
             Self::made_by(pd, format_args!("register {len} bytes"), |pd| match buf.is_null() {
                 true => (verbs.ibv_reg_mr)(pd, addr, len, access),
@@ -52,7 +53,7 @@ impl Mr {
         verb: impl FnOnce(*mut ibv_pd) -> *mut ibv_mr,
     ) -> Result<Self> {
         let handle = pd.context.provider.created(action, verb(pd.handle.get()))?;
-        // SAFETY: the caller's promise.
+        // SAFETY: `verb` has just returned this region, and it is not null.
         let ibv_mr { lkey, rkey, .. } = unsafe { *handle.get() };
         Ok(Self { pd: Arc::clone(pd), handle: Some(handle), buf: None, paging: 0, lkey, rkey })
     }
@@ -60,13 +61,14 @@ impl Mr {
     /// Registers a part of this region again, for other access.
     ///
     /// # Safety
-    /// As for [`Self::register`].
+    /// `part` lies in this region. It stays allocated, and is used only as `access` allows for,
+    /// until [`Self::deregister`] has succeeded.
     pub(crate) unsafe fn register_part(
         &self,
         part: NonNull<[u8]>,
         access: ibv_access_flags,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `part` stays allocated until it is deregistered, and lies in this region's `buf`.
         unsafe {
             Self::register(
                 &self.pd,
@@ -101,7 +103,7 @@ impl Mr {
     }
 }
 
-/// Zeroed, page-aligned memory of the kind that the device likes best.
+/// Zeroed, page-aligned memory from the provider's allocator, if it has one.
 pub(crate) struct LibraryMemory {
     pd: Arc<Pd>,
     start: Handle<u8>,

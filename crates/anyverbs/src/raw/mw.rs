@@ -65,7 +65,8 @@ impl Mw {
         bind_info: ibv_mw_bind_info,
     ) -> Result<u32> {
         let (mw, wr_id) = (self.as_ptr(), wr_id.0);
-        // SAFETY: the caller's promise.
+        // SAFETY: the window, the region and the queue pair live, and only this thread writes
+        // `rkey`.
         let (result, rkey) = unsafe {
             if (*mw).type_ == IBV_MW_TYPE_1 {
                 let mut bind = ibv_mw_bind { wr_id, send_flags, bind_info };

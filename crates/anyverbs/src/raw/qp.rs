@@ -8,14 +8,14 @@ use anyverbs_proto::transition;
 use anyverbs_soft::extensions::Counters;
 use anyverbs_sys::*;
 
-use super::breaker::{Breaker, Fuse};
+use super::error_handle::{ErrorGuard, QpErrorHandle};
 use super::{Cq, Flow, FlowSpecs, Handle, Owned, Parent, Pd, Provider, Srq, Xrcd};
 use crate::{Error, FlowId, Gid, Result};
 
 pub(crate) struct Qp {
     pub(crate) provider: Provider,
     /// These two are dropped before the object.
-    fuse: Option<Fuse>,
+    error_guard: Option<ErrorGuard>,
     flows: Vec<(FlowId, Flow)>,
     object: Owned<ibv_qp>,
     pub(super) extended: Option<Handle<ibv_qp_ex>>,
@@ -142,12 +142,23 @@ impl Qp {
         qp_type: ibv_qp_type,
         parents: Vec<Parent>,
     ) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the handle is a new queue pair of this provider, so it is readable and has no
+        // owner.
         let (qp_num, object) = unsafe {
             ((*handle.get()).qp_num, Owned::new(handle, provider.verbs.ibv_destroy_qp, parents))
         };
         let (cap, groups, flows) = Default::default();
-        Self { provider, fuse: None, flows, object, extended: None, qp_type, qp_num, cap, groups }
+        Self {
+            provider,
+            error_guard: None,
+            flows,
+            object,
+            extended: None,
+            qp_type,
+            qp_num,
+            cap,
+            groups,
+        }
     }
 
     /// Keeps `memory` for as long as the device may use the queue pair.
@@ -155,12 +166,13 @@ impl Qp {
         self.object.parents.push(memory);
     }
 
-    /// Takes the place of any earlier breaker.
-    pub(crate) fn breaker(&mut self) -> Breaker {
-        // SAFETY: querying and modifying hold the fuse, and it goes before the object.
-        let (fuse, breaker) = unsafe { Fuse::new(self.provider, self.as_ptr()) };
-        self.fuse = Some(fuse);
-        breaker
+    /// Makes any earlier handle do nothing.
+    pub(crate) fn error_handle(&mut self) -> QpErrorHandle {
+        // SAFETY: querying and modifying hold the guard's lock, and it is dropped before the
+        // object.
+        let (error_guard, error_handle) = unsafe { ErrorGuard::new(self.provider, self.as_ptr()) };
+        self.error_guard = Some(error_guard);
+        error_handle
     }
 
     #[inline]
@@ -177,7 +189,7 @@ impl Qp {
     pub(crate) fn query(&mut self, mask: ibv_qp_attr_mask) -> Result<ibv_qp_attr> {
         let (mut attr, mut init) = (ibv_qp_attr::default(), Default::default());
         let mask = mask.cast_signed();
-        let _held = self.fuse.as_ref().map(Fuse::hold);
+        let _locked = self.error_guard.as_ref().map(ErrorGuard::lock);
         // SAFETY: the queue pair lives, and both structures are writable.
         let result = unsafe {
             (self.provider.verbs.ibv_query_qp)(self.as_ptr(), &mut attr, mask, &mut init)
@@ -192,8 +204,8 @@ impl Qp {
     /// Moves to `attr.qp_state`.
     pub(crate) fn modify(&mut self, attr: ibv_qp_attr, mask: ibv_qp_attr_mask) -> Result<()> {
         if attr.qp_state == IBV_QPS_RESET {
-            // A trip that is still being retried must not break the next connection.
-            self.fuse = None;
+            // A move to Error that is still being retried must not hit the next connection.
+            self.error_guard = None;
         }
         self.change(attr, mask | IBV_QP_STATE)
     }
@@ -206,7 +218,7 @@ impl Qp {
         // A device that can resize has its own rules for when.
         transition::check(self.qp_type, from, to, mask & !IBV_QP_CAP)
             .map_err(|reason| Error::invalid(&action, reason))?;
-        let _held = self.fuse.as_ref().map(Fuse::hold);
+        let _locked = self.error_guard.as_ref().map(ErrorGuard::lock);
         // SAFETY: the queue pair lives.
         let result = unsafe {
             (self.provider.verbs.ibv_modify_qp)(self.as_ptr(), &mut attr, mask.cast_signed())
@@ -219,7 +231,7 @@ impl Qp {
         action: &str,
         mut attr: ibv_qp_rate_limit_attr,
     ) -> Result<()> {
-        let _held = self.fuse.as_ref().map(Fuse::hold);
+        let _locked = self.error_guard.as_ref().map(ErrorGuard::lock);
         // SAFETY: the queue pair lives.
         self.provider.check(action, unsafe { ibv_modify_qp_rate_limit(self.as_ptr(), &mut attr) })
     }
@@ -274,7 +286,7 @@ impl Qp {
             let _ = self.detach(gid, lid);
         }
         self.flows.retain_mut(|(_, flow)| flow.destroy() != 0);
-        self.fuse = None;
+        self.error_guard = None;
         let is_destroyed = self.flows.is_empty() && self.object.destroy() == 0;
         if is_destroyed {
             self.groups.clear();
@@ -291,7 +303,8 @@ impl Drop for Qp {
         if !self.destroy() {
             let (flows, groups) = (mem::take(&mut self.flows), mem::take(&mut self.groups));
             let object = self.object.take();
-            let mut refused = Self { fuse: None, flows, object, extended: None, groups, ..*self };
+            let mut refused =
+                Self { error_guard: None, flows, object, extended: None, groups, ..*self };
             retry_later(move || refused.destroy());
         }
     }

@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind, Result, SrqId};
 pub(crate) struct Srq {
     pub(crate) pd: Arc<Pd>,
     object: Owned<ibv_srq>,
-    /// What XRC senders call it, or 0.
+    /// The SRQ number that XRC senders use, or 0.
     pub(crate) number: u32,
 }
 

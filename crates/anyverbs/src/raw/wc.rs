@@ -22,7 +22,7 @@ pub(crate) struct Wanted {
     pub(crate) tag_info: bool,
 }
 
-/// Those reports, which are zero or absent unless they were wanted.
+/// The values of those extended readers. They are zero or absent unless they were wanted.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Extras {
     pub(crate) ticks: u64,
@@ -98,7 +98,7 @@ fn has_details(status: ibv_wc_status) -> bool {
 impl Wc {
     pub(super) const UNREAD: Self = Self(MaybeUninit::uninit());
 
-    /// One that the library makes up.
+    /// A CQE that the library generates, such as a flush after a reset.
     pub(crate) fn of(wr_id: WrId, status: ibv_wc_status, qp_num: u32) -> Self {
         Self(MaybeUninit::new(ibv_wc { wr_id: wr_id.0, status, qp_num, ..Default::default() }))
     }
@@ -110,7 +110,8 @@ impl Wc {
     #[inline(always)]
     pub(super) unsafe fn read(&mut self, cq: *mut ibv_cq_ex, readers: Readers) {
         let wc = self.0.as_mut_ptr();
-        // SAFETY: the caller's promise. No field is read before it is written.
+        // SAFETY: a poll is under way, and the queue has each reader that is called. No field is
+        // read before it is written.
         unsafe {
             let (wr_id, status) = (WrId((*cq).wr_id), (*cq).status);
             ((*wc).wr_id, (*wc).status) = (wr_id.0, status);
@@ -144,7 +145,8 @@ impl Wc {
     /// Reads the rest of that completion, to the end of `all`.
     ///
     /// # Safety
-    /// As for [`read`](Self::read), which came first.
+    /// The queue is being polled, was created for `wanted`, and [`read`](Self::read) has been
+    /// called.
     #[inline(never)]
     pub(super) unsafe fn read_extras(
         &mut self,
@@ -156,7 +158,7 @@ impl Wc {
             return;
         }
         let (wr_id, mut extras) = (self.wr_id(), Extras::default());
-        // SAFETY: the caller's promise.
+        // SAFETY: a poll is under way, and the queue was created with the readers for `wanted`.
         unsafe {
             if wanted.timestamps {
                 extras.ticks = read!(cq.read_completion_ts);
@@ -190,7 +192,7 @@ impl Wc {
         all.push(extras);
     }
 
-    /// Finds its own among `all`, which are those of its queue.
+    /// Finds this CQE's extras among `all`, which are those of its queue.
     pub(crate) fn extras<'a>(&self, all: &'a [Extras]) -> Option<&'a Extras> {
         if all.is_empty() || !has_details(self.status()) {
             return None;
@@ -204,7 +206,7 @@ impl Wc {
         unsafe { (*self.0.as_ptr()).status }
     }
 
-    /// Has it report a failure that the device gave no code for.
+    /// Turns it into a failure with no vendor code.
     pub(crate) fn fail(&mut self, status: ibv_wc_status) {
         let wc = self.0.as_mut_ptr();
         // SAFETY: the fields lie within the value.
@@ -223,7 +225,7 @@ impl Wc {
         unsafe { (*self.0.as_ptr()).qp_num }
     }
 
-    /// Has it name another receive.
+    /// Replaces its `wr_id`.
     pub(crate) fn rename(&mut self, wr_id: WrId) {
         // SAFETY: the field lies within the value.
         unsafe { (*self.0.as_mut_ptr()).wr_id = wr_id.0 }

@@ -1,21 +1,21 @@
-//! Where receives wait that a ring cannot hold.
+//! Pools of posted receives, for the queues whose receives do not fit a ring of slots.
 //!
 //! Those of a shared receive queue are posted and completed on any thread, in any order. A
 //! datagram's needs room for a header beside the user's buffers. A receive leaves the pool only by
-//! its own `wr_id`, or once the device has let go of the queue.
+//! its own `wr_id`, or once the queue has been reset or destroyed.
 
-mod feeder;
+mod poster;
 mod tagged;
 
 use std::mem;
 use std::sync::{Arc, LazyLock, Mutex};
 
-pub(crate) use feeder::Feeder;
+pub(crate) use poster::PoolPoster;
 
 use tagged::Progress;
 pub(crate) use tagged::Tagged;
 
-use crate::cq::Arrival;
+use crate::cq::RecvInfo;
 use crate::datagram::header;
 use crate::qp::Part;
 use crate::raw::{Extras, Parent, Report, Wc};
@@ -28,7 +28,7 @@ static INDICES: LazyLock<Mutex<Indices>> = LazyLock::new(Mutex::default);
 
 pub(crate) struct Pool {
     pub(crate) index: usize,
-    /// How far a place's position moves with each use: a power of two, and at least the depth.
+    /// How far an entry's position moves with each use: a power of two, and at least the depth.
     stride: usize,
     /// Its first position. Those below are earlier pools', whose completions may still be unpolled.
     start: u64,
@@ -37,7 +37,7 @@ pub(crate) struct Pool {
 }
 
 struct State {
-    places: Vec<Place>,
+    entries: Vec<Entry>,
     vacant: Vec<usize>,
     /// The receives that were polled as views, and wait to be reposted.
     kept: Vec<RecvRequest>,
@@ -48,27 +48,27 @@ struct State {
     /// Beyond every position that has been used.
     end: u64,
     is_closed: bool,
-    /// One for each place in a pool of tagged receives. Other pools leave this empty.
+    /// One for each entry in a pool of tagged receives. Other pools leave this empty.
     tagged: Vec<Progress>,
 }
 
-struct Place {
+struct Entry {
     position: u64,
     /// The receive, and how many were posted before it.
     receive: Option<(Slot, u64)>,
     /// The part of an exposed buffer that the receive offers.
     part: Part,
-    /// The device's while there is a receive.
+    /// Where a datagram's GRH lands. The device may write it while the entry has a receive.
     header: Option<Buffer>,
 }
 
 /// Frees the pool's memory when it is dropped, so the queue's C object keeps it.
-struct Lease(Arc<Pool>);
+struct MemoryOwner(Arc<Pool>);
 
-impl Drop for Lease {
+impl Drop for MemoryOwner {
     fn drop(&mut self) {
         let mut state = lock(&self.0.state);
-        let memory = (mem::take(&mut state.places), mem::take(&mut state.kept));
+        let memory = (mem::take(&mut state.entries), mem::take(&mut state.kept));
         (state.vacant, state.is_closed) = (Vec::new(), true);
         drop(state);
         drop(memory);
@@ -93,10 +93,10 @@ impl Pool {
         };
         let (index, start) = lock(&INDICES).take();
         let start = start.next_multiple_of(stride as u64);
-        let place =
-            |position| Place { position, receive: None, part: (0, 0), header: headers.next() };
+        let entry =
+            |position| Entry { position, receive: None, part: (0, 0), header: headers.next() };
         let state = Mutex::new(State {
-            places: (start..).take(depth).map(place).collect(),
+            entries: (start..).take(depth).map(entry).collect(),
             vacant: (0..depth).rev().collect(),
             kept: Vec::new(),
             posted: 0,
@@ -106,7 +106,7 @@ impl Pool {
             tagged: Vec::new(),
         });
         let pool = Arc::new(Self { index, stride, start, state });
-        Ok((Arc::clone(&pool), Arc::new(Lease(pool))))
+        Ok((Arc::clone(&pool), Arc::new(MemoryOwner(pool))))
     }
 
     pub(crate) fn room(&self) -> usize {
@@ -133,15 +133,16 @@ impl Pool {
 
     /// The receives in flight, oldest first.
     pub(crate) fn in_flight(&self) -> Vec<WrId> {
-        let named = |place: &Place| {
-            Some((place.receive.as_ref()?.1, WrId::pooled(self.index, place.position)))
+        let named = |entry: &Entry| {
+            Some((entry.receive.as_ref()?.1, WrId::pooled(self.index, entry.position)))
         };
-        let mut receives: Vec<_> = lock(&self.state).places.iter().filter_map(named).collect();
+        let mut receives: Vec<_> = lock(&self.state).entries.iter().filter_map(named).collect();
         receives.sort_by_key(|(order, _)| *order);
         receives.into_iter().map(|(_, wr_id)| wr_id).collect()
     }
 
-    /// A name for an operation whose completion frees nothing. The pool has no tagged receives.
+    /// A `wr_id` for a tag-list operation whose completion frees nothing. The pool has no tagged
+    /// receives.
     pub(crate) fn name_operation(&self) -> WrId {
         let mut state = lock(&self.state);
         let position = self.start + state.operations % (WrId::POSITIONS - self.start);
@@ -154,15 +155,15 @@ impl Pool {
         lock(&self.state).is_closed
     }
 
-    /// There must be room.
+    /// Puts a receive in a vacant entry, of which there must be one.
     fn insert<'a>(
         &self,
         state: &'a mut State,
         slot: Slot,
         offered: Part,
     ) -> (WrId, &'a Slot, Option<&'a Buffer>) {
-        let Place { position, receive, part, header } =
-            &mut state.places[state.vacant.pop().expect("there is room")];
+        let Entry { position, receive, part, header } =
+            &mut state.entries[state.vacant.pop().expect("there is room")];
         let stride = self.stride as u64;
         *part = offered;
         *position += stride;
@@ -174,20 +175,20 @@ impl Pool {
         (WrId::pooled(self.index, *position), slot, header.as_ref())
     }
 
-    /// The place of the receive that `wr_id` names, if it is in flight.
+    /// The entry of the receive that `wr_id` names, if it is in flight.
     fn find(&self, state: &State, wr_id: WrId) -> Option<usize> {
         let at = wr_id.place(self.stride);
-        let place = state.places.get(at)?;
-        (place.receive.is_some() && WrId::pooled(self.index, place.position) == wr_id).then_some(at)
+        let entry = state.entries.get(at)?;
+        (entry.receive.is_some() && WrId::pooled(self.index, entry.position) == wr_id).then_some(at)
     }
 
     /// Takes that receive out.
     fn remove<'a>(&self, state: &'a mut State, wr_id: WrId) -> Option<(Slot, Option<&'a Buffer>)> {
         let at = self.find(state, wr_id)?;
-        let place = &mut state.places[at];
-        let (slot, _) = place.receive.take()?;
+        let entry = &mut state.entries[at];
+        let (slot, _) = entry.receive.take()?;
         state.vacant.push(at);
-        Some((slot, place.header.as_ref()))
+        Some((slot, entry.header.as_ref()))
     }
 
     /// Takes out the receive that `wc` completes, unless that is stale or invented, or the device
@@ -199,29 +200,29 @@ impl Pool {
         wc: &mut Wc,
         extras: &[Extras],
         device: &Device,
-    ) -> Option<(Slot, Arrival, Option<Part>)> {
+    ) -> Option<(Slot, RecvInfo, Option<Part>)> {
         let mut state = lock(&self.state);
         let tagging = wc.extras(extras).and_then(|extras| extras.tagging);
         if !state.tagged.is_empty() {
-            let (slot, arrival) = self.take_tagged(&mut state, wc, tagging)?;
-            return Some((slot, arrival, None));
+            let (slot, recv_info) = self.take_tagged(&mut state, wc, tagging)?;
+            return Some((slot, recv_info, None));
         }
-        let part = state.places.get(wc.wr_id().place(self.stride))?.part;
+        let part = state.entries.get(wc.wr_id().place(self.stride))?.part;
         let (mut slot, header) = self.remove(&mut state, wc.wr_id())?;
         if let Some(unexpected) = tagging.filter(|tagging| tagging.has_tag) {
             (slot.operation, slot.len) = (Operation::ReceiveUnexpected, unexpected.len);
             slot.held.fill(unexpected.len as usize);
         }
-        let envelope = header.and_then(|header| header::strip(header, wc, device));
-        Some((slot, envelope.map_or(Arrival::Plain, Arrival::Datagram), Some(part)))
+        let header_fields = header.and_then(|header| header::strip(header, wc, device));
+        Some((slot, header_fields.map_or(RecvInfo::Plain, RecvInfo::Datagram), Some(part)))
     }
 
     /// Flushes every receive, oldest first. Their queue has been destroyed.
     pub(crate) fn flush(&self, device: &Device) -> Vec<Completion> {
         let mut state = lock(&self.state);
         let mut receives: Vec<_> =
-            state.places.iter_mut().flat_map(|it| it.receive.take()).collect();
-        state.vacant = (0..state.places.len()).rev().collect();
+            state.entries.iter_mut().flat_map(|it| it.receive.take()).collect();
+        state.vacant = (0..state.entries.len()).rev().collect();
         receives.sort_by_key(|(_, order)| *order);
         let flushed = Report::bare(IBV_WC_WR_FLUSH_ERR);
         let kept =
@@ -259,17 +260,17 @@ mod tests {
     #[test]
     fn only_its_own_completion_frees_a_receive() {
         let pd = Device::open("soft0").unwrap().alloc_pd().unwrap();
-        let (pool, lease) = Pool::new(&pd, 3, false).unwrap();
+        let (pool, memory_owner) = Pool::new(&pd, 3, false).unwrap();
         let ids = [0, 1, 2].map(|user_data| post(&pool, user_data));
         assert_eq!(take(&pool, ids[1]), Some(1), "one out of order");
         assert_eq!(take(&pool, ids[1]), None, "a repeated one");
         let again = post(&pool, 3);
-        assert_eq!(take(&pool, ids[1]), None, "a stale one, whose place is in use again");
-        assert_eq!(take(&pool, WrId::pooled(pool.index, 3)), None, "one beyond the places");
+        assert_eq!(take(&pool, ids[1]), None, "a stale one, whose entry is in use again");
+        assert_eq!(take(&pool, WrId::pooled(pool.index, 3)), None, "one beyond the entries");
         assert_eq!([take(&pool, again), take(&pool, ids[0])], [Some(3), Some(0)]);
 
-        drop((pool, lease));
-        let (pool, _lease) = Pool::new(&pd, 3, false).unwrap();
+        drop((pool, memory_owner));
+        let (pool, _memory_owner) = Pool::new(&pd, 3, false).unwrap();
         let fresh = [4, 5, 6].map(|user_data| post(&pool, user_data));
         assert!(ids.iter().all(|id| !fresh.contains(id)), "those of an earlier pool");
     }
@@ -279,7 +280,7 @@ mod tests {
         let pd = Device::open("soft0").unwrap().alloc_pd().unwrap();
         let mut names = std::collections::HashSet::new();
         for _ in 0..20 {
-            let (pool, _lease) = Pool::new(&pd, 4, false).unwrap();
+            let (pool, _memory_owner) = Pool::new(&pd, 4, false).unwrap();
             assert!((0..9).all(|_| names.insert(pool.name_operation())));
         }
     }
@@ -287,8 +288,8 @@ mod tests {
     #[test]
     fn positions_wrap_without_reaching_those_of_an_earlier_pool() {
         let pd = Device::open("soft0").unwrap().alloc_pd().unwrap();
-        let (pool, _lease) = Pool::new(&pd, 1, false).unwrap();
-        lock(&pool.state).places[0].position = WrId::POSITIONS - 1;
+        let (pool, _memory_owner) = Pool::new(&pd, 1, false).unwrap();
+        lock(&pool.state).entries[0].position = WrId::POSITIONS - 1;
         assert_eq!(post(&pool, 0), WrId::pooled(pool.index, pool.start));
 
         let mut indices = Indices::default();

@@ -1,5 +1,5 @@
 //! Pools of tagged receives, which a device may report twice: when a message matches, and when its
-//! payload is there. Only the last report lets go of the buffers, and the program sees only that.
+//! payload is there. Only the last report releases the buffers, and the program sees only that.
 //!
 //! A receive is added once and deleted at most once, so both operations are named after it. The
 //! stride is doubled for this: a deletion has the receive's position plus half of the stride.
@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::{Pool, State};
-use crate::cq::Arrival;
+use crate::cq::RecvInfo;
 use crate::memory::Held;
 use crate::raw::{Parent, Tagging, Wc};
 use crate::slots::Slot;
@@ -45,9 +45,10 @@ impl Pool {
     /// Like `new`, for at least one tagged receive.
     pub(crate) fn tagged(pd: &ProtectionDomain, depth: u32) -> Result<(Arc<Self>, Parent)> {
         let depth = depth as usize;
-        let (pool, lease) = Self::with_stride(pd, depth, 2 * depth.next_power_of_two(), false)?;
+        let (pool, memory_owner) =
+            Self::with_stride(pd, depth, 2 * depth.next_power_of_two(), false)?;
         lock(&pool.state).tagged = vec![Progress::Listed; depth];
-        Ok((pool, lease))
+        Ok((pool, memory_owner))
     }
 
     /// Gives the receive back if there is no room.
@@ -71,7 +72,7 @@ impl Pool {
     pub(crate) fn is_deleting(&self, Tagged { wr_id, order }: Tagged) -> Option<bool> {
         let state = lock(&self.state);
         let at = self.find(&state, wr_id)?;
-        state.places[at].receive.as_ref().filter(|(_, its)| *its == order)?;
+        state.entries[at].receive.as_ref().filter(|(_, its)| *its == order)?;
         match state.tagged[at] {
             Progress::Listed => Some(false),
             Progress::Deleting => Some(true),
@@ -90,7 +91,7 @@ impl Pool {
     }
 
     /// If a cancellation gave up before its deletion completed, the receive completes as flushed.
-    fn take_deleted(&self, state: &mut State, wc: &mut Wc) -> Option<(Slot, Arrival)> {
+    fn take_deleted(&self, state: &mut State, wc: &mut Wc) -> Option<(Slot, RecvInfo)> {
         let wr_id = wc.wr_id().toggle(self.stride / 2).to_receive();
         let at = self.find(state, wr_id)?;
         let Progress::Deleting = state.tagged[at] else { return None };
@@ -99,7 +100,7 @@ impl Pool {
             return None;
         }
         *wc = Wc::of(wr_id, IBV_WC_WR_FLUSH_ERR, 0);
-        Some((self.remove(state, wr_id)?.0, Arrival::Plain))
+        Some((self.remove(state, wr_id)?.0, RecvInfo::Plain))
     }
 
     pub(super) fn take_tagged(
@@ -107,7 +108,7 @@ impl Pool {
         state: &mut State,
         wc: &mut Wc,
         tagging: Option<Tagging>,
-    ) -> Option<(Slot, Arrival)> {
+    ) -> Option<(Slot, RecvInfo)> {
         if wc.wr_id().place(self.stride) >= self.stride / 2 {
             return self.take_deleted(state, wc);
         }
@@ -132,7 +133,7 @@ impl Pool {
         if tagging.is_some() && statuses.contains(&Some(IBV_WC_TM_RNDV_INCOMPLETE)) {
             wc.fail(IBV_WC_TM_RNDV_INCOMPLETE);
         }
-        Some((slot, found.map_or(Arrival::Plain, |found| Arrival::Tagged(found.info))))
+        Some((slot, found.map_or(RecvInfo::Plain, |found| RecvInfo::Tagged(found.info))))
     }
 }
 
@@ -145,13 +146,13 @@ mod tests {
     #[test]
     fn only_the_last_report_frees_a_receive_and_it_tells_what_the_first_did() {
         let device = Device::open("soft0").unwrap();
-        let (pool, _lease) = Pool::tagged(&device.alloc_pd().unwrap(), 1).unwrap();
+        let (pool, _memory_owner) = Pool::tagged(&device.alloc_pd().unwrap(), 1).unwrap();
         let report = |wr_id, status, matched, has_data| {
             let tagging = Some(Tagging { has_tag: true, matched, has_data, len: 32 });
             let (mut wc, extras) =
                 (Wc::of(wr_id, status, 0), Extras { tagging, ..Extras::default() });
-            let (slot, arrival, _) = pool.take(&mut wc, &[extras], &device)?;
-            let Arrival::Tagged(info) = arrival else { panic!("{arrival:?}") };
+            let (slot, recv_info, _) = pool.take(&mut wc, &[extras], &device)?;
+            let RecvInfo::Tagged(info) = recv_info else { panic!("{recv_info:?}") };
             Some((wc.status(), slot.len, info))
         };
         // A card can say in the first report that it will not fetch the payload, and then goes on
@@ -172,11 +173,11 @@ mod tests {
     #[test]
     fn old_handle_does_not_name_a_receive_that_has_its_wr_id_again() {
         let pd = Device::open("soft0").unwrap().alloc_pd().unwrap();
-        let (pool, _lease) = Pool::tagged(&pd, 1).unwrap();
+        let (pool, _memory_owner) = Pool::tagged(&pd, 1).unwrap();
         let put = || pool.put(Slot::new(Operation::TaggedReceive, 0, Held::Nothing)).ok().unwrap();
         let old = put();
         pool.withdraw(old.wr_id).unwrap();
-        lock(&pool.state).places[0].position = pool.start;
+        lock(&pool.state).entries[0].position = pool.start;
         let new = put();
         assert_eq!(new.wr_id, old.wr_id);
         assert_eq!([old, new].map(|it| pool.is_deleting(it)), [None, Some(false)]);

@@ -64,8 +64,8 @@ impl Consumer {
         Some((slot, head == own))
     }
 
-    /// If `oldest` is the oldest request in flight, returns a way to read the slots in place, and how
-    /// many are in flight.
+    /// If `oldest` is the oldest request in flight, returns a way to read the slots in place, and
+    /// how many are in flight.
     #[inline(always)]
     pub(crate) fn read_from(&self, oldest: WrId) -> Option<(Reader, usize)> {
         let in_flight = (self.end() - self.head) as usize;

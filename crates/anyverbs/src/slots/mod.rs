@@ -201,7 +201,8 @@ mod tests {
                         assert_eq!(consumer.take_through(wr_id).unwrap().0.user_data, user_data);
                     } else {
                         let (reader, _) = consumer.read_from(wr_id).unwrap();
-                        // SAFETY: the request is in flight until it is kept, and there is no device.
+                        // SAFETY: the request is in flight until it is kept, and there is no
+                        // device.
                         unsafe {
                             assert_eq!(reader.slot(wr_id).user_data, user_data);
                             consumer.keep(1);

@@ -145,8 +145,8 @@ impl Producer {
     }
 
     /// Puts the kept slots in flight again, in their order, and returns the first's new `wr_id` and
-    /// their number. In a full ring each stays where it is. Otherwise `moved` is told the index that
-    /// each leaves, and the one that it moves to.
+    /// their number. In a full ring each stays where it is. Otherwise `moved` is told the index
+    /// that each leaves, and the one that it moves to.
     #[inline(always)]
     pub(crate) fn requeue(&mut self, moved: impl FnMut(usize, usize)) -> (WrId, usize) {
         let (head, first) = (self.head(), WrId::in_ring(self.id, self.tail));
@@ -166,8 +166,8 @@ impl Producer {
     fn move_kept(&mut self, completed: u32, mut moved: impl FnMut(usize, usize)) {
         let (slots, start) = (self.slots, u64::from(self.reclaimed.position));
         for from in start..start + u64::from(completed) {
-            // SAFETY: the consumer has passed the slot at `from`. `tail` is at most one lap ahead of
-            // it, so the slot there is the same one, or vacant.
+            // SAFETY: the consumer has passed the slot at `from`. `tail` is at most one lap ahead
+            // of it, so the slot there is the same one, or vacant.
             unsafe {
                 if (*slots.slot(from)).state != State::Taken {
                     ptr::swap(slots.slot(from), slots.slot(self.tail));

@@ -23,13 +23,13 @@ use crate::{
 };
 
 /// How long a device gets to delete a tagged receive. It takes microseconds.
-const PATIENCE: Duration = Duration::from_secs(10);
+const DELETE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Names a tagged receive, so that it can be [cancelled](SharedReceiveQueue::cancel_tagged_recv).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TagHandle {
     receive: Tagged,
-    /// The device's own name for it, which it uses again.
+    /// The device's handle for the tag-list entry. The device reuses handles.
     entry: u32,
 }
 
@@ -65,12 +65,12 @@ impl Tags {
             let reason = "its completion queue must be built with `tag_info(true)`";
             return Err(Error::invalid(Srq::CREATE, reason));
         }
-        let (pool, lease) = Pool::tagged(pd, max_tags)?;
+        let (pool, memory_owner) = Pool::tagged(pd, max_tags)?;
         // Room to add and to delete each receive, and to report on unexpected messages meanwhile.
         let max_ops = max_tags.saturating_mul(3).max(64).min(device.0.attr.tm_caps.max_ops);
         let cap = ibv_tm_cap { max_num_tags: max_tags, max_ops };
         let list = Mutex::new(List { rules: Rules::new(pd, 0), handled: 0 });
-        Ok((Self { pool, registry: Arc::clone(&cq.registry), cap, list }, lease))
+        Ok((Self { pool, registry: Arc::clone(&cq.registry), cap, list }, memory_owner))
     }
 }
 
@@ -177,9 +177,9 @@ impl SharedReceiveQueue<Rc> {
         let status = loop {
             match cq.peek(deletion)? {
                 Some(status) => break status,
-                None if start.elapsed() < PATIENCE => thread::yield_now(),
+                None if start.elapsed() < DELETE_TIMEOUT => thread::yield_now(),
                 None => {
-                    let reason = format!("the device has not answered in {PATIENCE:?}");
+                    let reason = format!("the device has not answered in {DELETE_TIMEOUT:?}");
                     return Err(Error::new(ErrorKind::TimedOut, ACTION, reason));
                 }
             }

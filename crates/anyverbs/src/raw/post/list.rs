@@ -4,7 +4,7 @@ use std::ptr::{self, NonNull};
 
 use anyverbs_sys::*;
 
-use super::{Shortfall, Work};
+use super::{PostFailure, Work};
 use crate::raw::Qp;
 use crate::wr_id::WrId;
 
@@ -91,7 +91,8 @@ impl SendWrs {
         unsafe { &mut *self.part(index) }
     }
 
-    /// Posts the list the classic way, numbered from `first`, with `last_flags` on its last request.
+    /// Posts the list the classic way, numbered from `first`, with `last_flags` on its last
+    /// request.
     ///
     /// # Safety
     /// The queue pair takes these operations inline at these lengths, and has room for them.
@@ -101,7 +102,7 @@ impl SendWrs {
         qp: &mut Qp,
         first: WrId,
         last_flags: ibv_send_flags,
-    ) -> Result<(), Shortfall> {
+    ) -> Result<(), PostFailure> {
         let (wrs, count, mut bad) =
             (self.wrs.cast::<ibv_send_wr>().as_ptr(), self.wrs.len(), ptr::null_mut());
         // SAFETY: there are `count` linked requests, at least one, whose bytes are inline.

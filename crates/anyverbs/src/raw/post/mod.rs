@@ -26,7 +26,7 @@ pub(crate) enum Data<'batch, 'now> {
 }
 
 /// How many requests of a batch the device took, if it says, and why it took no more.
-pub(crate) type Shortfall = (Option<usize>, Error);
+pub(crate) type PostFailure = (Option<usize>, Error);
 
 /// A pointer to an entry is a pointer to its request.
 #[derive(Clone, Default)]

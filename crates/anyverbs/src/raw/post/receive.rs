@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use anyverbs_sys::*;
 
-use super::{Data, Entry, Poster, Scratch, Shortfall, post_list};
+use super::{Data, Entry, PostFailure, Poster, Scratch, post_list};
 use crate::raw::{Provider, Qp, Srq};
 use crate::wr_id::WrId;
 
@@ -71,7 +71,7 @@ impl Receives<'_> {
 
     /// Posts the requests, of which there is at least one.
     #[inline(always)]
-    pub(crate) fn submit(self, queue: &impl Receiver) -> Result<(), Shortfall> {
+    pub(crate) fn submit(self, queue: &impl Receiver) -> Result<(), PostFailure> {
         assert!(self.next != self.first);
         // SAFETY: `add` filled these entries, with memory that is the device's.
         let posted = unsafe { post_list(self.first, self.next, |wr, bad| queue.post(wr, bad)) };

@@ -4,7 +4,7 @@ use std::ptr::{self, NonNull};
 
 use anyverbs_sys::*;
 
-use super::{Data, Receiver, Shortfall};
+use super::{Data, PostFailure, Receiver};
 use crate::wr_id::WrId;
 
 /// One `ibv_recv_wr` for each slot of a receive queue's ring, linked in a circle. Posting cuts a
@@ -130,7 +130,7 @@ impl RecvWrs {
         first: WrId,
         count: usize,
         queue: &impl Receiver,
-    ) -> Result<(), Shortfall> {
+    ) -> Result<(), PostFailure> {
         let (last, mut bad) = (self.wr_of(first.plus(count - 1)), ptr::null_mut());
         // SAFETY: the requests are linked from the first to `last`, where the list is cut.
         let result = unsafe {

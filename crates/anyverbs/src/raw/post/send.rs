@@ -6,7 +6,7 @@ use std::ptr;
 
 use anyverbs_sys::*;
 
-use super::{Data, Entry, Poster, Scratch, Shortfall, post_list};
+use super::{Data, Entry, PostFailure, Poster, Scratch, post_list};
 use crate::raw::Qp;
 use crate::wr_id::WrId;
 
@@ -174,7 +174,7 @@ impl<'batch, const EXTENDED: bool> Sends<'_, 'batch, EXTENDED> {
 
     /// Posts the requests, of which there is at least one.
     #[inline(always)]
-    pub(crate) fn submit(self) -> Result<(), Shortfall> {
+    pub(crate) fn submit(self) -> Result<(), PostFailure> {
         const ACTION: &str = "post a send request";
         let this = ManuallyDrop::new(self);
         let Self { first, next, extended, ref qp, .. } = *this;

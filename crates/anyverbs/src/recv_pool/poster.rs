@@ -15,17 +15,17 @@ use crate::{Buffer, Error, Operation, ProtectionDomain, RecvRequest, Refused, Re
 
 /// A queue's sizes, as its user sees them.
 #[derive(Clone, Copy)]
-struct Shape {
+struct QueueSizes {
     /// What the queue and its depth are called in messages.
     names: (&'static str, &'static str),
     depth: u32,
     max_sge: u32,
 }
 
-/// One thread's way to post to a pool's queue.
-pub(crate) struct Feeder {
+/// Posts receives to a pool's queue. Each thread has its own.
+pub(crate) struct PoolPoster {
     pub(crate) pool: Arc<Pool>,
-    shape: Shape,
+    sizes: QueueSizes,
     rules: Rules,
     poster: Poster,
     requests: Vec<RecvRequest>,
@@ -33,7 +33,7 @@ pub(crate) struct Feeder {
     list: Vec<ibv_sge>,
 }
 
-impl Feeder {
+impl PoolPoster {
     /// Makes a pool, and returns too what must live for as long as the device can use its receives.
     pub(crate) fn new(
         pd: &ProtectionDomain,
@@ -41,21 +41,21 @@ impl Feeder {
         (depth, max_sge): (u32, u32),
         has_headers: bool,
     ) -> Result<(Self, Parent)> {
-        let (pool, lease) = Pool::new(pd, depth, has_headers)?;
-        Ok((Self::of(pool, Shape { names, depth, max_sge }, Rules::new(pd, 0)), lease))
+        let (pool, memory_owner) = Pool::new(pd, depth, has_headers)?;
+        Ok((Self::of(pool, QueueSizes { names, depth, max_sge }, Rules::new(pd, 0)), memory_owner))
     }
 
-    fn of(pool: Arc<Pool>, shape: Shape, rules: Rules) -> Self {
+    fn of(pool: Arc<Pool>, sizes: QueueSizes, rules: Rules) -> Self {
         let (poster, requests, staged, list) = Default::default();
-        Self { pool, shape, rules, poster, requests, staged, list }
+        Self { pool, sizes, rules, poster, requests, staged, list }
     }
 
     pub(crate) fn depth(&self) -> u32 {
-        self.shape.depth
+        self.sizes.depth
     }
 
     /// # Safety
-    /// `queue` is the pool's: it has the pool's sizes, and keeps its lease.
+    /// `queue` is the pool's: it has the pool's sizes, and keeps its `MemoryOwner`.
     pub(crate) unsafe fn post(
         &mut self,
         queue: &impl Receiver,
@@ -71,7 +71,7 @@ impl Feeder {
     /// Posts the receives that the pool [keeps](Pool::keep), and returns their number.
     ///
     /// # Safety
-    /// `queue` is the pool's: it has the pool's sizes, and keeps its lease.
+    /// `queue` is the pool's: it has the pool's sizes, and keeps its `MemoryOwner`.
     pub(crate) unsafe fn repost(
         &mut self,
         queue: &impl Receiver,
@@ -87,8 +87,8 @@ impl Feeder {
         queue: &impl Receiver,
         takes_kept: bool,
     ) -> Result<usize, Refused<Vec<Buffer>>> {
-        let Self { pool, shape, rules, poster, requests, staged, list } = self;
-        let Shape { names: (name, field), depth, max_sge } = *shape;
+        let Self { pool, sizes, rules, poster, requests, staged, list } = self;
+        let QueueSizes { names: (name, field), depth, max_sge } = *sizes;
         let mut state = lock(&pool.state);
         let mut room = state.vacant.len().saturating_sub(state.kept.len());
         if takes_kept {
@@ -135,9 +135,9 @@ impl Feeder {
 }
 
 /// A clone posts to the same queue, with scratch space of its own.
-impl Clone for Feeder {
+impl Clone for PoolPoster {
     fn clone(&self) -> Self {
-        Self::of(Arc::clone(&self.pool), self.shape, self.rules.clone())
+        Self::of(Arc::clone(&self.pool), self.sizes, self.rules.clone())
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a completion says of how its message came, which depends on the kind of queue.
+//! The metadata of a received message, which depends on the kind of queue.
 
 use std::num::NonZeroU64;
 
@@ -56,7 +56,7 @@ pub struct TagInfo {
 /// A datagram's sender and its [`DatagramInfo`], flat so that they take no more room than an
 /// [`Address`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Envelope {
+pub(crate) struct DatagramHeader {
     pub(crate) gid: Gid,
     pub(crate) qp_num: u32,
     pub(crate) flow_label: u32,
@@ -68,7 +68,7 @@ pub(crate) struct Envelope {
     pub(crate) is_global: bool,
 }
 
-impl Envelope {
+impl DatagramHeader {
     pub(crate) const BLANK: Self = Self {
         gid: Gid::ZERO,
         qp_num: 0,
@@ -94,18 +94,18 @@ impl Envelope {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) enum Arrival {
+pub(crate) enum RecvInfo {
     #[default]
     Plain,
-    Datagram(Envelope),
+    Datagram(DatagramHeader),
     Frame(FrameInfo),
     Tagged(TagInfo),
 }
 
 /// The parts of a completion that most queues leave empty. They are prepared off the fast path.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Notes {
-    pub(super) arrival: Arrival,
+pub(crate) struct Metadata {
+    pub(super) recv_info: RecvInfo,
     /// Nanoseconds on the device's clock.
     pub(super) timestamp: Option<NonZeroU64>,
     /// Nanoseconds since 1970.
