@@ -56,6 +56,16 @@ fn case(row: &Value) -> Value {
 }
 
 #[test]
+fn bench_runs_on_several_queue_pairs_and_two_completion_queues() {
+    let line = "bench --json --millis 2 --memory library --size 8,512,4K --qps 3 --cqs 2";
+    let rows = json_of(run_with(MISSING, line));
+    assert_eq!(rows.as_array().unwrap().len(), 29);
+    for row in rows.as_array().unwrap() {
+        assert!(row["qps"] == 3 && row["cqs"] == 2 && row["value"].as_f64() > Some(0.0), "{row}");
+    }
+}
+
+#[test]
 fn info_shows_the_default_device_with_its_port_gids_and_limits() {
     let text = text_of(run_with(MISSING, "info"));
     for line in ["default: soft0 port 1", "port 1: active", "GID 0: ::ffff:127.0.0.1", "max_sge"] {

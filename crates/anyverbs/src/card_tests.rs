@@ -10,22 +10,24 @@ use anyverbs_soft::VERBS;
 
 use crate::raw::Provider;
 use crate::sys::*;
+use crate::wr_id::WrId;
 use crate::*;
 
 thread_local! {
     static RESET_IS_ERROR: Cell<bool> = const { Cell::new(false) };
+    static INVENTED: Cell<Vec<WrId>> = const { Cell::new(Vec::new()) };
 }
 
 /// Succeeds under a bound window, as mlx5 does.
 unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
-    // SAFETY: the caller keeps the verb's rules.
+    // SAFETY: `mr` is a live region of soft0, passed on unchanged.
     unsafe { (VERBS.ibv_dereg_mr)(mr) };
     0
 }
 
 /// Can take Reset for Error, as irdma does.
 unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
-    // SAFETY: the caller keeps the verb's rules, so `attr` is writable.
+    // SAFETY: the library passes a live queue pair of soft0, and its own writable `attr`.
     unsafe {
         if RESET_IS_ERROR.get() && (*attr).qp_state == IBV_QPS_RESET {
             (*attr).qp_state = IBV_QPS_ERR;
@@ -37,6 +39,18 @@ unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_
 /// Fails, and leaves `bad_wr` unset.
 unsafe extern "C" fn refuse<W>(_: *mut ibv_qp, _: *mut W, _: *mut *mut W) -> c_int {
     libc::EIO
+}
+
+/// Reports successful receives with the `wr_id`s in [`INVENTED`], and nothing else.
+unsafe extern "C" fn invent(_: *mut ibv_cq, room: c_int, entries: *mut ibv_wc) -> c_int {
+    let invented = INVENTED.take();
+    assert!(invented.len() <= room as usize);
+    for (index, wr_id) in invented.iter().enumerate() {
+        let wc = ibv_wc { wr_id: wr_id.0, byte_len: u32::MAX, ..Default::default() };
+        // SAFETY: `entries` has room for `room` of them.
+        unsafe { entries.add(index).write(wc) };
+    }
+    invented.len() as c_int
 }
 
 struct Card {
@@ -165,4 +179,28 @@ fn driver_that_never_resets_still_gives_the_buffers_back() {
     let refused = qp.drain([&mut cq]).unwrap_err();
     assert_eq!(refused.error().kind(), ErrorKind::Unsupported);
     assert_eq!(cq.poll().unwrap().unwrap().into_buffers().len(), 1);
+}
+
+#[test]
+fn stale_and_invented_completions_show_no_receive() {
+    let Card { pd, mut cq, mut qp } = Card::open();
+    qp.post_recvs(pd.alloc(16).unwrap().into_chunks(8)).unwrap();
+    // Ring 0 is the completion queue's own, 1 the send queue's and 2 the receive queue's.
+    let [in_send_ring, first] = [1, 2].map(|ring| WrId::in_ring(ring << 1 | 1, 1));
+    // SAFETY: the context is open, and only this thread reads its table.
+    unsafe { (*pd.device().as_raw()).ops.poll_cq = Some(invent) };
+    let mut lengths = |wr_ids: &[WrId]| {
+        INVENTED.set(wr_ids.to_vec());
+        let (mut batch, mut lengths) = (cq.poll_batch().unwrap(), Vec::new());
+        while let Some(completion) = batch.next() {
+            lengths.push(completion.bytes().unwrap().len());
+        }
+        lengths
+    };
+    assert_eq!(lengths(&[WrId(0), WrId(u64::MAX), first.plus(2), in_send_ring]), []);
+    // The length is cut to the buffer's, and the run ends with the receives that are in flight.
+    assert_eq!(lengths(&[first, first, first.plus(1), first.plus(2)]), [8, 8]);
+    assert_eq!(qp.repost_recvs().unwrap(), 2);
+    assert_eq!(lengths(&[first, first.plus(1), first.plus(4)]), []);
+    assert_eq!(qp.repost_recvs().unwrap(), 0);
 }
