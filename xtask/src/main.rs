@@ -2,6 +2,7 @@
 
 mod bindings;
 mod compare;
+mod instructions;
 mod interop;
 mod net;
 mod stress;
@@ -16,6 +17,8 @@ enum Task {
     Bindings(bindings::Args),
     /// Measure soft0 in turns with UCX and the baselines, and print the ratios
     Compare(compare::Args),
+    /// Count the instructions of one small message, and fail if they have risen
+    Instructions(instructions::Args),
     /// Run libibverbs programs on soft0, and the safe API on Soft-RoCE in a VM
     Interop(interop::Args),
     /// Put soft0 through random verbs, packet faults, hostile peers and great numbers
@@ -32,6 +35,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Bindings(args) => bindings::run(args),
         Task::Compare(args) => compare::run(&args),
+        Task::Instructions(args) => instructions::run(&args),
         Task::Interop(args) => interop::run(&args),
         Task::Stress(args) => stress::run(&args),
         Task::Agent => net::remote::serve(),

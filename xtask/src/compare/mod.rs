@@ -22,11 +22,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use links::{Link, Network};
 use report::Sample;
-use rows::{Row, Side};
+use rows::{Row, Side, Unit};
 use ucx::Ucx;
 
 use crate::net::NETDEV;
-use crate::workspace;
+use crate::{instructions, workspace};
 
 /// About as long as one of UCX's runs.
 const MILLIS: u64 = 60;
@@ -83,6 +83,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let mut samples = vec![Vec::new(); rows.len()];
     for round in 1..=args.rounds {
         for (row, samples) in rows.iter().zip(&mut samples) {
+            // A count is the same every time.
+            if row.unit == Unit::Instructions && round > 1 {
+                continue;
+            }
             let sample =
                 programs.sample(row).with_context(|| format!("cannot measure {}", row.name))?;
             eprintln!("{round}/{} {}: {}", args.rounds, row.name, sample.describe(row.unit));
@@ -124,22 +128,28 @@ impl Programs<'_> {
         let network = &self.networks[&side.link()];
         let route = network.route();
         match side {
-            Side::Bench { op, measure, size, memory, transport } => first_value(
-                Command::new(self.anyverbs)
-                    .env("ANYVERBS_TRANSPORT", transport)
-                    .args(["bench", "--device", "soft0", "--json", "--op", op])
-                    .args(["--measure", measure, "--size", &size.to_string(), "--memory", memory]),
-            ),
+            Side::Bench { op, measure, size, memory, variant } => {
+                let (transport, api, flags) = variant.settings();
+                first_value(
+                    Command::new(self.anyverbs)
+                        .envs([("ANYVERBS_TRANSPORT", transport), ("ANYVERBS_API", api)])
+                        .args(["bench", "--device", "soft0", "--json", "--op", op])
+                        .args(["--measure", measure, "--size", &size.to_string()])
+                        .args(["--memory", memory])
+                        .args(flags),
+                )
+            }
             Side::Baseline(name) => {
                 first_value(Command::new(self.baselines).args(["--bench", name]))
             }
-            Side::Perftest { test, served, link } => {
+            Side::Perftest { test, flags, served, link } => {
                 let netdev = (*link != Link::Loopback).then_some(("ANYVERBS_NETDEV", NETDEV));
                 let mut launcher = Command::new(self.anyverbs);
                 launcher.env_remove("ANYVERBS_SERVED").envs(netdev);
                 perftest::measure(
                     launcher.arg("run").args(served.then_some("--served")),
                     test,
+                    flags,
                     route,
                 )
             }
@@ -149,6 +159,8 @@ impl Programs<'_> {
             Side::Ucx(test) => ucx?.newer(test, route),
             Side::FasterUcx(test) => ucx?.faster(test, route),
             Side::UcxOverTcp(test) => ucx?.over_tcp(test, route),
+            Side::Instructions(Some(mode)) => Ok(instructions::count(self.anyverbs, *mode)? as f64),
+            Side::Instructions(None) => Ok(instructions::count_ucx(ucx?.prefix()?)? as f64),
         }
     }
 }

@@ -13,7 +13,12 @@ use crate::net::Route;
 const ATTEMPTS: usize = 3;
 
 /// `launcher` is `anyverbs run` with its options.
-pub(super) fn measure(launcher: &Command, test: &Test, route: Route) -> Result<f64> {
+pub(super) fn measure(
+    launcher: &Command,
+    test: &Test,
+    flags: &[&str],
+    route: Route,
+) -> Result<f64> {
     // `--output` gives the mean to six places, where the table has two. It is in microseconds for
     // half a round trip, or in MiB/s.
     let (output, scale) = match test.unit {
@@ -21,10 +26,11 @@ pub(super) fn measure(launcher: &Command, test: &Test, route: Route) -> Result<f
         Unit::Bandwidth => ("--output=bandwidth", Unit::GB_PER_MIB),
         Unit::Rate => ("--output=message_rate", 1.0),
         Unit::RoundTrips => ("--output=message_rate", 1e3),
+        Unit::Instructions => bail!("perftest counts no instructions"),
     };
     let side = |core: usize| {
         let mut command = program::under(["taskset", "--cpu-list", &core.to_string()], launcher);
-        command.args(["--", test.name, "-d", "soft0", "-F", output]);
+        command.args(["--", test.name, "-d", "soft0", "-F", output]).args(flags);
         command.args(["-s", &test.size.to_string(), "-n", &test.iterations.to_string()]);
         command
     };

@@ -33,9 +33,9 @@ pub(super) fn table(rows: &[Row], samples: &[Vec<Sample>]) -> String {
         let ours = row.unit.format(median(samples, |sample| sample.ours));
         let peer = row.unit.format(median(samples, |sample| sample.peer));
         let (ratio, target) = (median(samples, Sample::ratio), row.target);
-        let (sign, holds) = match row.unit {
-            Unit::Latency => ('≤', ratio <= target),
-            _ => ('≥', ratio >= target),
+        let (sign, holds) = match row.unit.is_cost() {
+            true => ('≤', ratio <= target),
+            false => ('≥', ratio >= target),
         };
         let (name, peer_name, holds) =
             (&row.name, &row.peer_name, if holds { "yes" } else { "**no**" });

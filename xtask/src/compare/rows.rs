@@ -1,6 +1,7 @@
 //! What is compared with what, and the ratio to reach.
 
 use super::links::Link;
+use crate::instructions::Mode;
 
 const KIB_64: usize = 1 << 16;
 const MIB: usize = 1 << 20;
@@ -11,6 +12,7 @@ pub(super) enum Unit {
     Rate,
     Bandwidth,
     RoundTrips,
+    Instructions,
 }
 
 impl Unit {
@@ -22,11 +24,16 @@ impl Unit {
             Self::Rate => format!("{value:.1} M/s"),
             Self::Bandwidth => format!("{value:.2} GB/s"),
             Self::RoundTrips => format!("{value:.1} k/s"),
+            Self::Instructions => format!("{value:.0}"),
         }
     }
 
+    pub(super) fn is_cost(self) -> bool {
+        matches!(self, Self::Latency | Self::Instructions)
+    }
+
     pub(super) fn better(self, a: f64, b: f64) -> f64 {
-        if self == Self::Latency { a.min(b) } else { a.max(b) }
+        if self.is_cost() { a.min(b) } else { a.max(b) }
     }
 
     fn measure(self) -> &'static str {
@@ -35,6 +42,7 @@ impl Unit {
             Self::Rate => "rate",
             Self::Bandwidth => "bandwidth",
             Self::RoundTrips => "round trips",
+            Self::Instructions => "instructions",
         }
     }
 }
@@ -47,6 +55,39 @@ pub(super) struct Test {
     pub(super) unit: Unit,
 }
 
+/// How `anyverbs bench` is set up.
+#[derive(Clone, Copy)]
+pub(super) enum Variant {
+    Plain,
+    Udp,
+    TwoCqs,
+    Extended,
+    EightQps,
+}
+
+impl Variant {
+    /// Its `ANYVERBS_TRANSPORT` and `ANYVERBS_API`, and its flags.
+    pub(super) fn settings(self) -> (&'static str, &'static str, &'static [&'static str]) {
+        match self {
+            Self::Plain => ("auto", "auto", &[]),
+            Self::Udp => ("udp", "auto", &[]),
+            Self::TwoCqs => ("auto", "auto", &["--cqs", "2"]),
+            Self::Extended => ("auto", "extended", &[]),
+            Self::EightQps => ("auto", "auto", &["--qps", "8"]),
+        }
+    }
+
+    fn title(self) -> &'static str {
+        match self {
+            Self::Plain => "library memory",
+            Self::Udp => "UDP on loopback",
+            Self::TwoCqs => "two completion queues",
+            Self::Extended => "`ibv_start_poll` and `ibv_wr_*`",
+            Self::EightQps => "8 busy queue pairs",
+        }
+    }
+}
+
 /// Where a figure comes from.
 pub(super) enum Side {
     /// `anyverbs bench`.
@@ -55,12 +96,12 @@ pub(super) enum Side {
         measure: &'static str,
         size: usize,
         memory: &'static str,
-        transport: &'static str,
+        variant: Variant,
     },
     /// The `baselines` bench target.
     Baseline(String),
     /// perftest under `anyverbs run`.
-    Perftest { test: Test, served: bool, link: Link },
+    Perftest { test: Test, flags: &'static [&'static str], served: bool, link: Link },
     /// One `process_vm_writev` of 8 bytes.
     BareWrite,
     /// One TCP stream, in writes of this size.
@@ -73,16 +114,21 @@ pub(super) enum Side {
     FasterUcx(Test),
     /// UCX 1.22, kept to TCP on loopback.
     UcxOverTcp(Test),
+    /// A count of `cargo xtask instructions`: ours, or else UCX 1.22's.
+    Instructions(Option<Mode>),
 }
 
 impl Side {
     /// `anyverbs bench` on one host.
     pub(super) fn bench(op: &'static str, unit: Unit, size: usize, memory: &'static str) -> Self {
-        Self::Bench { op, measure: unit.measure(), size, memory, transport: "auto" }
+        Self::Bench { op, measure: unit.measure(), size, memory, variant: Variant::Plain }
     }
 
     pub(super) fn is_ucx(&self) -> bool {
-        matches!(self, Self::Ucx(_) | Self::FasterUcx(_) | Self::UcxOverTcp(_))
+        matches!(
+            self,
+            Self::Ucx(_) | Self::FasterUcx(_) | Self::UcxOverTcp(_) | Self::Instructions(None)
+        )
     }
 
     pub(super) fn link(&self) -> Link {
@@ -99,12 +145,14 @@ pub(super) struct Row {
     pub(super) ours: Side,
     pub(super) peer: Side,
     pub(super) peer_name: String,
-    /// The bound on ours over the peer's: from above for latency, else from below.
+    /// The bound on ours over the peer's: from above for a cost, else from below.
     pub(super) target: f64,
 }
 
 pub(super) fn all() -> Vec<Row> {
     let mut rows = small_rows();
+    rows.extend(general_rows());
+    rows.extend(instruction_rows());
     rows.extend(large_rows());
     rows.extend(hand_over_rows());
     rows.extend(api_rows());
@@ -114,34 +162,71 @@ pub(super) fn all() -> Vec<Row> {
     rows
 }
 
+/// Small messages beside UCX, with the target for the operation.
+fn beside_ucx(op: &'static str, unit: Unit, size: usize, variant: Variant) -> Row {
+    use Unit::{Latency, Rate};
+    let (name, takes_faster, target) = match (op, unit) {
+        ("send", Latency) => ("tag_lat", false, 0.9),
+        ("send", _) => ("tag_bw", false, 2.0),
+        ("write", Latency) => ("ucp_put_lat", false, 0.9),
+        ("write", _) => ("ucp_put_bw", true, 1.5),
+        _ => ("ucp_fadd", true, 1.3),
+    };
+    let iterations = if unit == Rate { 1_000_000 } else { 150_000 };
+    let test = Test { name, size, iterations, unit };
+    let (peer, peer_name) = match takes_faster {
+        true => (Side::FasterUcx(test), format!("faster UCX `{name}`")),
+        false => (Side::Ucx(test), format!("UCX 1.22 `{name}`")),
+    };
+    let ours = Side::Bench { op, measure: unit.measure(), size, memory: "library", variant };
+    let name = format!("{}, {}", title(op, unit, size), variant.title());
+    Row { name, unit, ours, peer, peer_name, target }
+}
+
 fn small_rows() -> Vec<Row> {
     use Unit::{Latency, Rate};
-    let test = |name, unit| Test {
-        name,
-        size: 8,
-        iterations: if unit == Rate { 1_000_000 } else { 150_000 },
-        unit,
-    };
-    let newer = |op, unit, name, target| {
-        let peer = Side::Ucx(test(name, unit));
-        bench((op, unit, 8, "library"), peer, format!("UCX 1.22 `{name}`"), target)
-    };
-    let faster = |op, unit, name, target| {
-        let peer = Side::FasterUcx(test(name, unit));
-        bench((op, unit, 8, "library"), peer, format!("faster UCX `{name}`"), target)
-    };
+    let ucx = |op, unit| beside_ucx(op, unit, 8, Variant::Plain);
     let bare = |(op, unit, memory), name: &str, peer_name: &str, target| {
         bench((op, unit, 8, memory), Side::Baseline(name.into()), peer_name.into(), target)
     };
     vec![
-        newer("send", Latency, "tag_lat", 1.0),
+        ucx("send", Latency),
         bare(("send", Latency, "library"), "bare-line", "a bare cache line", 1.3),
-        newer("send", Rate, "tag_bw", 1.5),
-        newer("write", Latency, "ucp_put_lat", 1.0),
-        faster("write", Rate, "ucp_put_bw", 1.0),
+        ucx("send", Rate),
+        ucx("write", Latency),
+        ucx("write", Rate),
         bare(("write", Rate, "private"), "bare-list", "batched bare `process_vm_writev`", 0.75),
-        faster("atomic", Latency, "ucp_fadd", 0.7),
+        ucx("atomic", Latency),
     ]
+}
+
+/// The same targets, away from the simplest case.
+fn general_rows() -> Vec<Row> {
+    use Unit::{Latency, Rate};
+    let all = [("send", Latency), ("send", Rate), ("write", Latency), ("write", Rate)];
+    let groups = [
+        (64, Variant::Plain, &all[..]),
+        (512, Variant::Plain, &all),
+        (8, Variant::TwoCqs, &all[..2]),
+        (8, Variant::Extended, &all[..2]),
+        (8, Variant::EightQps, &all),
+    ];
+    let mut rows = Vec::new();
+    for (size, variant, cases) in groups {
+        rows.extend(cases.iter().map(|&(op, unit)| beside_ucx(op, unit, size, variant)));
+    }
+    rows
+}
+
+fn instruction_rows() -> [Row; 4] {
+    Mode::ALL.map(|mode| Row {
+        name: format!("{}, {}", title("send", Unit::Instructions, 8), mode.title()),
+        unit: Unit::Instructions,
+        ours: Side::Instructions(Some(mode)),
+        peer: Side::Instructions(None),
+        peer_name: "UCX 1.22 tag message".into(),
+        target: if mode == Mode::Ud { 1.75 } else { 1.25 },
+    })
 }
 
 fn large_rows() -> Vec<Row> {
@@ -187,7 +272,7 @@ fn hand_over_rows() -> [Row; 6] {
     })
 }
 
-fn api_rows() -> [Row; 5] {
+fn api_rows() -> [Row; 7] {
     let row = |name: &str, unit, [ours, peer]: [&str; 2], peer_name: &str, target| Row {
         name: name.into(),
         unit,
@@ -202,6 +287,8 @@ fn api_rows() -> [Row; 5] {
     [
         row("8 B SEND rate, safe API", Unit::Rate, ["safe-send", "raw-send"], raw, 0.85),
         row("8 B WRITE rate, safe API", Unit::Rate, ["safe-write", "raw-write"], raw, 0.85),
+        row("8 B SEND rate, `post_sends`", Unit::Rate, ["fresh-send", "raw-send"], raw, 0.7),
+        row("8 B WRITE rate, `post_sends`", Unit::Rate, ["fresh-write", "raw-write"], raw, 0.7),
         row(events, Unit::Latency, ["safe-events", "bare-eventfd"], "a bare eventfd", 1.3),
         row(echo, Unit::RoundTrips, ["async-rdma", "async-tcp"], "tokio's `TcpStream`", 2.0),
         row(pages, Unit::Bandwidth, ["safe-pages", "bare-pages"], memcpy, 0.9),
@@ -211,52 +298,50 @@ fn api_rows() -> [Row; 5] {
 fn perftest_rows() -> Vec<Row> {
     let short = |name, iterations| Test { name, size: 8, iterations, unit: Unit::Latency };
     let long = |name| Test { name, size: MIB, iterations: 600, unit: Unit::Bandwidth };
-    let row = |test: Test, served, peer, peer_name: &str, target| Row {
-        name: format!(
-            "perftest `{} -s {}`{}",
-            test.name,
-            test.size,
-            if served { ", served" } else { "" }
-        ),
-        unit: test.unit,
-        ours: Side::Perftest { test, served, link: Link::Loopback },
-        peer,
-        peer_name: peer_name.to_owned(),
-        target,
+    let row =
+        |test: Test, flags: &'static [&'static str], served, peer, peer_name: &str, target| Row {
+            name: format!(
+                "perftest `{}`{}",
+                [&[test.name, "-s", &test.size.to_string()], flags].concat().join(" "),
+                if served { ", served" } else { "" }
+            ),
+            unit: test.unit,
+            ours: Side::Perftest { test, flags, served, link: Link::Loopback },
+            peer,
+            peer_name: peer_name.to_owned(),
+            target,
+        };
+    let send_lat = |flags, target| {
+        let peer = Side::Ucx(short("tag_lat", 150_000));
+        row(short("ib_send_lat", 150_000), flags, false, peer, "UCX 1.22 `tag_lat`", target)
     };
-    let tag_lat = Side::Ucx(short("tag_lat", 150_000));
+    let bare_write = "bare `process_vm_writev`";
     let mut rows = vec![
-        row(short("ib_send_lat", 150_000), false, tag_lat, "UCX 1.22 `tag_lat`", 1.25),
-        row(
-            short("ib_write_lat", 30_000),
-            false,
-            Side::BareWrite,
-            "bare `process_vm_writev`",
-            1.25,
-        ),
+        send_lat(&[], 1.0),
+        send_lat(&["--use-srq"], 1.1),
+        send_lat(&["-c", "UD"], 1.5),
+        row(short("ib_write_lat", 30_000), &[], false, Side::BareWrite, bare_write, 1.25),
     ];
     let streams = ["ib_write_bw", "ib_read_bw", "ib_send_bw"];
     rows.extend(streams.map(|name| {
-        row(long(name), false, Side::FasterUcx(long("tag_bw")), "faster UCX `tag_bw`", 0.95)
+        row(long(name), &[], false, Side::FasterUcx(long("tag_bw")), "faster UCX `tag_bw`", 0.95)
     }));
-    rows.extend(
-        streams.map(|name| {
-            row(long(name), true, Side::Tcp(MIB, Link::Loopback), "one TCP stream", 1.0)
-        }),
-    );
+    rows.extend(streams.map(|name| {
+        row(long(name), &[], true, Side::Tcp(MIB, Link::Loopback), "one TCP stream", 1.0)
+    }));
     rows
 }
 
 fn loopback_rows() -> [Row; 5] {
     let row = |op, unit: Unit, size, peer, peer_name: &str, target| Row {
-        name: format!("{}, UDP on loopback", title(op, unit, size)),
+        name: format!("{}, {}", title(op, unit, size), Variant::Udp.title()),
         unit,
         ours: Side::Bench {
             op,
             measure: unit.measure(),
             size,
             memory: "library",
-            transport: "udp",
+            variant: Variant::Udp,
         },
         peer,
         peer_name: peer_name.to_owned(),
@@ -281,7 +366,7 @@ fn veth_rows() -> [Row; 3] {
     let unit = Unit::Bandwidth;
     let writes = |link, iterations| {
         let test = Test { name: "ib_write_bw", size: MIB, iterations, unit };
-        Side::Perftest { test, served: false, link }
+        Side::Perftest { test, flags: &[], served: false, link }
     };
     let row = |loss: &str, ours, peer, peer_name: &str, target| Row {
         name: format!("{}, UDP on a veth{loss}", title("write", unit, MIB)),

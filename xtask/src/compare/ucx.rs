@@ -26,6 +26,11 @@ impl Ucx {
         Ok(Self { new, old: old.to_owned() })
     }
 
+    /// Where UCX 1.22 is installed.
+    pub(super) fn prefix(&self) -> Result<&Path> {
+        self.new.ancestors().nth(2).context("ucx_perftest does not lie in a `bin` folder")
+    }
+
     pub(super) fn newer(&self, test: &Test, route: Route) -> Result<f64> {
         run(&self.new, test, shared_memory(test), route)
     }
@@ -76,6 +81,7 @@ fn parse(csv: &str, unit: Unit) -> Option<f64> {
         Unit::Rate => ("overall_mr", 1e-6),
         Unit::RoundTrips => ("overall_mr", 1e-3),
         Unit::Bandwidth => ("overall_bw", Unit::GB_PER_MIB),
+        Unit::Instructions => return None,
     };
     let mut lines = csv.lines().skip_while(|line| !line.contains(column));
     let index = lines.next()?.split(',').position(|name| name == column)?;
