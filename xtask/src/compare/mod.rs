@@ -82,13 +82,17 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     let mut samples = vec![Vec::new(); rows.len()];
     for round in 1..=args.rounds {
+        let mut previous: Option<(&Row, f64)> = None;
         for (row, samples) in rows.iter().zip(&mut samples) {
             // A count is the same every time.
             if row.unit == Unit::Instructions && round > 1 {
                 continue;
             }
-            let sample =
-                programs.sample(row).with_context(|| format!("cannot measure {}", row.name))?;
+            let shared = previous.filter(|(previous, _)| row.shares_peer_with(previous));
+            let sample = programs
+                .sample(row, shared.map(|(_, peer)| peer))
+                .with_context(|| format!("cannot measure {}", row.name))?;
+            previous = Some((row, sample.peer));
             eprintln!("{round}/{} {}: {}", args.rounds, row.name, sample.describe(row.unit));
             samples.push(sample);
         }
@@ -118,8 +122,8 @@ struct Programs<'a> {
 
 impl Programs<'_> {
     /// The peer goes first: UCX is slow to start, and that way the timed parts are adjacent.
-    fn sample(&self, row: &Row) -> Result<Sample> {
-        let peer = self.measure(&row.peer)?;
+    fn sample(&self, row: &Row, known_peer: Option<f64>) -> Result<Sample> {
+        let peer = known_peer.map_or_else(|| self.measure(&row.peer), Ok)?;
         Ok(Sample { ours: self.measure(&row.ours)?, peer })
     }
 

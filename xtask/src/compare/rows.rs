@@ -48,6 +48,7 @@ impl Unit {
 }
 
 /// A run of `ucx_perftest`, or of one of perftest's programs.
+#[derive(PartialEq)]
 pub(super) struct Test {
     pub(super) name: &'static str,
     pub(super) size: usize,
@@ -56,7 +57,7 @@ pub(super) struct Test {
 }
 
 /// How `anyverbs bench` is set up.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Variant {
     Plain,
     Udp,
@@ -89,6 +90,7 @@ impl Variant {
 }
 
 /// Where a figure comes from.
+#[derive(PartialEq)]
 pub(super) enum Side {
     /// `anyverbs bench`.
     Bench {
@@ -149,6 +151,15 @@ pub(super) struct Row {
     pub(super) target: f64,
 }
 
+impl Row {
+    /// Whether one run of UCX, which is slow to start, can serve both this row and the one before.
+    /// `anyverbs bench` is quick enough that the runs are still close in time.
+    pub(super) fn shares_peer_with(&self, previous: &Self) -> bool {
+        let are_quick = [self, previous].iter().all(|row| matches!(row.ours, Side::Bench { .. }));
+        are_quick && self.peer.is_ucx() && self.peer == previous.peer
+    }
+}
+
 pub(super) fn all() -> Vec<Row> {
     let mut rows = small_rows();
     rows.extend(general_rows());
@@ -203,17 +214,14 @@ fn small_rows() -> Vec<Row> {
 /// The same targets, away from the simplest case.
 fn general_rows() -> Vec<Row> {
     use Unit::{Latency, Rate};
-    let all = [("send", Latency), ("send", Rate), ("write", Latency), ("write", Rate)];
-    let groups = [
-        (64, Variant::Plain, &all[..]),
-        (512, Variant::Plain, &all),
-        (8, Variant::TwoCqs, &all[..2]),
-        (8, Variant::Extended, &all[..2]),
-        (8, Variant::EightQps, &all),
-    ];
     let mut rows = Vec::new();
-    for (size, variant, cases) in groups {
-        rows.extend(cases.iter().map(|&(op, unit)| beside_ucx(op, unit, size, variant)));
+    for (op, unit) in [("send", Latency), ("send", Rate), ("write", Latency), ("write", Rate)] {
+        let variants = match op {
+            "send" => &[Variant::TwoCqs, Variant::Extended, Variant::EightQps][..],
+            _ => &[Variant::EightQps],
+        };
+        rows.extend([64, 512].map(|size| beside_ucx(op, unit, size, Variant::Plain)));
+        rows.extend(variants.iter().map(|&variant| beside_ucx(op, unit, 8, variant)));
     }
     rows
 }
