@@ -7,7 +7,7 @@ use anyverbs_sys::*;
 
 /// What is known of the peer, from a packet or otherwise.
 #[derive(Clone, Copy, Debug)]
-pub struct Heard {
+pub struct PeerPath {
     /// Whether it is in the Migrated state.
     pub is_migrated: bool,
     /// Whether it is at the other end of our primary path.
@@ -30,12 +30,12 @@ pub enum Step {
 }
 
 /// The step for a queue pair in `state`.
-pub fn step(state: ibv_mig_state, heard: Heard) -> Step {
-    match (state, heard.is_migrated) {
-        (IBV_MIG_REARM, false) if heard.on_primary => Step::Arm,
+pub fn step(state: ibv_mig_state, peer_path: PeerPath) -> Step {
+    match (state, peer_path.is_migrated) {
+        (IBV_MIG_REARM, false) if peer_path.on_primary => Step::Arm,
         // On the primary path, this is a peer that has yet to be rearmed.
-        (IBV_MIG_REARM, true) if heard.on_alternate && !heard.on_primary => Step::Follow,
-        (IBV_MIG_ARMED, true) if heard.on_alternate => Step::Follow,
+        (IBV_MIG_REARM, true) if peer_path.on_alternate && !peer_path.on_primary => Step::Follow,
+        (IBV_MIG_ARMED, true) if peer_path.on_alternate => Step::Follow,
         (IBV_MIG_ARMED, true) => Step::Refuse,
         _ => Step::Stay,
     }
@@ -61,27 +61,27 @@ pub fn migrated(attr: &ibv_qp_attr) -> ibv_qp_attr {
 mod tests {
     use super::*;
 
-    fn heard(is_migrated: bool, on_primary: bool, on_alternate: bool) -> Heard {
-        Heard { is_migrated, on_primary, on_alternate }
+    fn peer_path(is_migrated: bool, on_primary: bool, on_alternate: bool) -> PeerPath {
+        PeerPath { is_migrated, on_primary, on_alternate }
     }
 
     #[test]
     fn rearmed_end_waits_for_its_peer_even_if_both_paths_are_the_same() {
-        assert_eq!(step(IBV_MIG_REARM, heard(true, true, true)), Step::Stay);
-        assert_eq!(step(IBV_MIG_REARM, heard(false, true, true)), Step::Arm);
-        assert_eq!(step(IBV_MIG_ARMED, heard(true, true, true)), Step::Follow);
+        assert_eq!(step(IBV_MIG_REARM, peer_path(true, true, true)), Step::Stay);
+        assert_eq!(step(IBV_MIG_REARM, peer_path(false, true, true)), Step::Arm);
+        assert_eq!(step(IBV_MIG_ARMED, peer_path(true, true, true)), Step::Follow);
     }
 
     #[test]
     fn late_packet_on_the_old_path_does_not_lead_back_to_it() {
         for state in [IBV_MIG_MIGRATED, IBV_MIG_REARM, IBV_MIG_ARMED] {
-            assert_eq!(step(state, heard(false, false, true)), Step::Stay);
+            assert_eq!(step(state, peer_path(false, false, true)), Step::Stay);
         }
     }
 
     #[test]
     fn only_an_armed_end_reports_a_move_to_an_unknown_path() {
-        assert_eq!(step(IBV_MIG_ARMED, heard(true, false, false)), Step::Refuse);
-        assert_eq!(step(IBV_MIG_MIGRATED, heard(true, false, true)), Step::Stay);
+        assert_eq!(step(IBV_MIG_ARMED, peer_path(true, false, false)), Step::Refuse);
+        assert_eq!(step(IBV_MIG_MIGRATED, peer_path(true, false, true)), Step::Stay);
     }
 }

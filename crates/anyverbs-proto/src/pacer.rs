@@ -36,7 +36,7 @@ impl Pacer {
     }
 
     /// Takes tokens for `bytes`, or returns false if they must wait until [`due`](Self::due).
-    pub fn pay(&mut self, bytes: u64, now: Duration) -> bool {
+    pub fn take_tokens(&mut self, bytes: u64, now: Duration) -> bool {
         let cost = self.time_for(bytes);
         let credit = if self.due.is_some() { cost + LONGEST_LAG } else { self.lag };
         self.busy_until = self.busy_until.max(now.saturating_sub(credit.max(self.burst)));
@@ -75,7 +75,7 @@ mod tests {
     #[test]
     fn idle_time_earns_one_burst() {
         let mut pacer = pacer(8, 3000);
-        assert_eq!((0..9).filter(|_| pacer.pay(1000, START)).count(), 3);
+        assert_eq!((0..9).filter(|_| pacer.take_tokens(1000, START)).count(), 3);
         assert_eq!(pacer.due(), Some(START + Duration::from_secs(1)));
     }
 
@@ -89,7 +89,7 @@ mod tests {
             let (mut pacer, mut now, mut sent) = (pacer(kilobits, 0), START, 0);
             let span = Duration::from_millis(500).max(pacer.time_for(100 * bytes));
             while now < START + span {
-                match pacer.pay(bytes, now) {
+                match pacer.take_tokens(bytes, now) {
                     true => sent += bytes,
                     false => now = pacer.due().unwrap() + Duration::from_micros(late_micros),
                 }

@@ -55,7 +55,7 @@ pub struct Extensions {
     pub reg_copied_mr: RegCopiedMr,
     /// Offers a faster way to wait for a channel's event than its descriptor. Gives `None` if there
     /// is an event already, or another thread has taken the offer.
-    pub stand_by: unsafe fn(channel: *mut ibv_comp_channel) -> Option<Standby>,
+    pub prepare_wait: unsafe fn(channel: *mut ibv_comp_channel) -> Option<PreparedWait>,
     /// `soft0`'s own connection manager, which takes the place of librdmacm.
     pub cm: &'static CmVerbs,
     /// Like `rdma_create_event_channel`, but the channel's ids have `context`, and so its
@@ -89,14 +89,14 @@ pub struct Options {
 /// One sleep of a thread that waits for a channel's event. The sleep is the caller's own, so that
 /// it can be cancelled.
 #[derive(Clone, Copy, Debug)]
-pub struct Standby {
+pub struct PreparedWait {
     /// A shared futex, which lasts as long as the channel.
     pub futex: NonNull<AtomicU32>,
     /// Its value, until the sleep is to end.
-    pub ticket: u32,
+    pub token: u32,
     /// To be called next, however the sleep has ended. If it gives true, there is an event that
     /// the descriptor does not show, and `ibv_get_cq_event` must follow.
-    pub stand_down: unsafe fn(channel: *mut ibv_comp_channel, ticket: u32) -> bool,
+    pub finish_wait: unsafe fn(channel: *mut ibv_comp_channel, token: u32) -> bool,
 }
 
 /// What a queue pair has done since it was created. `anyverbs::QpCounters` explains the fields.

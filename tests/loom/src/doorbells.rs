@@ -7,7 +7,7 @@ use crate::shm::directory::Directory;
 /// As a poll does it.
 fn answer_if_rung(bell: &Doorbell, each: impl FnMut(usize)) {
     if bell.is_rung() {
-        bell.answer(each);
+        bell.drain(each);
     }
 }
 
@@ -39,7 +39,7 @@ fn the_service_thread_does_not_sleep_through_a_ring() {
         let directory = zeroed::<Directory>();
         let ringer = beside(&directory, |directory| directory.request_service(0));
         let mut is_served = false;
-        directory.service.answer(|_| is_served = true);
+        directory.service.drain(|_| is_served = true);
         let stays_awake = !directory.may_sleep();
         let is_signalled = ringer.join().unwrap();
         assert!(is_served || stays_awake || is_signalled);

@@ -49,7 +49,7 @@ impl Owner {
     fn poll_parked(&self) -> bool {
         let (bell, mut is_found) = (self.directory.bell(0), false);
         if bell.is_rung() {
-            bell.answer(|_| is_found = self.look());
+            bell.drain(|_| is_found = self.look());
         }
         is_found
     }

@@ -7,7 +7,7 @@ use std::ffi::{c_int, c_long, c_void};
 use std::io::{Error, ErrorKind};
 
 use anyverbs_soft::EXTENSIONS;
-use anyverbs_soft::extensions::Standby;
+use anyverbs_soft::extensions::PreparedWait;
 use anyverbs_sys::*;
 
 use super::owner::Owned;
@@ -54,10 +54,10 @@ unsafe fn is_standby_interrupted(channel: *mut ibv_comp_channel) -> bool {
         if libc::fcntl((*channel).fd, libc::F_GETFL) & libc::O_NONBLOCK != 0 {
             return false;
         }
-        while let Some(standby) = (EXTENSIONS.stand_by)(channel) {
-            let has_failed = sleep(standby) < 0;
+        while let Some(wait) = (EXTENSIONS.prepare_wait)(channel) {
+            let has_failed = sleep(wait) < 0;
             let was_interrupted = has_failed && *libc::__errno_location() == libc::EINTR;
-            if (standby.stand_down)(channel, standby.ticket) {
+            if (wait.finish_wait)(channel, wait.token) {
                 return false;
             }
             if was_interrupted {
@@ -71,12 +71,12 @@ unsafe fn is_standby_interrupted(channel: *mut ibv_comp_channel) -> bool {
 
 /// A cancellation point, made as the C library makes its own. Its frame has nothing to clean up.
 #[inline(never)]
-unsafe fn sleep(Standby { futex, ticket, .. }: Standby) -> c_long {
+unsafe fn sleep(PreparedWait { futex, token, .. }: PreparedWait) -> c_long {
     let (mut before, no_limit) = (0, std::ptr::null::<c_void>());
     // SAFETY: the kernel only reads the futex.
     unsafe {
         pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &raw mut before);
-        let result = syscall(libc::SYS_futex, futex.as_ptr(), libc::FUTEX_WAIT, ticket, no_limit);
+        let result = syscall(libc::SYS_futex, futex.as_ptr(), libc::FUTEX_WAIT, token, no_limit);
         pthread_setcanceltype(before, &raw mut before);
         result
     }

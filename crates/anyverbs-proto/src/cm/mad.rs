@@ -77,7 +77,7 @@ impl Message {
 
 /// Whom a message is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Addressee {
+pub enum Destination {
     /// Whoever listens to this service at the header's destination.
     Listener(Service, IpHeader),
     /// The exchange that has this ID.
@@ -132,20 +132,20 @@ impl Mad {
     }
 
     /// Whom it is for.
-    pub fn addressee(&self) -> Addressee {
+    pub fn destination(&self) -> Destination {
         let listener = |service_id, data: &[u8]| {
-            Some(Addressee::Listener(Service::from_id(service_id)?, IpHeader::decode(data)?))
+            Some(Destination::Listener(Service::from_id(service_id)?, IpHeader::decode(data)?))
         };
-        let addressee = match &self.message {
+        let destination = match &self.message {
             Message::Request(request) => listener(request.service_id, &request.private_data),
             Message::Lookup(lookup) => listener(lookup.service_id, &lookup.private_data),
-            other => Some(other.ids().1).filter(|&id| id != 0).map(Addressee::Exchange),
+            other => Some(other.ids().1).filter(|&id| id != 0).map(Destination::Exchange),
         };
-        addressee.unwrap_or(Addressee::Unknown)
+        destination.unwrap_or(Destination::Unknown)
     }
 
-    /// The reply to send if its addressee does not exist.
-    pub fn bounce(&self) -> Option<Self> {
+    /// The reply to send if its destination does not exist.
+    pub fn reply_if_unknown(&self) -> Option<Self> {
         let (remote_id, local_id) = self.message.ids();
         match self.message {
             Message::Request(_) | Message::Lookup(_) => Some(self.refusal(Reject::NO_LISTENER)),

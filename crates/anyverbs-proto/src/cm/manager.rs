@@ -176,7 +176,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
     }
 
     /// Ends an exchange whose peer is known to be dead.
-    pub fn lose(&mut self, now: Instant, id: u32) {
+    pub fn peer_died(&mut self, now: Instant, id: u32) {
         match self.state(id) {
             State::Established | State::DisconnectSent => self.end(now, id, false),
             State::DisconnectReceived => self.enter(now, id, State::TimeWait),
@@ -185,7 +185,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
         }
     }
 
-    /// Postpones each overdue request, reply or lookup whose addressee is alive but not running.
+    /// Postpones each overdue request, reply or lookup whose destination is alive but not running.
     /// It is not sent again, and the time does not count. Call this before [`Self::expire`].
     pub fn wait_for_paused(&mut self, now: Instant, mut is_paused: impl FnMut(&R, &Mad) -> bool) {
         for (due, id) in self.table.overdue(now) {

@@ -15,7 +15,7 @@ mod table;
 
 pub use exchange::{Event, RESPONSE_TIMEOUT, RETRIES};
 pub use ip::{IpHeader, Service};
-pub use mad::{Addressee, Mad, Message};
+pub use mad::{Destination, Mad, Message};
 pub use manager::{Manager, WrongState};
 pub use message::{
     DisconnectReply, DisconnectRequest, Lookup, LookupReply, Mra, Ready, Reject, Reply, Request,

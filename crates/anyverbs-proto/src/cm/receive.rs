@@ -43,7 +43,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
             Some(id) if is_opening => self.answer_duplicate(id, 0),
             Some(id) => self.advance(now, id, mad),
             None if is_opening && sender != 0 => return self.begin(now, route, mad, admit()),
-            None => self.outbox.extend(mad.bounce().map(|answer| (route, answer))),
+            None => self.outbox.extend(mad.reply_if_unknown().map(|answer| (route, answer))),
         }
         None
     }
@@ -178,7 +178,7 @@ impl<R: Clone + Eq + Hash> Manager<R> {
             State::DisconnectReceived => self.confirm_end(now, id),
             State::DisconnectSent | State::TimeWait | State::Over => {
                 let route = self.table[id].route.clone();
-                self.outbox.extend(mad.bounce().map(|answer| (route, answer)));
+                self.outbox.extend(mad.reply_if_unknown().map(|answer| (route, answer)));
                 if state == State::DisconnectSent {
                     self.end(now, id, false);
                 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyverbs_sys::*;
 
-use super::{Requester, SendQueue, Terms};
+use super::{Requester, SendQueue, TransportParams};
 use crate::packet::{Header, Operation, Syndrome};
 use crate::{Cause, timer};
 
@@ -15,7 +15,7 @@ impl Requester {
     /// Takes a response with `len` bytes of payload. Returns false if it is stale or unexpected.
     pub fn receive(
         &mut self,
-        terms: &Terms,
+        params: &TransportParams,
         queue: &mut impl SendQueue,
         header: &Header,
         len: u32,
@@ -30,16 +30,16 @@ impl Requester {
         }
         let (before, is_positive) = (self.acked, is_ack && header.syndrome.is_ack());
         let upto = at + u64::from(is_positive);
-        self.advance(terms, queue, upto);
+        self.advance(params, queue, upto);
         let is_in_order = self.acked == upto;
         if is_in_order && !is_ack {
-            self.take_response(terms, queue, header, len)?;
+            self.take_response(params, queue, header, len)?;
         }
         if self.acked > before {
             self.note_progress((self.acked - before) as u32, now);
         }
         if is_ack && !is_positive {
-            self.take_nak(terms, header, is_in_order, now)?;
+            self.take_nak(params, header, is_in_order, now)?;
         } else if !is_in_order {
             self.miss_response(at);
         }
@@ -47,12 +47,17 @@ impl Requester {
     }
 
     /// Takes the packets before `upto` as acknowledged, as far as no response is missing.
-    pub(super) fn advance(&mut self, terms: &Terms, queue: &mut impl SendQueue, upto: u64) {
+    pub(super) fn advance(
+        &mut self,
+        params: &TransportParams,
+        queue: &mut impl SendQueue,
+        upto: u64,
+    ) {
         while self.acked < upto
             && let Some(request) = queue.request(0)
             && !request.operation.is_some_and(Operation::fetches)
         {
-            let end = self.oldest + terms.packets(request.len);
+            let end = self.oldest + params.packets(request.len);
             self.reach(queue, upto.min(end), end);
         }
     }
@@ -75,16 +80,16 @@ impl Requester {
 
     fn take_response(
         &mut self,
-        terms: &Terms,
+        params: &TransportParams,
         queue: &mut impl SendQueue,
         header: &Header,
         len: u32,
     ) -> Result<(), Cause> {
         let request = queue.request(0).ok_or(Cause::BadResponse)?;
-        let offset = (self.acked - self.oldest) as u32 * terms.mtu;
+        let offset = (self.acked - self.oldest) as u32 * params.mtu;
         match (request.operation, header.operation) {
             (Some(Operation::Read), Operation::ReadResponse)
-                if len == (request.len - offset).min(terms.mtu) =>
+                if len == (request.len - offset).min(params.mtu) =>
             {
                 queue.place(header, offset)?
             }
@@ -94,7 +99,7 @@ impl Requester {
             (Some(Operation::AtomicWrite), Operation::ReadResponse) if len == 0 => {}
             _ => return Err(Cause::BadResponse),
         }
-        self.reach(queue, self.acked + 1, self.oldest + terms.packets(request.len));
+        self.reach(queue, self.acked + 1, self.oldest + params.packets(request.len));
         Ok(())
     }
 
@@ -126,7 +131,7 @@ impl Requester {
     /// `is_oldest` says that all before the packet in question has completed.
     fn take_nak(
         &mut self,
-        terms: &Terms,
+        params: &TransportParams,
         header: &Header,
         is_oldest: bool,
         now: Duration,
@@ -134,7 +139,7 @@ impl Requester {
         let (status, usual) = match (header.syndrome, header.syndrome.rnr_timer()) {
             // A duplicate RNR NAK does not restart the pause.
             (_, Some(_)) if self.pause.is_some() => return Ok(()),
-            (_, Some(code)) if is_oldest => return self.wait_for_receive(terms, code, now),
+            (_, Some(code)) if is_oldest => return self.wait_for_receive(params, code, now),
             (Syndrome::SEQUENCE, _) | (_, Some(_)) => {
                 self.retry_quickly();
                 return Ok(());
@@ -151,9 +156,14 @@ impl Requester {
             .unwrap_or(usual))
     }
 
-    fn wait_for_receive(&mut self, terms: &Terms, code: u8, now: Duration) -> Result<(), Cause> {
-        if terms.rnr_retry != timer::RNR_RETRY_FOREVER {
-            if self.rnr_retries >= terms.rnr_retry {
+    fn wait_for_receive(
+        &mut self,
+        params: &TransportParams,
+        code: u8,
+        now: Duration,
+    ) -> Result<(), Cause> {
+        if params.rnr_retry != timer::RNR_RETRY_FOREVER {
+            if self.rnr_retries >= params.rnr_retry {
                 return Err(Cause::NoReceive);
             }
             self.rnr_retries += 1;

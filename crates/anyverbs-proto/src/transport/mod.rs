@@ -20,7 +20,7 @@ use crate::packet::{Header, Operation, Service};
 
 /// The attributes of a queue pair that the protocol depends on.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct TransportParams {
     /// RC, UC or XRC.
     pub service: Service,
     /// The peer's queue pair.
@@ -29,7 +29,7 @@ pub struct Terms {
     pub pkey: u16,
     /// Whether our path is in the Migrated state.
     pub is_migrated: bool,
-    /// Whether [`SendQueue::pay`] may hold packets back.
+    /// Whether [`SendQueue::take_tokens`] may hold packets back.
     pub is_paced: bool,
     /// The payload of a full packet, in bytes. It never changes.
     pub mtu: u32,
@@ -40,12 +40,12 @@ pub struct Terms {
     /// How many RNR NAKs a request survives; 7 is any number.
     pub rnr_retry: u8,
     /// How long the peer may be silent, over all retries.
-    pub patience: Option<Duration>,
+    pub total_timeout: Option<Duration>,
     /// The longest pause between two retries.
     pub timeout: Duration,
 }
 
-impl Terms {
+impl TransportParams {
     /// How many packets a message of `len` bytes takes.
     fn packets(&self, len: u32) -> u64 {
         len.div_ceil(self.mtu).max(1).into()

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::Terms;
+use super::TransportParams;
 use super::window::Window;
 use crate::packet::{Extra, Header, Operation, Service};
 use crate::{Cause, Psn};
@@ -50,7 +50,7 @@ pub trait SendQueue {
     fn note_retry(&mut self) {}
     /// Takes rate-limit tokens for a new packet of `len` bytes in all. Returns false if it must
     /// wait, and then arranges for [`Requester::send`] to be called again.
-    fn pay(&mut self, _len: usize, _now: Duration) -> bool {
+    fn take_tokens(&mut self, _len: usize, _now: Duration) -> bool {
         true
     }
     /// Sends `header` with the `len` bytes at `offset` in the request at `index`.
@@ -151,16 +151,16 @@ impl Requester {
     /// [`receive`](Self::receive), and at the [`deadline`](Self::deadline).
     pub fn send(
         &mut self,
-        terms: &Terms,
+        params: &TransportParams,
         queue: &mut impl SendQueue,
         now: Duration,
     ) -> Result<(), Cause> {
         self.pause.take_if(|until| *until <= now);
-        self.check_overdue(terms, now)?;
+        self.check_overdue(params, now)?;
         while self.pause.is_none()
             && let Some(request) = queue.request(self.cursor.0)
         {
-            match self.send_next(terms, queue, &request, now) {
+            match self.send_next(params, queue, &request, now) {
                 Ok(true) => {}
                 // Completions are in order, so a failure waits for the requests before it.
                 Err(cause) if self.cursor.0 == 0 => return Err(cause),
@@ -168,18 +168,19 @@ impl Requester {
             }
         }
         if self.retry.is_none() && self.pause.is_none() && self.sent > self.acked {
-            let left = terms.patience.map_or(Duration::MAX, |all| all.saturating_sub(self.silence));
-            let wait = self.window.wait(terms.timeout).min(left);
+            let left =
+                params.total_timeout.map_or(Duration::MAX, |all| all.saturating_sub(self.silence));
+            let wait = self.window.wait(params.timeout).min(left);
             (self.retry, self.is_last_wait) = (Some((now + wait, wait)), wait == left);
         }
         Ok(())
     }
 
     /// Only the waits count towards the timeout, and not time in which this process was stopped.
-    fn check_overdue(&mut self, terms: &Terms, now: Duration) -> Result<(), Cause> {
+    fn check_overdue(&mut self, params: &TransportParams, now: Duration) -> Result<(), Cause> {
         if let Some((_, waited)) = self.retry.take_if(|(at, _)| *at <= now) {
             self.silence += waited;
-            if terms.patience.is_some_and(|limit| self.silence >= limit) {
+            if params.total_timeout.is_some_and(|limit| self.silence >= limit) {
                 return Err(if self.is_out_of_step { Cause::PsnMismatch } else { Cause::NoAnswer });
             }
             self.window.back_off();
@@ -205,7 +206,7 @@ impl Requester {
     /// Sends one packet of the request at the cursor. Returns false if that has to wait.
     fn send_next(
         &mut self,
-        terms: &Terms,
+        params: &TransportParams,
         queue: &mut impl SendQueue,
         request: &Request,
         now: Duration,
@@ -217,25 +218,25 @@ impl Requester {
                 true
             });
         };
-        let (done, total) = (self.next - start, terms.packets(request.len));
+        let (done, total) = (self.next - start, params.packets(request.len));
         let count = match operation {
             // A part ends at the same place in every attempt, since the responder remembers it.
             Operation::Read => match self.parts.iter().find(|&&end| end > self.next) {
                 Some(end) => end - self.next,
-                None => self.window.part().min((READ_PART / terms.mtu).into()).min(total - done),
+                None => self.window.part().min((READ_PART / params.mtu).into()).min(total - done),
             },
             _ => 1,
         };
         let is_fresh = start == self.sent;
         let must_wait = (in_flight > 0 && in_flight + count > self.window.size())
-            || (operation.fetches() && self.fetches.len() >= terms.max_rd_atomic.max(1).into())
+            || (operation.fetches() && self.fetches.len() >= params.max_rd_atomic.max(1).into())
             || (is_fresh && request.is_fenced && !self.fetches.is_empty());
         if must_wait || (is_fresh && !queue.start(index)?) {
             return Ok(false);
         }
 
-        let offset = done as u32 * terms.mtu;
-        let len = (request.len - offset).min(count as u32 * terms.mtu);
+        let offset = done as u32 * params.mtu;
+        let len = (request.len - offset).min(count as u32 * params.mtu);
         let (is_last, end) = (done + count == total, self.next + count);
         let is_whole = operation.fetches();
         let Request { srq_num, rkey, word, compare, .. } = *request;
@@ -244,10 +245,10 @@ impl Requester {
             is_last: is_whole || is_last,
             solicited: is_last && request.solicited,
             // Often enough that ACKs come before the window is full.
-            ack_request: terms.service != Service::Uc
+            ack_request: params.service != Service::Uc
                 && (is_whole
                     || is_last
-                    || terms.is_paced
+                    || params.is_paced
                     || end.is_multiple_of((self.window.size() / 4).next_power_of_two())
                     || in_flight + 1 >= self.window.size()),
             remote_addr: request.remote_addr.wrapping_add(offset.into()),
@@ -257,12 +258,12 @@ impl Requester {
             rkey,
             word,
             compare,
-            ..terms.header(operation, self.origin.plus(self.next))
+            ..params.header(operation, self.origin.plus(self.next))
         };
         let payload = if is_whole { 0 } else { len };
         // A retry takes no tokens, or a peer that waits for a core would lower our rate.
-        let is_rate_limited = terms.is_paced && self.next >= self.sent;
-        if is_rate_limited && !queue.pay(header.packet_len(payload as usize), now) {
+        let is_rate_limited = params.is_paced && self.next >= self.sent;
+        if is_rate_limited && !queue.take_tokens(header.packet_len(payload as usize), now) {
             return Ok(false);
         }
         queue.transmit(&header, index, offset, payload)?;
@@ -279,18 +280,18 @@ impl Requester {
         if is_last {
             self.cursor = (index + 1, end);
         }
-        if terms.service == Service::Uc {
-            self.advance(terms, queue, end);
-            self.pace(terms, len, now);
+        if params.service == Service::Uc {
+            self.advance(params, queue, end);
+            self.pace(params, len, now);
         }
         Ok(true)
     }
 
     /// A small packet takes as much of the receiver's socket buffer as one of a kilobyte.
-    fn pace(&mut self, terms: &Terms, len: u32, now: Duration) {
+    fn pace(&mut self, params: &TransportParams, len: u32, now: Duration) {
         let time =
             |bytes: u32| Duration::from_nanos(u64::from(bytes) * u64::from(NANOSECONDS_PER_BYTE));
-        let burst = time(self.window.limit() * terms.mtu);
+        let burst = time(self.window.limit() * params.mtu);
         self.busy_until = self.busy_until.max(now) + time(len.max(1024));
         if self.busy_until > now + burst {
             self.pause = Some(self.busy_until - burst / 2);

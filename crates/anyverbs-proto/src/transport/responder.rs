@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use anyverbs_sys::*;
 
-use super::Terms;
+use super::TransportParams;
 use crate::packet::{Header, Operation, Service, Syndrome};
 use crate::{Cause, Psn};
 
@@ -79,19 +79,19 @@ impl Responder {
     }
 
     /// Whether an ACK is pending for [`take_ack`](Self::take_ack).
-    pub fn owes_ack(&self) -> bool {
+    pub fn ack_pending(&self) -> bool {
         self.ack_pending
     }
 
     /// Makes an unsolicited ACK pending, so that the peer gets a packet from us.
-    pub fn volunteer_ack(&mut self) {
+    pub fn schedule_ack(&mut self) {
         self.ack_pending = true;
     }
 
     /// The pending ACK, which covers every packet so far. Send it soon.
-    pub fn take_ack(&mut self, terms: &Terms) -> Option<Header> {
+    pub fn take_ack(&mut self, params: &TransportParams) -> Option<Header> {
         let latest = self.expected.plus(Psn::MAX.into());
-        std::mem::take(&mut self.ack_pending).then(|| self.response(terms, Operation::Ack, latest))
+        std::mem::take(&mut self.ack_pending).then(|| self.response(params, Operation::Ack, latest))
     }
 
     /// Takes a request with `len` bytes of payload. Returns false if it had no effect: it is a
@@ -99,7 +99,7 @@ impl Responder {
     /// requester has been told.
     pub fn receive(
         &mut self,
-        terms: &Terms,
+        params: &TransportParams,
         target: &mut impl Target,
         header: &Header,
         len: u32,
@@ -107,17 +107,17 @@ impl Responder {
         if header.operation.is_response() {
             return Ok(false);
         }
-        if terms.service == Service::Uc {
-            return Ok(self.receive_unreliable(terms, target, header, len));
+        if params.service == Service::Uc {
+            return Ok(self.receive_unreliable(params, target, header, len));
         }
         match header.psn.since(self.expected) {
-            0 => match self.execute(terms, target, header, len) {
+            0 => match self.execute(params, target, header, len) {
                 Ok(()) => {
                     self.ahead = None;
                     return Ok(true);
                 }
                 Err(Refusal::NotReady) => {
-                    self.refuse(terms, target, Syndrome::not_ready(terms.min_rnr_timer), 0)
+                    self.refuse(params, target, Syndrome::not_ready(params.min_rnr_timer), 0)
                 }
                 Err(Refusal::Busy) => self.ahead = Some(0),
                 Err(Refusal::Fatal(cause)) => {
@@ -126,7 +126,7 @@ impl Responder {
                         IBV_WC_REM_INV_REQ_ERR => Syndrome::INVALID_REQUEST,
                         _ => Syndrome::OPERATION,
                     };
-                    self.refuse(terms, target, syndrome, cause as u8);
+                    self.refuse(params, target, syndrome, cause as u8);
                     return Err(cause);
                 }
             },
@@ -134,11 +134,11 @@ impl Responder {
                 // One NAK is enough, unless the requester has started over and lost the packet
                 // again.
                 if self.ahead.is_none_or(|earlier| ahead < earlier) {
-                    self.refuse(terms, target, Syndrome::SEQUENCE, 0);
+                    self.refuse(params, target, Syndrome::SEQUENCE, 0);
                 }
                 self.ahead = Some(ahead);
             }
-            _ => self.repeat(terms, target, header),
+            _ => self.repeat(params, target, header),
         }
         Ok(false)
     }
@@ -146,7 +146,7 @@ impl Responder {
     /// A lost packet loses its message, and the next one starts afresh.
     fn receive_unreliable(
         &mut self,
-        terms: &Terms,
+        params: &TransportParams,
         target: &mut impl Target,
         header: &Header,
         len: u32,
@@ -158,7 +158,7 @@ impl Responder {
             (self.expected, self.message, self.is_in_step) = (header.psn, None, true);
         }
         let is_taken =
-            header.psn == self.expected && self.accept(terms, target, header, len).is_ok();
+            header.psn == self.expected && self.accept(params, target, header, len).is_ok();
         self.message.take_if(|_| !is_taken);
         self.ack_pending = false;
         is_taken
@@ -166,13 +166,13 @@ impl Responder {
 
     fn execute(
         &mut self,
-        terms: &Terms,
+        params: &TransportParams,
         target: &mut impl Target,
         header: &Header,
         len: u32,
     ) -> Result<(), Refusal> {
         if !header.operation.fetches() {
-            return self.accept(terms, target, header, len);
+            return self.accept(params, target, header, len);
         }
         let is_read = header.operation == Operation::Read;
         if self.message.is_some()
@@ -184,7 +184,7 @@ impl Responder {
         if is_read {
             // The MSN in its responses includes it.
             let before = self.count_message();
-            match self.answer_read(terms, target, header) {
+            match self.answer_read(params, target, header) {
                 Ok(()) => {}
                 // Some responses have left, so the rest will be asked for as a duplicate.
                 Err((psn, Refusal::Busy)) if psn != header.psn => {}
@@ -199,9 +199,9 @@ impl Responder {
             self.count_message();
             self.atomics.truncate(ATOMICS - 1);
             self.atomics.push_front((header.psn, before));
-            self.answer_atomic(terms, target, header, before);
+            self.answer_atomic(params, target, header, before);
         }
-        self.expected = self.expected.plus(if is_read { terms.packets(header.len) } else { 1 });
+        self.expected = self.expected.plus(if is_read { params.packets(header.len) } else { 1 });
         // A response acknowledges all before it.
         self.ack_pending = false;
         Ok(())
@@ -217,7 +217,7 @@ impl Responder {
     /// Takes a packet of a SEND or a WRITE.
     fn accept(
         &mut self,
-        terms: &Terms,
+        params: &TransportParams,
         target: &mut impl Target,
         header: &Header,
         len: u32,
@@ -234,9 +234,9 @@ impl Responder {
         };
         let (end, is_write) = (offset.saturating_add(len), header.operation == Operation::Write);
         let fits = match (header.is_last, is_write) {
-            (true, true) => len <= terms.mtu && end == first.len,
-            (true, false) => len <= terms.mtu,
-            (false, _) => len == terms.mtu && (!is_write || end < first.len),
+            (true, true) => len <= params.mtu && end == first.len,
+            (true, false) => len <= params.mtu,
+            (false, _) => len == params.mtu && (!is_write || end < first.len),
         };
         if !fits || end > MAX_MESSAGE || header.operation.fetches() {
             return Err(Refusal::Fatal(Cause::BadRequest));

@@ -45,7 +45,10 @@ fn captured_request_names_its_listener_and_path() {
         source_port: 54548,
         destination: ip("198.51.100.2"),
     };
-    assert_eq!(mad.addressee(), Addressee::Listener(Service { space: 0x106, port: 7174 }, header));
+    assert_eq!(
+        mad.destination(),
+        Destination::Listener(Service { space: 0x106, port: 7174 }, header)
+    );
     assert_eq!(header.encode(), request.private_data[..IpHeader::LEN]);
     assert_eq!(request.remote_gid.to_canonical(), header.destination);
     assert_eq!((request.qp_num, request.mtu, request.retry_count), (0x13, 3, 7));
@@ -79,6 +82,6 @@ proptest! {
         bytes[16..18].copy_from_slice(&[0, attribute]);
         let mad = Mad::decode(&bytes).unwrap();
         let again = Mad::decode(&mad.encode()).unwrap();
-        prop_assert_eq!((again, again.addressee()), (mad, mad.addressee()));
+        prop_assert_eq!((again, again.destination()), (mad, mad.destination()));
     }
 }

@@ -95,7 +95,7 @@ fn nonsense_leaves_nothing_behind() {
                 2 => drop(side.establish(now, id)),
                 3 => drop(side.disconnect(now, id)),
                 4 => side.close(now, id),
-                5 => side.lose(now, id),
+                5 => side.peer_died(now, id),
                 _ => side.expire(now),
             }
         }

@@ -10,8 +10,12 @@ const STEP: usize = 2 + 48;
 fn parse(bytes: &[u8]) -> Option<Mad> {
     let mad = Mad::decode(bytes)?;
     let again = Mad::decode(&mad.encode()).expect("what parses can be sent");
-    assert_eq!((again, again.addressee()), (mad, mad.addressee()));
-    assert_eq!(mad.bounce().and_then(|answer| answer.bounce()), None, "bounces do not loop");
+    assert_eq!((again, again.destination()), (mad, mad.destination()));
+    assert_eq!(
+        mad.reply_if_unknown().and_then(|answer| answer.reply_if_unknown()),
+        None,
+        "such replies do not loop"
+    );
     Some(mad)
 }
 
@@ -53,7 +57,7 @@ pub(crate) fn check(bytes: &[u8]) {
             26 => _ = manager.reject(now, id, Reject::default()),
             27 => _ = manager.disconnect(now, id),
             28 => manager.close(now, id),
-            29 => manager.lose(now, id),
+            29 => manager.peer_died(now, id),
             _ => manager.expire(now),
         }
         while let Some((_, mad)) = manager.next_message() {

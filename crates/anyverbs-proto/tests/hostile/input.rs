@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyverbs_proto::Psn;
 use anyverbs_proto::packet::{Extra, Header, Operation, Service, Syndrome};
-use anyverbs_proto::transport::Terms;
+use anyverbs_proto::transport::TransportParams;
 
 /// Gives zeros once it is used up.
 pub(crate) struct Input<'a>(pub(crate) &'a [u8]);
@@ -37,9 +37,9 @@ impl Input<'_> {
         self.number(usual)
     }
 
-    pub(crate) fn terms(&mut self) -> Terms {
+    pub(crate) fn params(&mut self) -> TransportParams {
         let timeout = Duration::from_micros(self.pick(&[67_000, 8, 8_796_093_022]));
-        Terms {
+        TransportParams {
             service: self.pick(&[Service::Rc, Service::Xrc, Service::Uc]),
             dest_qp: 0x4011,
             pkey: 0xffff,
@@ -49,7 +49,7 @@ impl Input<'_> {
             max_rd_atomic: self.pick(&[16, 1, 0, 255]),
             min_rnr_timer: 1,
             rnr_retry: self.pick(&[7, 0, 2]),
-            patience: self.pick(&[None, Some(timeout * 8), Some(timeout)]),
+            total_timeout: self.pick(&[None, Some(timeout * 8), Some(timeout)]),
             timeout,
         }
     }
@@ -57,20 +57,20 @@ impl Input<'_> {
     /// A packet that the parser would pass, and its payload's length.
     pub(crate) fn packet(
         &mut self,
-        terms: &Terms,
+        params: &TransportParams,
         psn: Psn,
         likely: &[Operation],
     ) -> Option<(Header, u32)> {
         let (is_first, is_last) =
             self.pick(&[(true, true), (true, false), (false, false), (false, true)]);
         let header = Header {
-            service: terms.service,
+            service: params.service,
             operation: self.pick(likely),
             is_first,
             is_last,
             ack_request: self.pick(&[true, false]),
             psn: self.psn(psn),
-            len: self.len(terms.mtu),
+            len: self.len(params.mtu),
             srq_num: self.pick(&[1, 2]),
             rkey: self.byte().into(),
             detail: self.byte(),
@@ -84,7 +84,7 @@ impl Input<'_> {
             ..Header::default()
         };
         let header = through_the_wire(&header, 0)?;
-        let len = self.len(terms.mtu) % 0x4000;
+        let len = self.len(params.mtu) % 0x4000;
         Some((header, if through_the_wire(&header, 4).is_some() { len } else { 0 }))
     }
 }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use anyverbs_proto::packet::Operation::*;
 use anyverbs_proto::packet::{Header, Service};
-use anyverbs_proto::transport::{Request, Requester, SendQueue, Terms};
+use anyverbs_proto::transport::{Request, Requester, SendQueue, TransportParams};
 use anyverbs_proto::{Cause, Psn};
 
 use crate::input::{Input, through_the_wire};
 
 struct Witness {
-    terms: Terms,
+    params: TransportParams,
     /// Each request, and how far it has been sent.
     requests: VecDeque<(Request, Option<u32>)>,
     /// How many of them have started, and how much of the oldest has been fetched.
@@ -37,10 +37,10 @@ impl SendQueue for Witness {
 
     fn transmit(&mut self, header: &Header, index: u32, at: u32, len: u32) -> Result<(), Cause> {
         let earlier = self.requests.iter().take(index as usize).map(|(it, _)| self.packets(it));
-        let psn = self.oldest.plus(earlier.sum::<u64>() + u64::from(at / self.terms.mtu));
+        let psn = self.oldest.plus(earlier.sum::<u64>() + u64::from(at / self.params.mtu));
         let (request, sent) = &mut self.requests[index as usize];
         let end = at + if header.operation.fetches() { header.len } else { len };
-        assert!(index < self.started && len <= self.terms.mtu && end <= request.len);
+        assert!(index < self.started && len <= self.params.mtu && end <= request.len);
         assert!(at <= sent.unwrap_or(0), "no bytes are skipped");
         assert_eq!(header.psn, psn, "the same bytes always have the same number");
         assert_eq!(through_the_wire(header, 0).map(|it| it.operation), request.operation);
@@ -73,15 +73,15 @@ impl SendQueue for Witness {
 
 impl Witness {
     fn packets(&self, request: &Request) -> u64 {
-        request.operation.map_or(0, |_| request.len.div_ceil(self.terms.mtu).max(1).into())
+        request.operation.map_or(0, |_| request.len.div_ceil(self.params.mtu).max(1).into())
     }
 
     fn post(&mut self, input: &mut Input) {
         let all = [Some(Send), Some(Write), None, Some(Read), Some(FetchAdd), Some(AtomicWrite)];
         let operation =
-            input.pick(if self.terms.service == Service::Uc { &all[..3] } else { &all });
+            input.pick(if self.params.service == Service::Uc { &all[..3] } else { &all });
         let is_atomic = matches!(operation, Some(FetchAdd | AtomicWrite));
-        let len = if is_atomic { 8 } else { input.len(self.terms.mtu).min(1 << 31) };
+        let len = if is_atomic { 8 } else { input.len(self.params.mtu).min(1 << 31) };
         let is_fenced = input.pick(&[false, true]);
         self.requests
             .push_back((Request { operation, len, is_fenced, ..Request::default() }, None));
@@ -90,20 +90,20 @@ impl Witness {
 
 pub(crate) fn check(bytes: &[u8]) {
     let mut input = Input(bytes);
-    let (terms, oldest) = (input.terms(), input.psn(Psn::new(Psn::MAX)));
-    let mut requester = Requester::new(terms.mtu, oldest, input.pick(&[0, 40]) * terms.mtu);
+    let (params, oldest) = (input.params(), input.psn(Psn::new(Psn::MAX)));
+    let mut requester = Requester::new(params.mtu, oldest, input.pick(&[0, 40]) * params.mtu);
     let (requests, verdict) = (VecDeque::new(), Ok(true));
-    let mut queue = Witness { terms, requests, started: 0, placed: 0, len: 0, verdict, oldest };
+    let mut queue = Witness { params, requests, started: 0, placed: 0, len: 0, verdict, oldest };
     let mut now = Duration::ZERO;
     while !input.0.is_empty() {
         let mut result = Ok(());
         match input.byte() % 8 {
             0..3 if !queue.requests.is_empty() => {
-                let next = queue.oldest.plus((queue.placed / terms.mtu).into());
+                let next = queue.oldest.plus((queue.placed / params.mtu).into());
                 let likely = [Ack, ReadResponse, AtomicAck, Send];
-                let Some((header, len)) = input.packet(&terms, next, &likely) else { continue };
+                let Some((header, len)) = input.packet(&params, next, &likely) else { continue };
                 queue.len = len;
-                result = requester.receive(&terms, &mut queue, &header, len, now).map(drop);
+                result = requester.receive(&params, &mut queue, &header, len, now).map(drop);
             }
             0..5 => queue.post(&mut input),
             5 => queue.verdict = input.pick(&[Ok(true), Ok(false), Err(Cause::LocalKey)]),
@@ -111,7 +111,7 @@ pub(crate) fn check(bytes: &[u8]) {
             _ => now = now.max(requester.deadline().unwrap_or(now)),
         }
         if result.is_ok() && input.pick(&[true, true, false]) {
-            result = requester.send(&terms, &mut queue, now);
+            result = requester.send(&params, &mut queue, now);
             let is_idle =
                 queue.started == 0 && (queue.requests.is_empty() || queue.verdict != Ok(true));
             assert!(result.is_err() || is_idle || requester.deadline() > Some(now), "it is stuck");

@@ -2,13 +2,13 @@
 
 use anyverbs_proto::packet::Operation::*;
 use anyverbs_proto::packet::{Header, Service};
-use anyverbs_proto::transport::{Refusal, Responder, Target, Terms};
+use anyverbs_proto::transport::{Refusal, Responder, Target, TransportParams};
 use anyverbs_proto::{Cause, Psn};
 
 use crate::input::{Input, through_the_wire};
 
 struct Witness {
-    terms: Terms,
+    params: TransportParams,
     /// The length of the present packet's payload, and what to say to it.
     len: u32,
     verdict: Result<(), Refusal>,
@@ -20,7 +20,7 @@ struct Witness {
 
 impl Target for Witness {
     fn accept(&mut self, header: &Header, offset: u32) -> Result<(), Refusal> {
-        assert!(matches!(header.operation, Send | Write) && self.len <= self.terms.mtu);
+        assert!(matches!(header.operation, Send | Write) && self.len <= self.params.mtu);
         let (first, so_far) = if header.is_first { (*header, 0) } else { self.message.unwrap() };
         let identity = |it: &Header| (it.operation, it.srq_num, it.rkey, it.remote_addr, it.len);
         assert_eq!((identity(header), offset), (identity(&first), so_far));
@@ -42,9 +42,9 @@ impl Target for Witness {
     }
 
     fn read(&mut self, request: &Header, reply: &Header, at: u32, len: u32) -> Result<(), Refusal> {
-        assert!(request.operation == Read && len <= self.terms.mtu && at + len <= request.len);
+        assert!(request.operation == Read && len <= self.params.mtu && at + len <= request.len);
         self.verdict?;
-        if at > 16 * self.terms.mtu {
+        if at > 16 * self.params.mtu {
             return Err(Refusal::Fatal(Cause::RemoteBounds));
         }
         self.transmit(reply);
@@ -52,20 +52,20 @@ impl Target for Witness {
     }
 
     fn transmit(&mut self, header: &Header) {
-        assert_ne!(self.terms.service, Service::Uc);
+        assert_ne!(self.params.service, Service::Uc);
         assert!(through_the_wire(header, 0).is_some_and(|it| it.operation.is_response()));
     }
 }
 
 pub(crate) fn check(bytes: &[u8]) {
     let mut input = Input(bytes);
-    let terms = input.terms();
+    let params = input.params();
     let mut responder = Responder::new(input.psn(Psn::new(Psn::MAX)));
-    let mut target = Witness { terms, len: 0, verdict: Ok(()), message: None, effects: 0 };
+    let mut target = Witness { params, len: 0, verdict: Ok(()), message: None, effects: 0 };
     while !input.0.is_empty() {
         let expected = responder.psn();
         let likely = [Send, Write, Read, FetchAdd, CompareSwap, AtomicWrite, Ack, ReadResponse];
-        let Some((header, len)) = input.packet(&terms, expected, &likely) else { continue };
+        let Some((header, len)) = input.packet(&params, expected, &likely) else { continue };
         (target.len, target.effects) = (len, 0);
         target.verdict = match input.byte() {
             1 if !header.operation.fetches() => Err(Refusal::NotReady),
@@ -73,18 +73,18 @@ pub(crate) fn check(bytes: &[u8]) {
             3 => Err(Refusal::Busy),
             _ => Ok(()),
         };
-        let result = responder.receive(&terms, &mut target, &header, len);
+        let result = responder.receive(&params, &mut target, &header, len);
         let is_taken = result == Ok(true);
         assert_eq!(target.effects, u32::from(is_taken && header.operation != Read));
-        if terms.service == Service::Uc {
-            assert!(result.is_ok() && !responder.owes_ack());
+        if params.service == Service::Uc {
+            assert!(result.is_ok() && !responder.ack_pending());
         } else if result.is_err() {
             return assert_eq!(header.psn, expected, "only the expected packet can break it");
         } else {
             assert_eq!(responder.psn() != expected, is_taken);
             assert!(!is_taken || header.psn == expected);
         }
-        if let Some(ack) = input.pick(&[true, false]).then(|| responder.take_ack(&terms)).flatten()
+        if let Some(ack) = input.pick(&[true, false]).then(|| responder.take_ack(&params)).flatten()
         {
             assert!((1..=1 << 23).contains(&responder.psn().since(ack.psn)));
             target.transmit(&ack);

@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyverbs_proto::Psn;
 use anyverbs_proto::packet::Operation::{self, *};
 use anyverbs_proto::packet::Service;
-use anyverbs_proto::transport::Terms;
+use anyverbs_proto::transport::TransportParams;
 
 use crate::link::{Faults, PACKET_TIME, once};
-use crate::simulation::{MTU, Simulation, TERMS, WINDOW};
+use crate::simulation::{MTU, PARAMS, Simulation, WINDOW};
 
 /// How many packets a transfer's data takes.
 const PACKETS: u32 = 8000;
@@ -130,12 +130,12 @@ fn a_response_acknowledges_the_messages_before_it() {
 
 #[test]
 fn uc_is_paced_after_a_first_burst() {
-    let terms = Terms { service: Service::Uc, mtu: 4096, ..TERMS };
-    let mut simulation = Simulation::new(terms, Psn::new(0), 0);
-    simulation.post(Send, 4 * WINDOW * terms.mtu);
+    let params = TransportParams { service: Service::Uc, mtu: 4096, ..PARAMS };
+    let mut simulation = Simulation::new(params, Psn::new(0), 0);
+    simulation.post(Send, 4 * WINDOW * params.mtu);
     simulation.deliver();
     for (count, (at, _)) in simulation.queue.link.log.iter().enumerate() {
-        let allowed = f64::from(WINDOW) + at.as_secs_f64() * 500e6 / f64::from(terms.mtu);
+        let allowed = f64::from(WINDOW) + at.as_secs_f64() * 500e6 / f64::from(params.mtu);
         assert!(count as f64 <= allowed, "packet {count} left at {at:?}");
     }
 }

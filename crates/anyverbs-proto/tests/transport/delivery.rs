@@ -3,10 +3,10 @@
 use anyverbs_proto::Psn;
 use anyverbs_proto::packet::Operation::*;
 use anyverbs_proto::packet::Service;
-use anyverbs_proto::transport::{Responder, Terms};
+use anyverbs_proto::transport::{Responder, TransportParams};
 
 use crate::link::{Faults, once};
-use crate::simulation::{MTU, Simulation, TERMS};
+use crate::simulation::{MTU, PARAMS, Simulation};
 use crate::work::{Random, mixture};
 
 fn seeds() -> std::ops::Range<u64> {
@@ -17,16 +17,16 @@ fn seeds() -> std::ops::Range<u64> {
 fn anything(service: Service, seed: u64) -> Simulation {
     println!("seed {seed}");
     let rng = &mut Random::new(seed);
-    let terms = Terms {
+    let params = TransportParams {
         service,
         mtu: rng.pick(&[256, 1024, 4096]),
         max_rd_atomic: rng.pick(&[1, 2, 16, 255]),
         // With this much loss, any limit on retries is reached now and then.
-        patience: None,
-        ..TERMS
+        total_timeout: None,
+        ..PARAMS
     };
-    let mut simulation = Simulation::new(terms, Psn::new(Psn::MAX - rng.below(200)), seed);
-    simulation.queue.posted = mixture(rng, service, terms.mtu, 80);
+    let mut simulation = Simulation::new(params, Psn::new(Psn::MAX - rng.below(200)), seed);
+    simulation.queue.posted = mixture(rng, service, params.mtu, 80);
     let [loss, doubling, reordering] = [(); 3].map(|()| rng.pick(&[0, 1, 10, 25]));
     simulation.set_faults(Faults { loss, doubling, reordering });
     simulation.host.unready = rng.pick(&[0, 0, 5]);
@@ -48,7 +48,7 @@ fn xrc_delivers_every_operation_whatever_the_network_does() {
 fn a_tenth_of_all_packets_lost_exhausts_no_retries() {
     for seed in seeds() {
         let mut simulation = anything(Service::Rc, seed);
-        (simulation.terms.patience, simulation.host.busy_percent) = (TERMS.patience, 0);
+        (simulation.params.total_timeout, simulation.host.busy_percent) = (PARAMS.total_timeout, 0);
         simulation.set_faults(Faults { loss: 10, ..Faults::default() });
         simulation.deliver();
     }
@@ -87,7 +87,7 @@ fn uc_delivers_everything_unless_packets_are_lost_or_reordered() {
 fn uc_needs_no_agreement_on_the_first_psn() {
     for expected in [1, 100, Psn::MAX, 0x80_0000] {
         let mut simulation = Simulation::of(&[(Send, 3 * MTU), (Write, 1)]);
-        simulation.terms.service = Service::Uc;
+        simulation.params.service = Service::Uc;
         simulation.responder = Some(Responder::new(Psn::new(expected)));
         simulation.deliver();
     }
@@ -97,7 +97,7 @@ fn uc_needs_no_agreement_on_the_first_psn() {
 fn atomics_whose_answers_are_lost_are_carried_out_once() {
     let mut simulation = Simulation::of(&[(FetchAdd, 8); 600]);
     simulation.queue.posted.iter_mut().for_each(|work| work.request.word = 1);
-    (simulation.terms.max_rd_atomic, simulation.host.link.faults.loss) = (255, 20);
+    (simulation.params.max_rd_atomic, simulation.host.link.faults.loss) = (255, 20);
     simulation.deliver();
     assert!(simulation.queue.link.log.len() > 600);
 }
@@ -130,7 +130,7 @@ fn a_fenced_write_is_not_seen_by_a_read_that_is_repeated() {
 #[test]
 fn no_more_reads_are_in_flight_than_max_rd_atomic() {
     let mut simulation = Simulation::of(&[(Read, 8); 20]);
-    simulation.terms.max_rd_atomic = 3;
+    simulation.params.max_rd_atomic = 3;
     let mut most = 0;
     while simulation.step().unwrap() {
         most = most.max(simulation.queue.link.log.len() - simulation.queue.completed.len());

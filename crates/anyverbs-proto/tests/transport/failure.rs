@@ -8,7 +8,7 @@ use anyverbs_proto::transport::Responder;
 use anyverbs_proto::{Cause, Psn, timer};
 
 use crate::link::once;
-use crate::simulation::{MTU, Simulation, TERMS, TIMEOUT, TOTAL_TIMEOUT};
+use crate::simulation::{MTU, PARAMS, Simulation, TIMEOUT, TOTAL_TIMEOUT};
 use crate::work::ADDRESSES;
 
 #[track_caller]
@@ -24,14 +24,14 @@ fn a_send_survives_exactly_rnr_retry_refusals_a_timer_apart() {
     for rnr_retry in 0..7 {
         for (refusals, result) in [(rnr_retry, Ok(())), (rnr_retry + 1, Err(Cause::NoReceive))] {
             let mut simulation = Simulation::of(&[(Send, 40 * MTU), (Send, 8)]);
-            (simulation.terms.rnr_retry, simulation.host.unready) = (rnr_retry, refusals.into());
+            (simulation.params.rnr_retry, simulation.host.unready) = (rnr_retry, refusals.into());
             // A refusal that the network doubles counts once.
             simulation.host.link.faults.doubling = 100;
             assert_eq!(simulation.run(), result);
             let log = simulation.queue.link.log.iter();
             let tries: Vec<_> = log.filter(|(_, it)| it.psn.get() == 0).map(|it| it.0).collect();
             assert_eq!(tries.len(), usize::from(rnr_retry) + 1);
-            let pause = timer::rnr_delay(TERMS.min_rnr_timer);
+            let pause = timer::rnr_delay(PARAMS.min_rnr_timer);
             assert!(tries.windows(2).all(|two| (pause..2 * pause).contains(&(two[1] - two[0]))));
         }
     }
@@ -40,7 +40,7 @@ fn a_send_survives_exactly_rnr_retry_refusals_a_timer_apart() {
 #[test]
 fn each_request_has_rnr_retries_of_its_own() {
     let mut simulation = Simulation::of(&[]);
-    simulation.terms.rnr_retry = 2;
+    simulation.params.rnr_retry = 2;
     for _ in 0..3 {
         simulation.host.unready = 2;
         simulation.post(Send, 8);
@@ -80,7 +80,7 @@ fn a_path_that_loses_only_full_packets_fails_the_request_on_time() {
 #[test]
 fn without_a_timeout_a_request_waits_for_the_link_to_return() {
     let mut simulation = Simulation::of(&[(Send, 8)]);
-    (simulation.terms.patience, simulation.queue.link.faults.loss) = (None, 100);
+    (simulation.params.total_timeout, simulation.queue.link.faults.loss) = (None, 100);
     while simulation.now < 100 * TOTAL_TIMEOUT {
         assert_eq!(simulation.step(), Ok(true));
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyverbs_proto::packet::{Operation, Service};
-use anyverbs_proto::transport::{Requester, Responder, Terms};
+use anyverbs_proto::transport::{Requester, Responder, TransportParams};
 use anyverbs_proto::{Cause, Psn};
 
 use crate::host::Host;
@@ -17,7 +17,7 @@ pub(crate) const WINDOW: u32 = 256;
 pub(crate) const TIMEOUT: Duration = Duration::from_millis(67);
 pub(crate) const TOTAL_TIMEOUT: Duration = TIMEOUT.saturating_mul(8);
 
-pub(crate) const TERMS: Terms = Terms {
+pub(crate) const PARAMS: TransportParams = TransportParams {
     service: Service::Rc,
     dest_qp: 0x4011,
     pkey: 0xffff,
@@ -27,12 +27,12 @@ pub(crate) const TERMS: Terms = Terms {
     max_rd_atomic: 16,
     min_rnr_timer: 12,
     rnr_retry: 7,
-    patience: Some(TOTAL_TIMEOUT),
+    total_timeout: Some(TOTAL_TIMEOUT),
     timeout: TIMEOUT,
 };
 
 pub(crate) struct Simulation {
-    pub(crate) terms: Terms,
+    pub(crate) params: TransportParams,
     pub(crate) requester: Requester,
     pub(crate) queue: Queue,
     /// Nothing once it has failed.
@@ -42,10 +42,10 @@ pub(crate) struct Simulation {
 }
 
 impl Simulation {
-    pub(crate) fn new(terms: Terms, psn: Psn, seed: u64) -> Self {
+    pub(crate) fn new(params: TransportParams, psn: Psn, seed: u64) -> Self {
         Self {
-            terms,
-            requester: Requester::new(terms.mtu, psn, WINDOW * terms.mtu),
+            params,
+            requester: Requester::new(params.mtu, psn, WINDOW * params.mtu),
             queue: Queue::new(Link::new(2 * seed)),
             responder: Some(Responder::new(psn)),
             host: Host::new(Link::new(2 * seed + 1)),
@@ -55,7 +55,7 @@ impl Simulation {
 
     /// An RC connection whose PSNs start at zero, with these operations and lengths posted.
     pub(crate) fn of(requests: &[(Operation, u32)]) -> Self {
-        let mut simulation = Self::new(TERMS, Psn::new(0), 0);
+        let mut simulation = Self::new(PARAMS, Psn::new(0), 0);
         requests.iter().for_each(|&(operation, len)| simulation.post(operation, len));
         simulation
     }
@@ -87,22 +87,22 @@ impl Simulation {
 
     /// Does all that is due, and moves the clock on. Returns false if nothing more will be.
     pub(crate) fn step(&mut self) -> Result<bool, Cause> {
-        let (terms, now) = (&self.terms.clone(), self.now);
+        let (params, now) = (&self.params.clone(), self.now);
         self.links().into_iter().for_each(|link| link.now = now);
         while let Some((header, payload)) = self.queue.link.receive() {
             let len = payload.len() as u32;
             self.host.payload = payload;
-            self.responder.take_if(|it| it.receive(terms, &mut self.host, &header, len).is_err());
+            self.responder.take_if(|it| it.receive(params, &mut self.host, &header, len).is_err());
         }
-        if let Some(ack) = self.responder.as_mut().and_then(|it| it.take_ack(terms)) {
+        if let Some(ack) = self.responder.as_mut().and_then(|it| it.take_ack(params)) {
             self.host.link.send(&ack, &[]);
         }
         while let Some((header, payload)) = self.host.link.receive() {
             let len = payload.len() as u32;
             self.queue.payload = payload;
-            self.requester.receive(terms, &mut self.queue, &header, len, now)?;
+            self.requester.receive(params, &mut self.queue, &header, len, now)?;
         }
-        self.requester.send(terms, &mut self.queue, now)?;
+        self.requester.send(params, &mut self.queue, now)?;
         let deadline = self.requester.deadline();
         assert!(deadline.is_none_or(|deadline| deadline > now), "a deadline lies ahead");
         let arrivals = self.links().map(|link| link.next_arrival());

@@ -19,7 +19,7 @@ use crate::cq::{Channel, Cq, CqOptions, Cqe};
 use crate::device::Context;
 use crate::engine::{Engine, Poller};
 use crate::error::{Error, Result, known_bits};
-use crate::extensions::Standby;
+use crate::extensions::PreparedWait;
 use crate::limits::CHECK;
 
 /// Classic queues are extended ones too, since `ibv_cq` begins `ibv_cq_ex`.
@@ -249,24 +249,24 @@ pub(super) unsafe extern "C" fn get_cq_event(
     })
 }
 
-pub(super) unsafe fn stand_by(channel: *mut ibv_comp_channel) -> Option<Standby> {
+pub(super) unsafe fn prepare_wait(channel: *mut ibv_comp_channel) -> Option<PreparedWait> {
     // SAFETY: the extension's contract.
     let ChannelState { channel, waiters, .. } =
         &unsafe { ChannelObject::get("channel", channel) }.ok()?.state;
     let futex = NonNull::from(&channel.host.directory.waiter.0);
     waiters.fetch_add(1, SeqCst);
-    let ticket = channel.prepare_wait();
-    if ticket.is_none() {
+    let token = channel.prepare_wait();
+    if token.is_none() {
         waiters.fetch_sub(1, SeqCst);
     }
-    Some(Standby { futex, ticket: ticket?, stand_down })
+    Some(PreparedWait { futex, token: token?, finish_wait })
 }
 
-unsafe fn stand_down(channel: *mut ibv_comp_channel, ticket: u32) -> bool {
+unsafe fn finish_wait(channel: *mut ibv_comp_channel, token: u32) -> bool {
     let stood_down = attempt("get a completion event", || {
         // SAFETY: the extension's contract.
         let state = &unsafe { ChannelObject::get("channel", channel)? }.state;
-        let has_event = state.channel.finish_wait(ticket, || {
+        let has_event = state.channel.finish_wait(token, || {
             state.engine.serve_woken(|qp| state.channel.host.wake(qp.config.qp_num));
         });
         state.waiters.fetch_sub(1, SeqCst);

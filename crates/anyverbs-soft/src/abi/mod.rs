@@ -108,7 +108,7 @@ pub static EXTENSIONS: Extensions = Extensions {
     inject_faults: watch::inject_faults,
     query_counters: watch::query_counters,
     reg_copied_mr: foreign::reg_copied_mr,
-    stand_by: cq::stand_by,
+    prepare_wait: cq::prepare_wait,
     cm: &cm::CM,
     create_event_channel_on: cm::create_event_channel_on,
 };

@@ -32,9 +32,9 @@ impl State {
             // The listener was found a moment ago, under the same lock.
             let _ = self.welcome(exchange, &guest, mad);
         }
-        let exchange = match (mad.message, mad.addressee()) {
+        let exchange = match (mad.message, mad.destination()) {
             (Message::Request(_), _) => opened,
-            (Message::Reply(_), Addressee::Exchange(id)) => Some(id),
+            (Message::Reply(_), Destination::Exchange(id)) => Some(id),
             _ => None,
         };
         let range = mad.sender() >> RANGE_SHIFT;
@@ -46,7 +46,7 @@ impl State {
     fn screen(&self, route: Route, mad: &Mad) -> Result<Guest, Admission> {
         let refuse = Admission::Refuse;
         let nobody = refuse(Reject::NO_LISTENER);
-        let Addressee::Listener(service, header) = mad.addressee() else { return Err(nobody) };
+        let Destination::Listener(service, header) = mad.destination() else { return Err(nobody) };
         let names = claim::serving(service, header.destination);
         let key = names.iter().find_map(|name| self.listeners.get(name));
         let listener = key.and_then(|key| self.ids.all.get(key)).ok_or(nobody)?;

@@ -168,7 +168,7 @@ impl State {
                 .empty_mailbox()
                 .into_iter()
                 .for_each(|(route, mad)| self.receive(route, &mad));
-            bereaved.into_iter().for_each(|id| self.manager.lose(Instant::now(), id));
+            bereaved.into_iter().for_each(|id| self.manager.peer_died(Instant::now(), id));
         }
     }
 

@@ -5,7 +5,7 @@
 
 use std::net::{Ipv6Addr, SocketAddrV6};
 
-use anyverbs_proto::cm::{Addressee, Mad};
+use anyverbs_proto::cm::{Destination, Mad};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -47,21 +47,21 @@ pub(super) fn probe(name: &str) -> Result<CloseOnFork, Errno> {
     call(name, &[0])
 }
 
-/// The names under which an addressee may take letters, the more specific first.
-pub(super) fn names_of(addressee: Addressee) -> Vec<String> {
-    match addressee {
-        Addressee::Listener(service, header) => claim::serving(service, header.destination),
-        Addressee::Exchange(id) => vec![mailbox(id >> RANGE_SHIFT)],
-        Addressee::Unknown => Vec::new(),
+/// The names under which a destination may take letters, the more specific first.
+pub(super) fn names_of(destination: Destination) -> Vec<String> {
+    match destination {
+        Destination::Listener(service, header) => claim::serving(service, header.destination),
+        Destination::Exchange(id) => vec![mailbox(id >> RANGE_SHIFT)],
+        Destination::Unknown => Vec::new(),
     }
 }
 
-/// Returns whether the addressee exists; even so the letter may be lost. One that names nobody goes
+/// Returns whether the destination exists; even so the letter may be lost. One that names nobody goes
 /// to the host of `own_range`.
 pub(super) fn deliver(own_range: u32, reserve: &Reserve, route: Route, mad: &Mad) -> bool {
-    let names = match mad.addressee() {
-        Addressee::Unknown if mad.bounce().is_none() => vec![mailbox(own_range)],
-        addressee => names_of(addressee),
+    let names = match mad.destination() {
+        Destination::Unknown if mad.reply_if_unknown().is_none() => vec![mailbox(own_range)],
+        destination => names_of(destination),
     };
     let mut letter = Letter { version: VERSION, mad: mad.encode(), ..Letter::new_zeroed() };
     if let Route::Udp { local, remote } = route {

@@ -29,9 +29,9 @@ struct Probe {
 pub(super) struct Probes(HashMap<String, Probe>);
 
 impl Probes {
-    /// Whether the addressee of `mad` has left an earlier probe unread. If not, sends a new one.
+    /// Whether the destination of `mad` has left an earlier probe unread. If not, sends a new one.
     pub(super) fn is_paused(&mut self, now: Instant, mad: &Mad) -> bool {
-        for name in post::names_of(mad.addressee()) {
+        for name in post::names_of(mad.destination()) {
             if let Some(probe) = self.0.get_mut(&name)
                 && net::recv(&*probe.socket, &mut [0], RecvFlags::empty()) == Err(Errno::AGAIN)
             {
@@ -69,7 +69,7 @@ mod tests {
     use crate::host::{Host, names};
 
     #[test]
-    fn addressee_is_paused_only_while_it_lives_and_reads_nothing() {
+    fn destination_is_paused_only_while_it_lives_and_reads_nothing() {
         // The host's range keeps other processes away from this mailbox.
         let host = Host::new().unwrap();
         let range = host.range;

@@ -43,7 +43,7 @@ pub(crate) fn relay(
 ) {
     let route = Route::Udp { local: name_of(port), remote };
     let stray = Mad::decode(bytes).filter(|mad| !post::deliver(own_range, reserve, route, mad));
-    if let Some(answer) = stray.and_then(|mad| mad.bounce()) {
+    if let Some(answer) = stray.and_then(|mad| mad.reply_if_unknown()) {
         port.send_mad(remote, &answer.encode());
     }
 }
@@ -59,7 +59,7 @@ impl Ports {
         Ok(name_of(&port))
     }
 
-    /// Returns the answer to a local message whose addressee does not exist.
+    /// Returns the answer to a local message whose destination does not exist.
     pub(super) fn send(
         &self,
         own_range: u32,
@@ -69,7 +69,7 @@ impl Ports {
     ) -> Option<Mad> {
         match route {
             Route::Local if post::deliver(own_range, reserve, route, mad) => None,
-            Route::Local => mad.bounce(),
+            Route::Local => mad.reply_if_unknown(),
             Route::Udp { local, remote } => {
                 self.0.get(&local)?.upgrade()?.send_mad(remote, &mad.encode());
                 None

@@ -40,32 +40,32 @@ impl Channel {
         }
         self.events.count();
         if self.sleepers.load(SeqCst) > 0 {
-            self.host.directory.waiter.dismiss();
+            self.host.directory.waiter.cancel();
         }
     }
 
-    /// Makes this thread the waiter and returns its ticket, unless there is an event or a waiter.
+    /// Makes this thread the waiter and returns its token, unless there is an event or a waiter.
     pub(crate) fn prepare_wait(&self) -> Option<u32> {
-        static TICKETS: AtomicU32 = AtomicU32::new(1);
+        static TOKENS: AtomicU32 = AtomicU32::new(1);
         if !self.events.is_empty() {
             return None;
         }
-        let (waiter, ticket) = (&self.host.directory.waiter, TICKETS.fetch_add(2, Relaxed));
+        let (waiter, token) = (&self.host.directory.waiter, TOKENS.fetch_add(2, Relaxed));
         self.sleepers.fetch_add(1, SeqCst);
-        // An event from now on finds the sleeper, and ends its ticket.
-        if waiter.register(ticket) && self.events.is_empty() {
-            return Some(ticket);
+        // An event from now on finds the sleeper, and ends its token.
+        if waiter.register(token) && self.events.is_empty() {
+            return Some(token);
         }
-        waiter.unregister(ticket);
+        waiter.unregister(token);
         self.sleepers.fetch_sub(1, SeqCst);
         None
     }
 
     /// Leaves the post, and does the work for which the thread may have been woken. Returns
     /// whether there is an event that the descriptor does not show, and the thread must take.
-    pub(crate) fn finish_wait(&self, ticket: u32, serve_qps: impl FnOnce()) -> bool {
+    pub(crate) fn finish_wait(&self, token: u32, serve_qps: impl FnOnce()) -> bool {
         let host = &self.host;
-        host.directory.waiter.unregister(ticket);
+        host.directory.waiter.unregister(token);
         self.sleepers.fetch_sub(1, SeqCst);
         let has_hand = self.hand.compare_exchange(0, OPEN, SeqCst, SeqCst).is_ok();
         serve_qps();

@@ -67,7 +67,7 @@ impl Engine {
 
     /// Serves the QPs that peers have woken. Gives `on_busy` those whose lock was taken.
     pub(crate) fn serve_woken(&self, mut on_busy: impl FnMut(Arc<Qp>)) {
-        self.host.directory.service.answer(|index| {
+        self.host.directory.service.drain(|index| {
             self.qps.get(index).filter(|qp| !qp.serve()).map(&mut on_busy);
         });
     }

@@ -85,7 +85,7 @@ fn dispatch(engine: &Engine, touched: &mut Vec<Arc<Qp>>, packet: Packet) -> bool
             host.own_members(packet.socket.gid()).into_iter().filter_map(|it| engine.qp(it));
         // A neighbour has sent it through shared memory as well.
         let is_double = |qp: &Qp| {
-            qp.config.nic.gids.is_local(packet.from) && host.is_neighbour(packet.header.src_qp)
+            qp.config.nic.gids.is_local(packet.from) && host.is_local_qp(packet.header.src_qp)
         };
         return qp_num == MULTICAST_QP_NUM
             && members.filter(|qp| is_double(qp) || qp.receive_packet(packet)).count() > 0;

@@ -175,7 +175,7 @@ impl Poller {
             self.engine.network.poll(cq.is_armed());
         }
         if cq.bell().is_rung() {
-            cq.bell().answer(|index| {
+            cq.bell().drain(|index| {
                 let qp = self.engine.qps.get(index).filter(|qp| qp.make_hot(cq));
                 hot.extend(qp.map(|qp| Hot::new(qp, cq)));
             });

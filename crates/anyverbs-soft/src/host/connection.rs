@@ -176,7 +176,7 @@ impl Connection {
 
     fn answer(&mut self, host: &Host, greeting: Greeting, news: &mut News) {
         self.remove_guest(host, news);
-        let admitted = host.guests.admit(host, self.token, &self.socket, self.pid, &greeting);
+        let admitted = host.inbound.admit(host, self.token, &self.socket, self.pid, &greeting);
         let admitted = admitted.map_err(|error| error.0.errno);
         self.expects_request = matches!(admitted, Err(Errno::TOOMANYREFS));
         match admitted {
@@ -187,7 +187,7 @@ impl Connection {
 
     fn remove_guest(&mut self, host: &Host, news: &mut News) {
         if self.guest.take().is_some() {
-            host.guests.remove(self.token);
+            host.inbound.remove(self.token);
             news.has_guest_left = true;
         }
     }

@@ -106,10 +106,10 @@ impl Guests {
     }
 
     fn update_copy(&self) {
-        let guests = unpoisoned(self.0.read());
-        let mut copy = guests.values().cloned().collect();
+        let inbound = unpoisoned(self.0.read());
+        let mut copy = inbound.values().cloned().collect();
         std::mem::swap(&mut copy, &mut *unpoisoned(self.1.lock()));
-        drop(guests);
+        drop(inbound);
     }
 
     pub(super) fn for_each_without_allocating(&self, mut each: impl FnMut(&Guest)) {

@@ -63,7 +63,7 @@ pub(crate) struct Host {
     multicast: Multicast,
     flows: Flows,
     pub(crate) peers: Peers,
-    pub(crate) guests: Guests,
+    pub(crate) inbound: Guests,
     pub(crate) unmapping: Unmapping,
     pub(crate) service: Service,
     pub(crate) reserve: Arc<Reserve>,
@@ -92,7 +92,7 @@ impl Host {
             multicast: Multicast::default(),
             flows: Flows::default(),
             peers: Peers::new(&service, listener),
-            guests: Guests::default(),
+            inbound: Guests::default(),
             unmapping: Unmapping::default(),
             service,
             reserve,
@@ -101,7 +101,7 @@ impl Host {
     }
 
     /// Whether a process of this user on this host has `qp_num` in its range.
-    pub(crate) fn is_neighbour(&self, qp_num: u32) -> bool {
+    pub(crate) fn is_local_qp(&self, qp_num: u32) -> bool {
         let range = handshake::range_of(qp_num);
         let call = || handshake::call(range).map(drop);
         self.owns(qp_num) || self.peers.include(range) || self.reserve.attempt(call).is_ok()

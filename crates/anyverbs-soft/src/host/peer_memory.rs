@@ -239,8 +239,8 @@ impl Host {
     /// Has our guests unmap the allocation called `name`.
     pub(crate) fn announce_free(self: &Arc<Self>, name: u64) {
         self.arena.log_free(name);
-        if !self.guests.matching(|guest| guest.access.maps_memory()).is_empty() {
-            self.soon(|due| &due.announces, |host| host.guests.announce_freed_memory());
+        if !self.inbound.matching(|guest| guest.access.maps_memory()).is_empty() {
+            self.soon(|due| &due.announces, |host| host.inbound.announce_freed_memory());
         }
     }
 }

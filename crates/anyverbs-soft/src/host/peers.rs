@@ -200,7 +200,7 @@ impl Peers {
     /// Gives up the range and closes the connections.
     pub(super) fn stop(&self, host: &Host) {
         let state = std::mem::take(&mut *self.lock());
-        state.connections.keys().for_each(|&token| host.guests.remove(token));
+        state.connections.keys().for_each(|&token| host.inbound.remove(token));
     }
 }
 

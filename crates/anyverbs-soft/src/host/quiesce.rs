@@ -139,7 +139,7 @@ impl Host {
     /// for nobody who does.
     pub(crate) fn without_kernel_copies(&self, work: impl FnOnce()) {
         self.directory.suspend_kernel_copies(|| {
-            self.guests.for_each_without_allocating(|guest| {
+            self.inbound.for_each_without_allocating(|guest| {
                 for (lane, turn) in guest.access.area.lanes.in_progress() {
                     end_kernel_copy(self, guest, &guest.access.area.lanes.0[lane], turn);
                 }
@@ -158,7 +158,7 @@ impl Host {
     ) {
         let mut pending = Vec::new();
         for guest in
-            self.guests.matching(|guest| guest.access.area.lanes.in_progress().next().is_some())
+            self.inbound.matching(|guest| guest.access.area.lanes.in_progress().next().is_some())
         {
             let of = |(lane, turn)| Pending { guest: Arc::clone(&guest), lane, turn, seen: None };
             pending.extend(guest.access.area.lanes.in_progress().map(of));

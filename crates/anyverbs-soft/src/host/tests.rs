@@ -45,7 +45,7 @@ impl Started {
     }
 
     fn hosts(&self, guest: &Self) -> bool {
-        self.host().guests.nonces().contains(&guest.host().nonce)
+        self.host().inbound.nonces().contains(&guest.host().nonce)
     }
 }
 
@@ -123,7 +123,7 @@ fn guest_that_reads_nothing_cannot_fill_its_hosts_socket() {
     peer.memory.area.maps_memory.store(1, Ordering::SeqCst);
     // Holding this lock keeps the guest's service thread from reading.
     let flooded = guest.host().peers.with_listener(|_| {
-        (0..2000).for_each(|_| host.host().guests.announce_freed_memory());
+        (0..2000).for_each(|_| host.host().inbound.announce_freed_memory());
         assert_eq!(host.find(guest.host().range, Duration::ZERO).err(), Some(Errno::AGAIN));
         assert!(!host.host().peers.contact(host.host(), guest.host().range)?.has_failed());
         Ok(())

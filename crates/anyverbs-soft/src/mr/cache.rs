@@ -146,7 +146,7 @@ impl MrCache {
         list.iter().filter(|sge| sge.len > 0).try_for_each(|sge| {
             let region = self.region(sge.key)?;
             region.permissions.check(through, access, sge.addr, sge.len.into())?;
-            if region.is_dead() { Err(region.absence()) } else { Ok(()) }
+            if region.is_dead() { Err(region.access_error()) } else { Ok(()) }
         })
     }
 

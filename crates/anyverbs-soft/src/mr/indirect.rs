@@ -117,7 +117,7 @@ impl MrCache {
     }
 
     /// Lands the bytes of the peer's message that were waiting for more.
-    pub(crate) fn land(&mut self) -> Result<(), AccessError> {
+    pub(crate) fn flush_staged(&mut self) -> Result<(), AccessError> {
         self.staging.land(Role::Responder).map_err(failed)
     }
 

@@ -80,7 +80,7 @@ impl Region {
         access: ibv_access_flags,
     ) -> Result<Span<'_>, AccessError> {
         let writes = access & (IBV_ACCESS_LOCAL_WRITE | REMOTE_WRITES) != 0;
-        self.memory.get(offset as usize, len as usize, writes).ok_or_else(|| self.absence())
+        self.memory.get(offset as usize, len as usize, writes).ok_or_else(|| self.access_error())
     }
 
     /// The bytes that an entry with its key names, if a queue pair of `pd` may `access` them.
@@ -99,7 +99,7 @@ impl Region {
     }
 
     #[cold]
-    pub(super) fn absence(&self) -> AccessError {
+    pub(super) fn access_error(&self) -> AccessError {
         if self.memory.is_marked_dead() && !self.is_death_reported.swap(true, Ordering::Relaxed) {
             let (key, len, address) = (self.key, self.permissions.len, self.memory.address());
             announce(format_args!(
@@ -127,7 +127,7 @@ impl Region {
 
     /// Whether a receiver is to fetch a piece itself. `reads_private` says that it can do so
     /// through the kernel, and `kernel_copy_pays` whether that is faster than the ring.
-    pub(crate) fn lends(
+    pub(crate) fn allows_rendezvous(
         &self,
         reads_private: bool,
         kernel_copy_pays: impl FnOnce() -> bool,

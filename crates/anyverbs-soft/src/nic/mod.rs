@@ -81,7 +81,7 @@ impl Nic {
             // Nothing leaves the host from loopback.
             false => !source.to_canonical().is_loopback(),
             // Another user has an address of their own.
-            true => self.settings.forces_udp || (dgid != source && !self.host.is_neighbour(qp_num)),
+            true => self.settings.forces_udp || (dgid != source && !self.host.is_local_qp(qp_num)),
         }
     }
 

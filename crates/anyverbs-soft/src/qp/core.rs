@@ -16,7 +16,7 @@ use crate::mr::{Invalidator, MrCache};
 use crate::os::{Allocator, Span};
 use crate::shm::PathEnd;
 use crate::types::AccessError;
-use crate::udp::{Exposure, Rng};
+use crate::udp::{Rng, TxFaults};
 use crate::wq::{Data, RecvQueue, SendQueue, SendWqe};
 
 pub(crate) struct QpCore {
@@ -128,15 +128,15 @@ impl QpCore {
 
     /// The faults that its packets meet when they leave by `port`.
     #[inline]
-    pub(crate) fn exposure(&self, port: u8) -> Option<Exposure> {
+    pub(crate) fn tx_faults(&self, port: u8) -> Option<TxFaults> {
         let (nic, qp_num) = (&self.config.nic, self.config.qp_num);
         if nic.faults.is_down(port) {
-            return Some(Exposure::PortDown);
+            return Some(TxFaults::PortDown);
         }
         let (injector, rng) = (&nic.injector, &self.rng);
-        let exposure =
-            || Exposure::Injector { injector: Arc::clone(injector), qp_num, rng: Arc::clone(rng) };
-        injector.is_active().then(exposure)
+        let tx_faults =
+            || TxFaults::Injector { injector: Arc::clone(injector), qp_num, rng: Arc::clone(rng) };
+        injector.is_active().then(tx_faults)
     }
 
     /// The bytes of a posted request, if they are at hand and allow `access`.

@@ -74,7 +74,7 @@ impl QpCore {
         let wqe = self.sq.wqe(index);
         let is_admitted = wqe.has(SendWqe::ADMITTED)
             || wqe.is_local()
-            || pacer.pay(cost(&self.config, wqe, &self.attr), now());
+            || pacer.take_tokens(cost(&self.config, wqe, &self.attr), now());
         if is_admitted {
             wqe.flags |= SendWqe::ADMITTED as u8;
         }

@@ -1,7 +1,7 @@
 //! A QP's end of its path, and migration to the alternate one.
 
 use anyverbs_proto::Cause;
-use anyverbs_proto::migration::{self, Heard, Step};
+use anyverbs_proto::migration::{self, PeerPath, Step};
 use anyverbs_sys::*;
 
 use super::QpCore;
@@ -45,9 +45,12 @@ impl QpCore {
         self.migrations = theirs.migrations;
         if state != IBV_MIG_MIGRATED && (is_migrated || theirs.migration != 0) {
             let on_alternate = self.end_of(&migration::migrated(&self.attr)).meets(theirs);
-            let heard = Heard { is_migrated, on_primary: ours.meets(theirs), on_alternate };
+            let peer_path = PeerPath { is_migrated, on_primary: ours.meets(theirs), on_alternate };
             // The count leaves no doubt that the peer was armed, though we may not have seen it.
-            self.take_step(migration::step(if is_migrated { IBV_MIG_ARMED } else { state }, heard));
+            self.take_step(migration::step(
+                if is_migrated { IBV_MIG_ARMED } else { state },
+                peer_path,
+            ));
         }
         is_migrated || self.attr.path_mig_state != state
     }

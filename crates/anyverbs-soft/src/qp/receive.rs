@@ -288,7 +288,7 @@ impl QpCore {
         let is_write = remote_access(header.opcode()) != 0;
         if record.len == 0 || (is_write && header.payload() == Payload::None) {
             // A message's last packet may be empty.
-            return self.mrs.land().map_err(ResponderError::bad_receive);
+            return self.mrs.flush_staged().map_err(ResponderError::bad_receive);
         }
         let mut done = 0;
         while done < record.len {

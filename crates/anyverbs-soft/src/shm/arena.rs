@@ -140,7 +140,7 @@ impl Arena {
     pub(crate) fn remove_guest(&self, guest: &Arc<Shared<GuestArea>>) {
         unpoisoned(self.ledger.lock()).guests.retain(|it| !Arc::ptr_eq(it, guest));
         for [name] in guest.segments.entries() {
-            self.header.peer_heap.release(&self.file, name, Holder::Caller);
+            self.header.peer_heap.release(&self.file, name, Holder::Sender);
             self.sweep(name, segment_len());
         }
     }
@@ -256,7 +256,7 @@ mod tests {
     fn a_slot_of_the_commons_is_taken_again_once_both_holders_have_let_go() {
         let arena = small_arena(5);
         let (peer_heap, file) = (&arena.header.peer_heap, &arena.file);
-        for order in [[Holder::Caller, Holder::Owner], [Holder::Owner, Holder::Caller]].repeat(2) {
+        for order in [[Holder::Sender, Holder::Owner], [Holder::Owner, Holder::Sender]].repeat(2) {
             let name = peer_heap.take(file).unwrap();
             assert_eq!(file.map::<AtomicU64>(name).unwrap().swap(7, Ordering::Relaxed), 0);
             for holder in order {

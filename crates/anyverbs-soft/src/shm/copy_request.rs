@@ -33,24 +33,24 @@ impl CopyRequest {
             addr.store(range.addr, Relaxed);
             rest.store(u64::from(range.len) << 32 | u64::from(range.key), Relaxed);
         }
-        let ticket = CopyId((self.state.load(Relaxed) | PHASE).wrapping_add(1));
-        self.state.store(ticket.0 | OPEN, Release);
-        ticket
+        let id = CopyId((self.state.load(Relaxed) | PHASE).wrapping_add(1));
+        self.state.store(id.0 | OPEN, Release);
+        id
     }
 
     /// Returns false if the sender has taken it.
-    pub(crate) fn withdraw(&self, ticket: CopyId) -> bool {
-        self.advance(ticket, OPEN, CLOSED)
+    pub(crate) fn withdraw(&self, id: CopyId) -> bool {
+        self.advance(id, OPEN, CLOSED)
     }
 
-    pub(crate) fn is_open(&self, ticket: CopyId) -> bool {
-        self.state.load(Acquire) == ticket.0 | OPEN
+    pub(crate) fn is_open(&self, id: CopyId) -> bool {
+        self.state.load(Acquire) == id.0 | OPEN
     }
 
     /// Whether the sender has copied it all, once it is no longer copying.
-    pub(crate) fn outcome(&self, ticket: CopyId) -> Option<bool> {
+    pub(crate) fn outcome(&self, id: CopyId) -> Option<bool> {
         let state = self.state.load(Acquire);
-        (state != ticket.0 | TAKEN).then_some(state == ticket.0 | DONE)
+        (state != id.0 | TAKEN).then_some(state == id.0 | DONE)
     }
 }
 
@@ -71,15 +71,15 @@ impl CopyRequest {
         Some((CopyId(state & !PHASE), self.ranges.each_ref().map(range)))
     }
 
-    pub(crate) fn take(&self, ticket: CopyId) -> bool {
-        self.advance(ticket, OPEN, TAKEN)
+    pub(crate) fn take(&self, id: CopyId) -> bool {
+        self.advance(id, OPEN, TAKEN)
     }
 
-    pub(crate) fn end(&self, ticket: CopyId, is_done: bool) {
-        self.advance(ticket, TAKEN, if is_done { DONE } else { CLOSED });
+    pub(crate) fn end(&self, id: CopyId, is_done: bool) {
+        self.advance(id, TAKEN, if is_done { DONE } else { CLOSED });
     }
 
-    fn advance(&self, ticket: CopyId, from: u64, to: u64) -> bool {
-        self.state.compare_exchange(ticket.0 | from, ticket.0 | to, SeqCst, Relaxed).is_ok()
+    fn advance(&self, id: CopyId, from: u64, to: u64) -> bool {
+        self.state.compare_exchange(id.0 | from, id.0 | to, SeqCst, Relaxed).is_ok()
     }
 }

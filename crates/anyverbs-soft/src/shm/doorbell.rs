@@ -48,7 +48,7 @@ impl Doorbell {
     }
 
     /// Empties the set, giving each queue pair's index in its process.
-    pub(crate) fn answer(&self, mut each: impl FnMut(usize)) {
+    pub(crate) fn drain(&self, mut each: impl FnMut(usize)) {
         for group in ones(self.groups.swap(0, SeqCst)) {
             for word in (group * WORDS_PER_GROUP..).take(WORDS_PER_GROUP) {
                 if self.words[word].load(SeqCst) != 0 {
@@ -98,7 +98,7 @@ mod tests {
             bell.ring((5 * MAX_QP + index) as u32);
         }
         let mut answered = Vec::new();
-        bell.answer(|index| answered.push(index));
+        bell.drain(|index| answered.push(index));
         assert_eq!(answered, ringers);
         assert!(!bell.is_rung());
     }

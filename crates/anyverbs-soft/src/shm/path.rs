@@ -91,13 +91,13 @@ impl PathEnd {
     }
 
     /// Checks what comes from the other end.
-    pub(crate) fn hear(self, other: Self) -> Result<(), Cause> {
+    pub(crate) fn admit_peer(self, other: Self) -> Result<(), Cause> {
         self.admit(other.pkey, other.to_port, other.ethernet_ports == 0)
     }
 
     /// Whether the two ends hear each other.
     pub(crate) fn meets(self, other: Self) -> bool {
-        self.hear(other).and(other.hear(self)).is_ok()
+        self.admit_peer(other).and(other.admit_peer(self)).is_ok()
     }
 
     /// Whether `other` has migrated, and this end has yet to learn of it.

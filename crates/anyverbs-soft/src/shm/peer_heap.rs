@@ -12,7 +12,7 @@ use super::{ArenaFile, RxSegment};
 /// Who still uses a slot.
 #[derive(Clone, Copy)]
 pub(crate) enum Holder {
-    Caller = 1,
+    Sender = 1,
     Owner = 2,
 }
 
@@ -48,7 +48,7 @@ impl PeerHeap {
 
     /// Takes a slot of zeroes for both holders, and returns its name.
     pub(crate) fn take(&self, file: &ArenaFile) -> Option<u64> {
-        let (slots, both) = (self.slots(file), Holder::Caller as u8 | Holder::Owner as u8);
+        let (slots, both) = (self.slots(file), Holder::Sender as u8 | Holder::Owner as u8);
         let first = self.next.fetch_add(1, Relaxed) as usize;
         let mut indices = (0..slots.len()).map(|step| (first + step) % slots.len());
         let index =

@@ -9,23 +9,23 @@ use std::sync::atomic::Ordering::SeqCst;
 use rustix::thread::futex::{self, Flags};
 use zerocopy::FromBytes;
 
-/// In place of a ticket, which is odd: the waiter has been woken, and has yet to answer the bell.
+/// In place of a token, which is odd: the waiter has been woken, and has yet to answer the bell.
 const WOKEN: u32 = 2;
 
-/// A futex that holds the waiter's ticket, or zero.
+/// A futex that holds the waiter's token, or zero.
 #[derive(FromBytes)]
 #[repr(transparent)]
 pub(crate) struct DirectWaiter(pub(crate) AtomicU32);
 
 impl DirectWaiter {
-    /// Takes the post if it is vacant. The caller may then sleep while the word holds `ticket`.
-    pub(crate) fn register(&self, ticket: u32) -> bool {
-        self.replace(0, ticket)
+    /// Takes the post if it is vacant. The caller may then sleep while the word holds `token`.
+    pub(crate) fn register(&self, token: u32) -> bool {
+        self.replace(0, token)
     }
 
     /// The caller answers the service bell next.
-    pub(crate) fn unregister(&self, ticket: u32) {
-        let _ = self.replace(ticket, 0) || self.replace(WOKEN, 0);
+    pub(crate) fn unregister(&self, token: u32) {
+        let _ = self.replace(token, 0) || self.replace(WOKEN, 0);
     }
 
     /// Returns whether a thread will answer the service bell.
@@ -35,8 +35,8 @@ impl DirectWaiter {
             // A reply often follows an acknowledgement. It is believed once, since the thread may
             // have been cancelled.
             WOKEN => self.replace(WOKEN, 0),
-            ticket => {
-                let has_woken = self.replace(ticket, WOKEN) && self.wake_futex();
+            token => {
+                let has_woken = self.replace(token, WOKEN) && self.wake_futex();
                 if !has_woken {
                     self.replace(WOKEN, 0);
                 }
@@ -46,7 +46,7 @@ impl DirectWaiter {
     }
 
     /// Ends any waiter's sleep, whatever a peer has made of the word.
-    pub(crate) fn dismiss(&self) {
+    pub(crate) fn cancel(&self) {
         self.0.store(0, SeqCst);
         self.wake_futex();
     }

@@ -27,7 +27,7 @@ pub(crate) struct Path {
 }
 
 /// The faults that a QP's packets meet.
-pub(crate) enum Exposure {
+pub(crate) enum TxFaults {
     PortDown,
     Injector { injector: Arc<FaultInjector>, qp_num: u32, rng: Arc<Rng> },
 }
@@ -37,7 +37,7 @@ pub(crate) struct TxBatch<'a> {
     socket: &'a Arc<UdpSocket>,
     path: Path,
     /// With faults, packets leave one by one.
-    exposure: Option<Exposure>,
+    tx_faults: Option<TxFaults>,
     /// An ACK that the peer must see before the packets that are added after it.
     ack: Option<Header>,
     /// Empty until there is a packet.
@@ -55,7 +55,7 @@ impl<'a> TxBatch<'a> {
         Self {
             socket,
             path,
-            exposure: None,
+            tx_faults: None,
             ack: None,
             bytes,
             used: 0,
@@ -65,8 +65,8 @@ impl<'a> TxBatch<'a> {
         }
     }
 
-    pub(crate) fn with_faults(mut self, exposure: Option<Exposure>) -> Self {
-        self.exposure = exposure;
+    pub(crate) fn with_faults(mut self, tx_faults: Option<TxFaults>) -> Self {
+        self.tx_faults = tx_faults;
         self
     }
 
@@ -93,7 +93,7 @@ impl<'a> TxBatch<'a> {
             && self.used + size <= MAX_BYTES
             && self.count < MAX_PACKETS
             && self.socket.segments.load(Relaxed)
-            && self.exposure.is_none()
+            && self.tx_faults.is_none()
     }
 
     fn envelope(&self) -> Envelope {
@@ -131,10 +131,10 @@ impl<'a> TxBatch<'a> {
     }
 
     fn transmit(&self, bytes: &[u8], segment: usize) -> Result<(), Errno> {
-        match &self.exposure {
+        match &self.tx_faults {
             None => self.socket.send(self.path, bytes, segment),
-            Some(Exposure::PortDown) => Err(Errno::NETDOWN),
-            Some(Exposure::Injector { injector, qp_num, rng }) => {
+            Some(TxFaults::PortDown) => Err(Errno::NETDOWN),
+            Some(TxFaults::Injector { injector, qp_num, rng }) => {
                 injector.pass((*qp_num, rng), (self.socket, self.path), bytes);
                 Ok(())
             }

@@ -12,7 +12,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-pub(crate) use batch::{Exposure, Path, TxBatch};
+pub(crate) use batch::{Path, TxBatch, TxFaults};
 pub(crate) use injector::FaultInjector;
 pub(crate) use parser::{Packet, Parser};
 pub(crate) use pcap::Trace;

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyverbs_soft::extensions::Standby;
+use anyverbs_soft::extensions::PreparedWait;
 use anyverbs_sys::*;
 use rustix::thread::futex::{self, Timespec};
 
@@ -40,17 +40,17 @@ impl Channel {
     pub(crate) fn next_event(&self, timeout: Duration) -> Result<Option<CqId>> {
         let (start, channel) = (Instant::now(), self.handle.get());
         let left = || timeout.saturating_sub(start.elapsed());
-        let stand_by = self.context.provider.extensions.map(|soft| soft.stand_by);
+        let prepare_wait = self.context.provider.extensions.map(|soft| soft.prepare_wait);
         // SAFETY: the channel lives, and with it the futex.
         unsafe {
             while let left = left()
                 && !left.is_zero()
-                && let Some(Standby { futex, ticket, stand_down }) =
-                    stand_by.and_then(|stand_by| stand_by(channel))
+                && let Some(PreparedWait { futex, token, finish_wait }) =
+                    prepare_wait.and_then(|prepare_wait| prepare_wait(channel))
             {
                 let limit = Timespec::try_from(left).ok();
-                let _ = futex::wait(futex.as_ref(), futex::Flags::empty(), ticket, limit.as_ref());
-                if stand_down(channel, ticket) {
+                let _ = futex::wait(futex.as_ref(), futex::Flags::empty(), token, limit.as_ref());
+                if finish_wait(channel, token) {
                     break;
                 }
             }

@@ -53,7 +53,7 @@ pub(super) fn send(core: &mut QpCore, route: &Grh, qkey: u32, must: bool) -> Res
     };
     let ip_fields = IpFields { traffic_class: route.traffic_class, hop_limit: route.hop_limit };
     let mut batch = TxBatch::new(&socket, socket.path(route.destination, ip_fields))
-        .with_faults(core.exposure(port));
+        .with_faults(core.tx_faults(port));
     core.counters.uses_udp = true;
     batch.push(&header, wqe.len, |payload| core.gather(0, 0, Span::of_bytes(payload)))?;
     Ok(true)

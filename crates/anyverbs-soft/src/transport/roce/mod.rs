@@ -12,9 +12,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyverbs_proto::migration::{self, Heard, Step};
+use anyverbs_proto::migration::{self, PeerPath, Step};
 use anyverbs_proto::packet::Service;
-use anyverbs_proto::transport::{Requester, Responder, Terms};
+use anyverbs_proto::transport::{Requester, Responder, TransportParams};
 use anyverbs_proto::{Cause, Psn, timer};
 use anyverbs_sys::*;
 use incoming::Incoming;
@@ -86,9 +86,9 @@ impl RoceConn {
         }))
     }
 
-    fn terms(&self, QpCore { config, attr, pacer, .. }: &QpCore) -> Terms {
+    fn params(&self, QpCore { config, attr, pacer, .. }: &QpCore) -> TransportParams {
         let timeout = timer::ack_timeout(attr.timeout);
-        Terms {
+        TransportParams {
             service: match config.qp_type {
                 QpType::Rc => Service::Rc,
                 QpType::Uc => Service::Uc,
@@ -102,7 +102,7 @@ impl RoceConn {
             max_rd_atomic: attr.max_rd_atomic,
             min_rnr_timer: attr.min_rnr_timer,
             rnr_retry: attr.rnr_retry,
-            patience: timeout
+            total_timeout: timeout
                 .map(|each| (each * (u32::from(attr.retry_cnt) + 1)).max(LEAST_SILENCE)),
             timeout: timeout.map_or(LONGEST_PAUSE, |timeout| timeout.max(TICK * 4)),
         }
@@ -117,14 +117,14 @@ impl RoceConn {
     /// Sends the requests that may go. A pending ACK goes before them, or by itself if
     /// `acknowledges`.
     pub(crate) fn send(&mut self, core: &mut QpCore, acknowledges: bool) -> Result<(), Failure> {
-        let (terms, mut batch) = (self.terms(core), self.route.batch(core));
-        let mut outgoing = Outgoing::new(core, &mut batch, (&mut self.responder, &terms), None);
+        let (params, mut batch) = (self.params(core), self.route.batch(core));
+        let mut outgoing = Outgoing::new(core, &mut batch, (&mut self.responder, &params), None);
         let sent = match outgoing.core.sq.len() {
             0 => Ok(()),
-            _ => self.requester.send(&terms, &mut outgoing, self.clock.lap(Instant::now())),
+            _ => self.requester.send(&params, &mut outgoing, self.clock.lap(Instant::now())),
         };
         let has_sent = outgoing.has_sent;
-        if acknowledges && let Some(ack) = self.responder.take_ack(&terms) {
+        if acknowledges && let Some(ack) = self.responder.take_ack(&params) {
             batch.push_bare(&ack);
         }
         let send_error = batch.finish();
@@ -139,14 +139,14 @@ impl RoceConn {
         if core.attr.qp_state != IBV_QPS_RTR {
             core.attr.sq_psn = self.requester.psn().get();
         }
-        let is_neighbour = || core.config.nic.host.is_neighbour(core.attr.dest_qp_num);
+        let is_local_qp = || core.config.nic.host.is_local_qp(core.attr.dest_qp_num);
         outcome.map_err(|cause| {
             Failure::Send(match self.send_error {
                 _ if cause != Cause::NoAnswer => cause,
                 Some(Errno::NETDOWN) => Cause::PortDown,
                 Some(Errno::MSGSIZE) => Cause::PathTooNarrow,
                 Some(Errno::NETUNREACH | Errno::HOSTUNREACH | Errno::INVAL) => Cause::NoRoute,
-                _ if self.route.peer == self.route.socket.gid() && !is_neighbour() => {
+                _ if self.route.peer == self.route.socket.gid() && !is_local_qp() => {
                     Cause::PeerUnreachable
                 }
                 _ => cause,
@@ -166,26 +166,26 @@ impl RoceConn {
         if !self.admit(core, &packet) {
             return Ok(false);
         }
-        let terms = self.terms(core);
-        if header.service != terms.service
+        let params = self.params(core);
+        if header.service != params.service
             || core.config.qp_type == if is_response { QpType::XrcRecv } else { QpType::XrcSend }
         {
             return Ok(false);
         }
         let mut batch = TxBatch::new(packet.socket, self.route.path)
-            .with_faults(core.exposure(self.route.port));
+            .with_faults(core.tx_faults(self.route.port));
         if is_response {
             core.counters.rnrs += u64::from(header.syndrome.rnr_timer().is_some());
-            let responder = (&mut self.responder, &terms);
+            let responder = (&mut self.responder, &params);
             let mut outgoing = Outgoing::new(core, &mut batch, responder, Some(packet.payload));
             let now = self.clock.lap(Instant::now());
-            let taken = self.requester.receive(&terms, &mut outgoing, header, len, now);
+            let taken = self.requester.receive(&params, &mut outgoing, header, len, now);
             return self.end_turn(core, taken);
         }
 
         let xrc = (&mut self.xrc, find_srq);
         let mut incoming = Incoming { core, batch: &mut batch, packet, xrc, failure: None };
-        let taken = self.responder.receive(&terms, &mut incoming, header, len);
+        let taken = self.responder.receive(&params, &mut incoming, header, len);
         let failure = incoming.failure;
         self.may_reply = taken == Ok(true) && header.is_first && header.is_last;
         core.attr.rq_psn = self.responder.psn().get();
@@ -205,7 +205,7 @@ impl RoceConn {
         let delays = is_message
             && mem::take(&mut self.has_replied)
             && may_delay
-            && self.responder.owes_ack();
+            && self.responder.ack_pending();
         self.send(core, !delays)?;
         if delays {
             core.request_ticks();
@@ -230,12 +230,12 @@ impl RoceConn {
     #[cold]
     fn follow_migration(&mut self, core: &mut QpCore, packet: &Packet) {
         let has_brought = |route: &Route| route.has_brought(&core.config.nic, packet);
-        let heard = Heard {
+        let peer_path = PeerPath {
             is_migrated: packet.header.migrated,
             on_primary: has_brought(&self.route),
             on_alternate: self.alternate.as_ref().is_some_and(has_brought),
         };
-        match migration::step(core.attr.path_mig_state, heard) {
+        match migration::step(core.attr.path_mig_state, peer_path) {
             // Every packet of a stream would raise the event.
             Step::Refuse if mem::replace(&mut self.has_refused_migration, true) => {}
             Step::Follow => {
@@ -261,7 +261,7 @@ impl RoceConn {
             self.requester.change_path();
             // The peer follows on the first packet, which need not wait for the program.
             if core.config.qp_type.is_reliable() {
-                self.responder.volunteer_ack();
+                self.responder.schedule_ack();
             }
         }
     }
@@ -290,7 +290,7 @@ impl RoceConn {
 
     /// Sends the pending ACK, since the peer's requests did succeed.
     pub(super) fn close(&mut self, core: &mut QpCore) {
-        if let Some(ack) = self.responder.take_ack(&self.terms(core)) {
+        if let Some(ack) = self.responder.take_ack(&self.params(core)) {
             self.route.batch(core).push_bare(&ack);
         }
         self.xrc.leave_srq(core);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyverbs_proto::Cause;
 use anyverbs_proto::packet::{Extra, Header, Operation};
-use anyverbs_proto::transport::{Request, Responder, SendQueue, Terms};
+use anyverbs_proto::transport::{Request, Responder, SendQueue, TransportParams};
 use anyverbs_sys::*;
 
 use crate::cq::Sink;
@@ -18,7 +18,7 @@ pub(super) struct Outgoing<'a, 's> {
     pub(super) core: &'a mut QpCore,
     batch: &'a mut TxBatch<'s>,
     /// It may have an ACK pending, which must come before a reply.
-    responder: (&'a mut Responder, &'a Terms),
+    responder: (&'a mut Responder, &'a TransportParams),
     /// The payload of the response in hand.
     payload: Option<Span<'a>>,
     pub(super) has_sent: bool,
@@ -28,7 +28,7 @@ impl<'a, 's> Outgoing<'a, 's> {
     pub(super) fn new(
         core: &'a mut QpCore,
         batch: &'a mut TxBatch<'s>,
-        responder: (&'a mut Responder, &'a Terms),
+        responder: (&'a mut Responder, &'a TransportParams),
         payload: Option<Span<'a>>,
     ) -> Self {
         Self { core, batch, responder, payload, has_sent: false }
@@ -88,12 +88,12 @@ impl SendQueue for Outgoing<'_, '_> {
         self.core.counters.retransmissions += 1;
     }
 
-    fn pay(&mut self, len: usize, _: Duration) -> bool {
+    fn take_tokens(&mut self, len: usize, _: Duration) -> bool {
         let QpCore { pacer, attr, config, .. } = self.core;
         let bytes =
             len as u64 + u64::from(framing(&config.nic.fabric, attr.ah_attr.grh.dgid.into(), true));
         // The pacer has another clock than the requester.
-        pacer.as_mut().is_none_or(|pacer| pacer.pay(bytes, now()))
+        pacer.as_mut().is_none_or(|pacer| pacer.take_tokens(bytes, now()))
     }
 
     fn transmit(

@@ -48,7 +48,7 @@ impl Route {
     }
 
     pub(super) fn batch(&self, core: &QpCore) -> TxBatch<'_> {
-        TxBatch::new(&self.socket, self.path).with_faults(core.exposure(self.port))
+        TxBatch::new(&self.socket, self.path).with_faults(core.tx_faults(self.port))
     }
 
     /// Whether a packet has its addresses, and its port is up.

@@ -462,7 +462,7 @@ impl ShmConn {
             self.obstacle == Some(Cause::PeerSilent) && self.peering.peer.is_none();
         let has_died = mem::replace(&mut self.awaited_handshake, awaits_handshake)
             && self.obstacle == Some(Cause::PeerUnreachable)
-            && !core.config.nic.host.is_neighbour(core.attr.dest_qp_num);
+            && !core.config.nic.host.is_local_qp(core.attr.dest_qp_num);
         let cause =
             if has_died { Cause::PeerGone } else { self.obstacle.unwrap_or(Cause::PeerSilent) };
         let retries = u32::from(core.attr.retry_cnt) + 1;

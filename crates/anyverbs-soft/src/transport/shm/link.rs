@@ -154,7 +154,7 @@ impl Link {
         let link =
             Self::new(Arc::clone(&self.peer), self.qp_num, name, true).inspect_err(|_| {
                 heap.release(arena, name, Holder::Owner);
-                heap.release(arena, name, Holder::Caller);
+                heap.release(arena, name, Holder::Sender);
             })?;
         let segment = &*link.segment;
         segment.sender.nonce.store(sender.nic.host.nonce, Relaxed);
@@ -229,7 +229,7 @@ impl Link {
             self.wake();
             return Err(Cause::PeerSilent);
         }
-        let heard = theirs.hear(ours);
+        let heard = theirs.admit_peer(ours);
         // A reliable request is counted once, however often it is tried.
         if heard == Err(Cause::PeerOtherPartition)
             && (qp_type == QpType::Uc || earlier != heard.err())
@@ -239,7 +239,7 @@ impl Link {
         heard?;
         // A UC receiver answers nothing, and takes any PSN that begins a message.
         if qp_type != QpType::Uc {
-            ours.hear(theirs)?;
+            ours.admit_peer(theirs)?;
             self.is_in_sequence |= self.segment.psn.load(Relaxed) == core.attr.sq_psn;
             self.is_in_sequence.then_some(()).ok_or(Cause::PsnMismatch)?;
         }
@@ -326,7 +326,7 @@ impl Drop for Link {
         // In this order, since the peer releases the slots that a dead sender still holds.
         memory.release_segment(self.hold);
         if self.is_channel {
-            directory.header.peer_heap.release(&memory.arena, self.name, Holder::Caller);
+            directory.header.peer_heap.release(&memory.arena, self.name, Holder::Sender);
         }
     }
 }

@@ -212,7 +212,11 @@ impl Requester {
         let kernel_copy_pays = || {
             piece.len >= LONG_SEND && remote_access(wqe.opcode()) == 0 && self.long_sends.begin(wqe)
         };
-        Ok(core.mrs.region(piece.key)?.lends(reads_private, kernel_copy_pays).then_some(piece))
+        Ok(core
+            .mrs
+            .region(piece.key)?
+            .allows_rendezvous(reads_private, kernel_copy_pays)
+            .then_some(piece))
     }
 }
 

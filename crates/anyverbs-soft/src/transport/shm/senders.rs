@@ -125,7 +125,7 @@ impl<C: SenderChannel> Senders<C> {
         let known = self.entries.len();
         if bits & ALL_SENDERS != 0 {
             self.accept_pending(core);
-            let alive = core.config.nic.host.guests.nonces();
+            let alive = core.config.nic.host.inbound.nonces();
             for entry in &mut self.entries {
                 let segment = entry.channel.rx().segment();
                 entry.is_detached = segment.sender.is_detached.load(SeqCst) != 0
