@@ -108,6 +108,32 @@ CASE(another_process_wakes_a_sleeping_receiver, RC, UC, UD, XRC)
 	join();
 }
 
+/* An iSER target relies on this: it leaves its login phase when its SEND completes. */
+CASE(a_send_completes_before_the_reply_that_it_caused)
+{
+	const uint32_t lengths[] = { 0, 8, 64, 5 * PAGE, 300 << 10 };
+	int answers = split();
+	setup();
+	struct ibv_cq *cq = new_cq();
+	struct ibv_qp *qp = new_qp(IBV_QPT_RC, cq);
+	connect_qp(qp, swap(qp->qp_num));
+	struct ibv_mr *from = new_mr(300 << 10, 1, FULL), *to = new_mr(300 << 10, 0, FULL);
+	for (int i = 0; i < 2; i++)
+		OK(post_recv(qp, 0, whole(to)));
+	meet();
+	for (size_t i = 0; i < 20 * COUNT(lengths); i++) {
+		if (answers)
+			SAME(EXPECT(cq, IBV_WC_SUCCESS).opcode, IBV_WC_RECV);
+		OK(post_op(qp, IBV_WR_SEND, span(from, 0, answers ? lengths[i / 20] : 64), NULL, 0));
+		SAME(EXPECT(cq, IBV_WC_SUCCESS).opcode, IBV_WC_SEND);
+		if (!answers)
+			SAME(EXPECT(cq, IBV_WC_SUCCESS).opcode, IBV_WC_RECV);
+		OK(post_recv(qp, 0, whole(to)));
+	}
+	meet();
+	join();
+}
+
 CASE(a_nonblocking_channel_gives_eagain)
 {
 	notifying_link();

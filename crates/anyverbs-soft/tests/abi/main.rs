@@ -9,6 +9,7 @@ mod connections;
 mod extended;
 mod limits;
 mod objects;
+mod ordering;
 mod posting;
 mod protection;
 mod refusal;

@@ -105,10 +105,13 @@ impl Rig {
     }
 
     fn open(served: bool, library: bool) -> Self {
+        Self::with(&Options { served: Some(served), ..Options::default() }, library)
+    }
+
+    pub(crate) fn with(options: &Options, library: bool) -> Self {
         let list = verb!(ibv_get_device_list(null_mut()));
-        let options = Options { served: Some(served), ..Options::default() };
         // SAFETY: the device is from the list.
-        let context = object(unsafe { (EXTENSIONS.open_device_with)(*list, &options) });
+        let context = object(unsafe { (EXTENSIONS.open_device_with)(*list, options) });
         let context = context.unwrap();
         verb!(ibv_free_device_list(list));
         Self { context, pd: object(verb!(ibv_alloc_pd(context))).unwrap(), library }

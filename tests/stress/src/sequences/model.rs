@@ -38,6 +38,8 @@ pub(super) struct End {
     pub(super) has_cut_message: bool,
     /// The id of the last request that was held in SQD.
     pub(super) last_held: Option<u64>,
+    /// The id of the last request that was in the queue in RTS. Those up to it go on in SQD.
+    pub(super) last_started: Option<u64>,
     /// The ids of those that have been fenced behind a read or an atomic.
     pub(super) fenced: BTreeSet<u64>,
     pub(super) sends: VecDeque<Request>,
@@ -55,6 +57,7 @@ impl Default for End {
             attrs,
             has_cut_message: false,
             last_held,
+            last_started: None,
             fenced: BTreeSet::new(),
             sends,
             receives,

@@ -54,6 +54,17 @@ impl Side {
     }
 }
 
+impl End {
+    /// Takes the oldest request, unless it is held.
+    fn next_started(&mut self) -> Option<Request> {
+        if self.state == IBV_QPS_RTS {
+            self.last_started = self.sends.back().map(|request| request.id);
+        }
+        let may_send = matches!(self.state, IBV_QPS_RTS | IBV_QPS_SQD);
+        self.sends.pop_front_if(|request| may_send && Some(request.id) <= self.last_started)
+    }
+}
+
 impl Model<'_> {
     /// Carries out the requests of `end`, until one has to wait.
     pub(super) fn work(&mut self, end: usize) {
@@ -61,9 +72,10 @@ impl Model<'_> {
         let End { sends, fenced, .. } = &mut self.ends[end];
         let behind_fetch = sends.iter().skip_while(|it| !it.verb.fetches()).skip(1);
         fenced.extend(behind_fetch.filter(|it| it.flags & IBV_SEND_FENCE != 0).map(|it| it.id));
-        while self.ends[end].state == IBV_QPS_RTS
-            && let Some(request) = self.ends[end].sends.pop_front()
-        {
+        while let Some(request) = self.ends[end].next_started() {
+            if self.ends[end].state == IBV_QPS_SQD {
+                self.meet(Situation::Draining);
+            }
             if Some(request.id) <= self.ends[end].last_held {
                 self.meet(Situation::Resumed);
             }

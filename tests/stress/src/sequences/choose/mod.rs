@@ -156,8 +156,6 @@ impl Chooser {
             // Ends start anew only together, or their PSNs would disagree.
             (IBV_QPS_RESET, IBV_QPS_INIT) => IBV_QPS_RTR,
             (IBV_QPS_INIT, IBV_QPS_RTR) if own.attrs.times_out => IBV_QPS_RTS,
-            // Nothing says which requests had begun, and so go on.
-            (IBV_QPS_RTS, IBV_QPS_SQD) if !own.sends.is_empty() => IBV_QPS_ERR,
             _ => to,
         };
         Step::Modify { end, to }
