@@ -76,6 +76,11 @@ pub(super) fn deliver(own_range: u32, reserve: &Reserve, route: Route, mad: &Mad
 pub(super) fn read(socket: &CloseOnFork) -> Result<(Route, Box<Mad>), Errno> {
     let mut letter = Letter::new_zeroed();
     let (_, length) = net::recv(&**socket, letter.as_mut_bytes(), RecvFlags::TRUNC)?;
+    // A process of layout 5 or older sends only the version, and takes a close for our death. It
+    // must go on to answer, so that connecting can fail with the true cause.
+    if length == size_of_val(&VERSION) {
+        return Err(Errno::AGAIN);
+    }
     let is_whole = (letter.version, length) == (VERSION, size_of::<Letter>());
     let mad = Mad::decode(&letter.mad).filter(|_| is_whole).ok_or(Errno::PROTO)?;
     let route = match letter.udp_port {

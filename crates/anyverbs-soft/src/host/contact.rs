@@ -8,11 +8,13 @@ use std::sync::{Arc, OnceLock};
 use rustix::io::Errno;
 
 use super::Peer;
-use crate::error::{Error, announce};
+use crate::error::Error;
 use crate::shm::layout_version;
 
 /// The first layout version whose processes reach those of other versions over UDP.
 const FIRST_WITH_FALLBACK: u32 = 7;
+/// The last layout version whose processes close a connection of another version without a reply.
+const LAST_SILENT: u32 = 5;
 
 /// How often a request follows a connection that closed unanswered with a new one. Two calls that
 /// cross, or one that is closed as idle, cause that at most three times.
@@ -71,10 +73,6 @@ impl Contact {
     pub(super) fn settle_other_layout(&self, version: u32) {
         let _ = self.other_layout.set(version);
         let falls_back = version >= FIRST_WITH_FALLBACK;
-        if !falls_back {
-            self.layout_error()
-                .inspect(|error| announce(format_args!("cannot reach a peer: {}", error.0.reason)));
-        }
         self.settle(Err(if falls_back { Self::OTHER_LAYOUT } else { Self::OLD_LAYOUT }));
     }
 
@@ -86,16 +84,21 @@ impl Contact {
     /// Names both versions, if the process has another.
     pub(crate) fn layout_error(&self) -> Option<Error> {
         let (theirs, ours) = (self.other_layout.get()?, layout_version());
+        let older = if *theirs == LAST_SILENT { " or older," } else { "" };
         let reason = format_args!(
-            "the peer's soft0 has shared-memory layout {theirs} and this one has {ours}, and they \
-             cannot fall back to UDP; build both with the same release"
+            "the peer's soft0 has shared-memory layout {theirs}{older} and this one has {ours}, \
+             and they cannot fall back to UDP; build both with the same release"
         );
         Some(Error::new(Self::OLD_LAYOUT, reason))
     }
 
-    /// Counts a call, and fails if there have been too many.
+    /// Counts a connection, and fails if too many have been closed without a reply.
     pub(super) fn count_call(&self) -> Result<(), Errno> {
-        if self.calls.fetch_add(1, Relaxed) < MAX_CALLS { Ok(()) } else { Err(Errno::CONNRESET) }
+        if self.calls.fetch_add(1, Relaxed) < MAX_CALLS {
+            return Ok(());
+        }
+        self.settle_other_layout(LAST_SILENT);
+        Err(Self::OLD_LAYOUT)
     }
 }
 

@@ -166,6 +166,10 @@ impl Peers {
         let contact =
             earlier.filter(|it| is_current(it)).map_or_else(|| self.contact(host, range), Ok)?;
         let peer = self.wait(host, &contact, patience);
+        if let (Err(Contact::OLD_LAYOUT), Some(Error(error))) = (&peer, contact.layout_error()) {
+            // No verb fails for it, and a `vendor_err` cannot name the versions.
+            announce(format_args!("cannot reach a peer: {}", error.reason));
+        }
         if matches!(peer, Err(Errno::AGAIN)) {
             let (state, until) = (&mut *self.lock(), Instant::now() + LINGER);
             state.lingering.insert(range, (contact, until));

@@ -6,6 +6,7 @@ mod death;
 mod fanout;
 mod futures;
 mod idle;
+mod layouts;
 mod memory;
 mod pause;
 mod revoke;
