@@ -49,7 +49,7 @@ fn empty_array<'a>(num_entries: c_int) -> Result<&'a mut [MaybeUninit<ibv_wc>]> 
 /// Makes the next completion the current one, if there is one.
 #[inline(always)]
 fn advance(object: &CqObject, state: &mut PollState) -> c_int {
-    let [cqe] = object.state.poller.take(state, 1) else { return libc::ENOENT };
+    let Some(cqe) = object.state.poller.take(state) else { return libc::ENOENT };
     object.state.current.set(*cqe);
     let c = object.c.get();
     // SAFETY: these two fields belong to whoever holds the poller's lock.

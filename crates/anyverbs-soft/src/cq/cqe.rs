@@ -58,7 +58,7 @@ impl Cqe {
             slid: self.slid.into(),
             sl: self.sl,
             dlid_path_bits: self.dlid_path_bits,
-            ..Default::default()
+            pkey_index: 0,
         }
     }
 

@@ -23,7 +23,7 @@ pub(crate) use sink::Sink;
 use crate::error::{Error, Result, announce};
 use crate::limits::{CHECK, MAX_CQE};
 use crate::nic::{Nic, Source};
-use crate::os::{self, Guard, Lock};
+use crate::os::{self, Guard, Lock, SharedPart};
 use crate::shm::Doorbell;
 
 #[derive(Clone, Copy, Default)]
@@ -48,6 +48,7 @@ pub(crate) struct Cq {
     pub(crate) nic: Arc<Nic>,
     /// Which of the directory's doorbells is this CQ's.
     pub(crate) index: u32,
+    bell: SharedPart<Doorbell>,
     pub(crate) source: Arc<Source>,
     channel: Option<Arc<Channel>>,
     options: CqOptions,
@@ -123,6 +124,7 @@ impl Cq {
         Arc::new_cyclic(|this| Self {
             nic: Arc::clone(nic),
             index,
+            bell: SharedPart::new(&nic.host.directory, |it| it.bell(index)),
             source: Arc::default(),
             channel,
             options,
@@ -182,7 +184,7 @@ impl Cq {
 
     #[inline(always)]
     pub(crate) fn bell(&self) -> &Doorbell {
-        self.nic.host.directory.bell(self.index)
+        &self.bell
     }
 
     /// Whether a poll may hand a new completion straight to its caller.

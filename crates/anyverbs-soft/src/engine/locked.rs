@@ -24,7 +24,7 @@ const TURNS_PER_RING: usize = 8;
 pub(super) struct QpState {
     pub(super) core: QpCore,
     pub(super) transport: Transport,
-    timer: Timer,
+    pub(super) timer: Timer,
 }
 
 impl QpState {
@@ -43,7 +43,7 @@ pub(super) struct Locked<'a> {
 /// The data path.
 impl<'a> Locked<'a> {
     #[inline(always)]
-    pub(super) fn new(qp: &'a Qp, QpState { core, transport, timer }: &'a mut QpState) -> Self {
+    fn new(qp: &'a Qp, QpState { core, transport, timer }: &'a mut QpState) -> Self {
         Self { qp, core, transport, timer }
     }
 
@@ -55,36 +55,41 @@ impl<'a> Locked<'a> {
     ) -> T {
         let mut locked = Self::new(qp, state);
         let result = work(&mut locked);
-        locked.finish();
+        locked.finish(false);
         result
     }
 
-    /// A copy for a cold call, so that the fast path can keep this one in registers.
-    #[inline(always)]
-    fn cold(&mut self) -> Locked<'_> {
-        Locked { qp: self.qp, core: self.core, transport: self.transport, timer: self.timer }
+    /// Works on behalf of a poll. Returns whether anything advanced.
+    #[inline(never)]
+    pub(super) fn poll(
+        qp: &'a Qp,
+        state: &'a mut QpState,
+        sink: &mut Sink,
+        reads_ack: bool,
+    ) -> bool {
+        let (before, mut this) = (state.core.progress, Self::new(qp, state));
+        let is_hot = qp.hints.is_hot_for_recv.load(Relaxed);
+        let mode = if is_hot { NotifyMode::Polled } else { NotifyMode::Parked };
+        let outcome = this.transport.progress(this.core, sink, Some(mode), reads_ack);
+        this.conclude(outcome);
+        this.finish(true);
+        this.core.progress != before
+    }
+
+    /// Follows the fast path of a poll, if that has left something to do.
+    #[cold]
+    pub(super) fn end_poll(qp: &'a Qp, state: &'a mut QpState) {
+        let mut this = Self::new(qp, state);
+        this.conclude(Ok(()));
+        this.finish(true);
     }
 
     /// Does what must be done before the lock is released.
     #[inline(always)]
-    pub(super) fn finish(&mut self) {
-        if self.has_loose_ends() {
-            self.cold().finish_slowly(false);
+    fn finish(&mut self, is_poll: bool) {
+        if self.qp.has_loose_ends(self.core) {
+            self.finish_slowly(is_poll);
         }
-    }
-
-    #[inline(always)]
-    pub(super) fn finish_poll(&mut self) {
-        if self.has_loose_ends() {
-            self.cold().finish_slowly(true);
-        }
-    }
-
-    #[inline(always)]
-    fn has_loose_ends(&self) -> bool {
-        self.qp.hints.needs_service.load(Relaxed)
-            | self.core.has_lost_completion
-            | (self.core.attr.sq_draining != 0)
     }
 
     #[cold]
@@ -108,7 +113,7 @@ impl<'a> Locked<'a> {
         if wait != Wait::Nothing
             && !(self.qp.hints.is_hot_for_send.load(Relaxed) && self.core.is_ticking)
         {
-            self.cold().attract_attention();
+            self.attract_attention();
         }
     }
 
@@ -126,12 +131,12 @@ impl<'a> Locked<'a> {
         let value = outcome.unwrap_or_else(
             #[inline(always)]
             |failure| {
-                self.cold().fail(failure);
+                self.fail(failure);
                 T::default()
             },
         );
         if self.core.sq.has_unsent() {
-            self.cold().start();
+            self.start();
         }
         self.update_wait();
         value
@@ -145,16 +150,7 @@ impl<'a> Locked<'a> {
     }
 
     /// Has `fill` add requests to the send queue, and starts them even if it then fails.
-    #[inline(always)]
     pub(super) fn enqueue(
-        &mut self,
-        fill: &mut dyn FnMut(&mut SendQueue) -> Result<()>,
-    ) -> Result<()> {
-        self.cold().enqueue_and_start(fill)
-    }
-
-    #[inline(never)]
-    fn enqueue_and_start(
         &mut self,
         fill: &mut dyn FnMut(&mut SendQueue) -> Result<()>,
     ) -> Result<()> {
@@ -177,15 +173,6 @@ impl<'a> Locked<'a> {
             self.qp.hints.set_wait(Wait::Poll);
         }
         posted
-    }
-
-    #[inline(always)]
-    pub(super) fn poll(&mut self, sink: &mut Sink, reads_ack: bool) {
-        self.timer.is_polled = true;
-        let is_hot = self.qp.hints.is_hot_for_recv.load(Relaxed);
-        let mode = if is_hot { NotifyMode::Polled } else { NotifyMode::Parked };
-        let outcome = self.transport.progress(self.core, sink, Some(mode), reads_ack);
-        self.conclude(outcome);
     }
 
     /// Has `fill` add to a receive queue that may be empty.

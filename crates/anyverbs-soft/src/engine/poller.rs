@@ -19,6 +19,8 @@ use crate::transport::{RxProbe, Wait};
 
 /// A QP is parked once this many fruitless looks, at it and the other hot ones, have been spent.
 const IDLE_LOOKS: usize = 8192;
+/// In place of that count, once it has been parked.
+const PARKED: usize = usize::MAX;
 /// How many looks a reply is given to bring the ACK with it: about a microsecond.
 const REPLY_LOOKS: usize = 48;
 /// Reading the clock takes as long as a short message does, so it waits until a reply is overdue.
@@ -42,8 +44,6 @@ pub(crate) struct PollState {
     batch: Vec<Cqe>,
     taken: usize,
     hot: Vec<Hot>,
-    /// The hot QP at which the next poll begins.
-    first: usize,
 }
 
 struct Hot {
@@ -75,20 +75,20 @@ impl Poller {
     /// completion ever again.
     #[inline(always)]
     pub(crate) fn poll(&self, array: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {
-        let (state, mut sink) = (&mut *self.state.lock(), Sink::array(&self.cq, array));
+        let (state, mut count) = (&mut *self.state.lock(), 0);
         if state.taken == state.batch.len() {
-            self.visit(&mut state.hot, &mut state.first, &mut sink);
+            count = self.visit(state, array);
             if self.cq.is_bypassable() {
-                return Ok(sink.len());
+                return Ok(count);
             }
         }
         // Programs take a short count to mean that the CQ is empty.
-        while let room @ 1.. = sink.room()
-            && let taken @ [_, ..] = self.take(state, room)
-        {
-            taken.iter().for_each(|&cqe| sink.write(cqe));
+        for wc in &mut array[count..] {
+            let Some(cqe) = self.take(state) else { break };
+            wc.write(cqe.to_wc());
+            count += 1;
         }
-        if sink.len() == 0 { self.cq.check_overrun().map(|()| 0) } else { Ok(sink.len()) }
+        if count == 0 { self.cq.check_overrun().map(|()| 0) } else { Ok(count) }
     }
 
     /// Finds more completions for [`Self::take`], if all have been taken. Fails as
@@ -96,13 +96,7 @@ impl Poller {
     #[inline(always)]
     pub(crate) fn refill(&self, state: &mut PollState) -> Result<()> {
         if state.taken == state.batch.len() {
-            state.batch.clear();
-            state.taken = 0;
-            self.visit(
-                &mut state.hot,
-                &mut state.first,
-                &mut Sink::list(&self.cq, &mut state.batch),
-            );
+            self.visit(state, &mut []);
             if state.batch.is_empty() && !self.cq.has_queued() {
                 self.cq.check_overrun()?;
             }
@@ -110,61 +104,48 @@ impl Poller {
         Ok(())
     }
 
-    /// Hands out at most `limit` of the completions that are waiting.
+    /// Hands out the oldest of the completions that are waiting.
     #[inline(always)]
-    pub(crate) fn take<'a>(&self, state: &'a mut PollState, limit: usize) -> &'a [Cqe] {
-        if state.taken == state.batch.len() && self.cq.has_queued() {
-            self.cq.take_queued(&mut state.batch);
+    pub(crate) fn take<'a>(&self, state: &'a mut PollState) -> Option<&'a Cqe> {
+        if state.taken >= state.batch.len() {
+            self.cq.has_queued().then(|| self.cq.take_queued(&mut state.batch))?;
             state.taken = 0;
         }
-        let rest = &state.batch[state.taken..];
-        let taken = &rest[..rest.len().min(limit)];
-        state.taken += taken.len();
+        let cqe = state.batch.get(state.taken)?;
+        state.taken += 1;
         if self.is_strict {
-            self.free_send_slots(taken, rest.len() - taken.len());
+            self.free_send_slots(cqe, state.batch.len() - state.taken);
         }
-        taken
+        Some(cqe)
     }
 
     /// In strict mode a send slot is free only once its completion, or a later one, is polled.
     #[cold]
-    fn free_send_slots(&self, polled: &[Cqe], unreported: usize) {
+    fn free_send_slots(&self, polled: &Cqe, unreported: usize) {
         self.cq.set_unreported(unreported);
-        for cqe in polled.iter().filter(|cqe| !cqe.is_receive()) {
-            self.engine.qp(cqe.qp_num).inspect(|qp| qp.hints.freed.store(cqe.tags as u32, Relaxed));
+        if let Some(qp) = self.engine.qp(polled.qp_num).filter(|_| !polled.is_receive()) {
+            qp.hints.freed.store(polled.tags as u32, Relaxed);
         }
     }
 
-    /// Does the work of the hot QPs, from `first` on, until `sink` is full.
+    /// Does the work of the hot QPs. Their completions go to `array`, and then to the batch, which
+    /// has been handed out. Returns how many are in `array`.
     #[inline(always)]
-    fn visit(&self, hot: &mut Vec<Hot>, first: &mut usize, sink: &mut Sink) {
-        let cq = &*self.cq;
-        if cq.is_networked.load(Relaxed) | cq.bell().is_rung() {
+    fn visit(&self, state: &mut PollState, array: &mut [MaybeUninit<ibv_wc>]) -> usize {
+        let (cq, PollState { batch, taken, hot }) = (&*self.cq, state);
+        if cq.is_networked.load(Relaxed) || cq.bell().is_rung() {
             self.gather_news(hot);
         }
-        let (count, mut index) = (hot.len(), *first);
-        for _ in 0..count {
-            index = if index < count { index } else { 0 };
-            let Some(entry) = hot.get_mut(index) else { break };
-            if !entry.look(cq, sink, count) {
-                hot.swap_remove(index);
-                // The others must be looked at too, since the program may sleep after this poll.
-                return self.visit_again(hot, first, sink);
-            }
-            index += 1;
-            if sink.is_full_of(cq) {
-                *first = index;
-                break;
-            }
+        batch.clear();
+        *taken = 0;
+        let (mut sink, count, mut has_parked) = (Sink::new(cq, array, batch), hot.len(), false);
+        for entry in hot.iter_mut() {
+            has_parked |= entry.look(cq, &mut sink, count);
         }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn visit_again(&self, hot: &mut Vec<Hot>, first: &mut usize, sink: &mut Sink) {
-        let count = hot.len();
-        *first = 0;
-        hot.retain_mut(|entry| sink.is_full_of(&self.cq) || entry.look(&self.cq, sink, count));
+        if has_parked {
+            hot.retain(|entry| entry.idle_looks != PARKED);
+        }
+        sink.written()
     }
 
     /// Reads the sockets and the doorbell.
@@ -248,7 +229,7 @@ impl Hot {
         }
     }
 
-    /// Returns whether the QP stays hot. `count` is how many are.
+    /// Returns whether the QP has been parked. `count` is how many are hot.
     #[inline(always)]
     fn look(&mut self, cq: &Cq, sink: &mut Sink, count: usize) -> bool {
         let wait = if self.sends { self.qp.hints.wait() } else { Wait::Nothing };
@@ -262,18 +243,19 @@ impl Hot {
         let has_work = reads_ack || self.probe.has_request() || self.has_many_senders;
         if has_work && self.qp.poll(cq, sink, reads_ack) {
             (self.looks, self.idle_looks) = (0, 0);
-            return true;
-        }
-        if wait != Wait::Nothing {
+        } else if wait != Wait::Nothing {
             self.looks += 1;
             if self.looks.is_multiple_of(LOOKS_PER_CLOCK) {
                 self.keep_time(sink);
             }
-            return true;
+        } else {
+            (self.looks, self.idle_looks) = (0, self.idle_looks + count);
+            if self.idle_looks >= IDLE_LOOKS && self.qp.park(cq) {
+                self.idle_looks = PARKED;
+                return true;
+            }
         }
-        self.looks = 0;
-        self.idle_looks += count;
-        self.idle_looks < IDLE_LOOKS || !self.qp.park(cq)
+        false
     }
 
     #[inline(never)]

@@ -81,16 +81,30 @@ impl Qp {
     pub(crate) fn post_send(&self, list: &mut impl SendList) -> Result<()> {
         let mut state = self.state.lock();
         let QpState { core, transport, .. } = &mut *state;
-        transport.post(core, list);
-        let mut locked = Locked::new(self, &mut state);
-        let posted = if list.front().is_some() {
-            locked.enqueue(&mut |queue| list.enqueue(queue))
-        } else {
+        let wait = match transport {
+            Transport::Rc(conn) => conn.post(core, list),
+            Transport::Datagram(datagram) => datagram.post(core, list),
+            _ => Wait::Nothing,
+        };
+        let is_watched =
+            wait == Wait::Nothing || (self.hints.is_hot_for_send.load(Relaxed) && core.is_ticking);
+        if list.front().is_some() || !is_watched || self.has_loose_ends(core) {
+            return self.end_post(&mut state, list);
+        }
+        self.hints.set_wait(wait);
+        Ok(())
+    }
+
+    /// Queues the requests that the transport has not taken.
+    #[inline(never)]
+    fn end_post(&self, state: &mut QpState, list: &mut impl SendList) -> Result<()> {
+        Locked::run(self, state, |locked| {
+            if list.front().is_some() {
+                return locked.enqueue(&mut |queue| list.enqueue(queue));
+            }
             locked.update_wait();
             Ok(())
-        };
-        locked.finish();
-        posted
+        })
     }
 
     /// Has `fill` add requests to the send queue, and starts them even if it then fails.
@@ -112,7 +126,7 @@ impl Qp {
         }
         let posted = fill(&mut state.core.rq);
         if self.hints.needs_service.load(Relaxed) {
-            Locked::new(self, &mut state).finish();
+            Locked::run(self, &mut state, |_| ());
         }
         posted
     }
@@ -138,33 +152,49 @@ impl Qp {
     }
 
     /// Works on behalf of a poll of `cq`. Returns whether anything advanced.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn poll(&self, cq: &Cq, sink: &mut Sink, reads_ack: bool) -> bool {
-        let Some(mut state) = self.state.try_lock().or_else(|| self.lock_for_poll(cq)) else {
-            return false;
+        let Some(mut state) = self.state.try_lock() else {
+            return self.poll_when_free(cq, sink, reads_ack);
         };
-        let before = state.core.progress;
-        let mut locked = Locked::new(self, &mut state);
-        locked.poll(sink, reads_ack);
-        locked.finish_poll();
-        state.core.progress != before
+        let QpState { core, transport, timer } = &mut *state;
+        timer.is_polled = true;
+        if !reads_ack
+            && let Transport::Rc(conn) = transport
+            && conn.receive_eager(core, sink)
+        {
+            if core.sq.has_unsent() || self.has_loose_ends(core) {
+                Locked::end_poll(self, &mut state);
+            } else {
+                self.hints.set_wait(if core.sq.sent() == 0 { Wait::Nothing } else { Wait::Ack });
+            }
+            return true;
+        }
+        Locked::poll(self, &mut state, sink, reads_ack)
     }
 
-    /// A program that has armed its CQ will sleep if this poll finds nothing, so it waits.
+    /// Whether something must be done before the lock is released.
+    #[inline(always)]
+    pub(super) fn has_loose_ends(&self, core: &QpCore) -> bool {
+        self.hints.needs_service.load(Relaxed)
+            | core.has_lost_completion
+            | (core.attr.sq_draining != 0)
+    }
+
+    /// A program that has armed its CQ will sleep if this poll finds nothing, so only that waits for
+    /// the lock.
     #[cold]
-    fn lock_for_poll(&self, cq: &Cq) -> Option<crate::os::Guard<'_, QpState>> {
+    fn poll_when_free(&self, cq: &Cq, sink: &mut Sink, reads_ack: bool) -> bool {
         self.hints.has_waiting_poller.store(!cq.is_armed(), Relaxed);
-        cq.is_armed().then(|| self.state.lock())
+        cq.is_armed() && Locked::poll(self, &mut self.state.lock(), sink, reads_ack)
     }
 
     /// The poller has waited long: the peer may not be polling, or be there at all.
     #[cold]
     pub(super) fn kick_peer(&self, sink: &mut Sink) {
         if let Some(mut state) = self.state.try_lock() {
-            let mut locked = Locked::new(self, &mut state);
-            locked.poll(sink, true);
-            locked.kick();
-            locked.finish_poll();
+            Locked::poll(self, &mut state, sink, true);
+            Locked::run(self, &mut state, Locked::kick);
         }
     }
 

@@ -57,7 +57,7 @@ pub(crate) struct Host {
     /// Tells this process from any other that has had its range or its process id.
     pub(crate) nonce: u64,
     pub(crate) arena: Arc<Arena>,
-    pub(crate) directory: Shared<Directory>,
+    pub(crate) directory: Arc<Shared<Directory>>,
     /// Which of the directory's doorbells are taken.
     pub(crate) bells: Table<()>,
     multicast: Multicast,
@@ -80,7 +80,7 @@ impl Host {
 
     fn with_range(range: u32, listener: CloseOnFork) -> Result<Arc<Self>> {
         let arena = Arena::new(size_of::<Directory>())?;
-        let (directory, service) = (arena.file.map(0)?, Service::new()?);
+        let (directory, service) = (Arc::new(arena.file.map(0)?), Service::new()?);
         let reserve = Reserve::new(&service.waker)?;
         Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),

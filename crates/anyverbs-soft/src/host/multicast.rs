@@ -181,6 +181,6 @@ impl Host {
         // Datagrams may be lost, and the next one tries again.
         let _ = state.meet_others(self);
         let others = state.others.values().map(|peer| &*peer.directory);
-        others.chain([&*self.directory]).for_each(visit);
+        others.chain([&**self.directory]).for_each(visit);
     }
 }

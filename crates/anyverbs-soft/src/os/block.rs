@@ -45,7 +45,7 @@ impl Allocator {
     }
 }
 
-/// A boxed slice that may have come from an [`Allocator`].
+/// A boxed slice that may have come from an [`Allocator`]. It is never empty.
 pub(crate) struct Block<T: Copy> {
     elements: NonNull<[T]>,
     lender: Option<Box<Allocator>>,
@@ -58,6 +58,7 @@ impl<T: FromZeros + Copy> Block<T> {
     /// The device's own zeroes take no room until they are used.
     pub(crate) fn zeroed(len: usize, allocator: Option<&Allocator>) -> Result<Self> {
         const { assert!(align_of::<T>() <= ALIGNMENT) };
+        let len = len.max(1);
         if let Some(lender) = allocator {
             let size = len.checked_mul(size_of::<T>()).ok_or(Errno::NOMEM)?;
             // SAFETY: the promise made to `Allocator::new`.
@@ -80,6 +81,17 @@ impl<T: FromZeros + Copy> Block<T> {
         }
         let elements = <[T]>::new_box_zeroed_with_elems(len).map_err(|_| Errno::NOMEM)?;
         Ok(Self { elements: Box::leak(elements).into(), lender: None })
+    }
+}
+
+impl<T: Copy> Block<T> {
+    /// The element at `index` modulo the length, if that is a power of two.
+    #[inline(always)]
+    pub(crate) fn wrapping(&mut self, index: u32) -> &mut T {
+        // SAFETY: the block is not empty, so a masked index is below its length.
+        unsafe {
+            self.elements.cast::<T>().add(index as usize & (self.elements.len() - 1)).as_mut()
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use std::mem;
 use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
@@ -208,6 +209,36 @@ impl<T: FromBytes + Sync> Deref for Shared<T> {
     fn deref(&self) -> &T {
         // SAFETY: the mapping is page-aligned and as long as `T`, for which all bytes are valid.
         unsafe { self.0.base.cast().as_ref() }
+    }
+}
+
+/// A part of a [`Shared`] value, which it keeps mapped.
+pub(crate) struct SharedPart<P> {
+    part: NonNull<P>,
+    _whole: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: it gives out only shared references to a `P`, as an `Arc<P>` would.
+unsafe impl<P: Sync> Send for SharedPart<P> {}
+// SAFETY: it gives out only shared references to a `P`, as an `Arc<P>` would.
+unsafe impl<P: Sync> Sync for SharedPart<P> {}
+
+impl<P> SharedPart<P> {
+    pub(crate) fn new<T: FromBytes + Send + Sync + 'static>(
+        whole: &Arc<Shared<T>>,
+        part: impl FnOnce(&T) -> &P,
+    ) -> Self {
+        Self { part: NonNull::from(part(whole)), _whole: Arc::clone(whole) as _ }
+    }
+}
+
+impl<P> Deref for SharedPart<P> {
+    type Target = P;
+
+    #[inline(always)]
+    fn deref(&self) -> &P {
+        // SAFETY: the part was borrowed from the whole, which is held and is never borrowed mutably.
+        unsafe { self.part.as_ref() }
     }
 }
 

@@ -30,7 +30,7 @@ pub(crate) use close_on_fork::CloseOnFork;
 pub(crate) use flag::Flag;
 pub(crate) use fragile::Fragile;
 pub(crate) use lock::{Guard, Lock, lock_within, unpoisoned};
-pub(crate) use mapping::{Mapping, Shared, lock_limit, max_map_count};
+pub(crate) use mapping::{Mapping, Shared, SharedPart, lock_limit, max_map_count};
 pub(crate) use placement::Placement;
 pub(crate) use registered::{Registered, suspend_accesses};
 pub(crate) use snapshot::CopiedOnFork;

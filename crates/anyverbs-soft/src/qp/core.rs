@@ -248,6 +248,30 @@ impl QpCore {
         let (flags, cqe) = (wqe.flags.into(), wqe.completion());
         self.sq.drop_front();
         self.complete_started(flags, cqe, sink);
+        self.note_progress();
+    }
+
+    /// Completes the oldest requests, as far as they are plain SENDs that lie before the position
+    /// `consumed` in the peer's ring. Returns false if the next that was sent is of another kind.
+    #[inline(always)]
+    pub(crate) fn complete_plain_sends(&mut self, consumed: u32, sink: &mut Sink) -> bool {
+        while self.sq.sent() > 0 {
+            let &mut SendWqe { wr_id, len, end, flags, is_plain_send, .. } = self.sq.wqe(0);
+            if !is_plain_send {
+                return false;
+            } else if consumed.wrapping_sub(end).cast_signed() < 0 {
+                break;
+            }
+            self.sq.drop_front();
+            self.counters.sent_messages += 1;
+            self.counters.sent_bytes += u64::from(len);
+            if flags != 0 {
+                let cqe = SendWqe::completion_of(wr_id, IBV_WR_SEND, len);
+                self.has_lost_completion |=
+                    !report(&self.config.send_cq, cqe, self.public_num, sink);
+            }
+        }
+        true
     }
 
     #[cold]
@@ -269,7 +293,6 @@ impl QpCore {
     pub(crate) fn complete_started(&mut self, flags: ibv_send_flags, cqe: Cqe, sink: &mut Sink) {
         self.counters.sent_messages += 1;
         self.counters.sent_bytes += u64::from(cqe.byte_len);
-        self.note_progress();
         if self.is_signaled(flags) {
             self.has_lost_completion |= !report(&self.config.send_cq, cqe, self.public_num, sink);
         }

@@ -156,25 +156,40 @@ impl QpCore {
         wr_id
     }
 
-    /// Places a whole SEND in the oldest receive. The QP matches no tags.
+    /// Places a whole SEND in the oldest receive, if that is one piece of a cached MR. The QP matches
+    /// no tags.
+    #[inline(always)]
+    pub(crate) fn receive_in_place(&mut self, header: Header, bytes: Span) -> Option<Cqe> {
+        let len = bytes.len() as u32;
+        self.match_receive(len).ok()?;
+        self.mrs.receive_span(Sge { len, ..self.rq.wqe(0).only })?.copy_from(bytes);
+        Some(self.end_whole(header, len))
+    }
+
+    /// The same for any receive.
     #[inline(always)]
     pub(crate) fn receive_whole(
         &mut self,
         header: Header,
         bytes: Span,
     ) -> Result<Cqe, ResponderError> {
-        let len = bytes.len() as u32;
-        self.match_receive(len)?;
-        match self.mrs.receive_span(Sge { len, ..self.rq.wqe(0).only }) {
-            Some(room) => room.copy_from(bytes),
-            None => self.scatter_whole(bytes)?,
+        match self.receive_in_place(header, bytes) {
+            Some(cqe) => Ok(cqe),
+            None => self.receive_scattered(header, bytes),
         }
-        Ok(receive_completion(self.consume_receive(len), header, len, self.attr.dest_qp_num))
     }
 
     #[inline(never)]
-    fn scatter_whole(&mut self, bytes: Span) -> Result<(), ResponderError> {
-        self.mrs.receive(self.rq.oldest_list(), bytes).map_err(ResponderError::bad_receive)
+    fn receive_scattered(&mut self, header: Header, bytes: Span) -> Result<Cqe, ResponderError> {
+        self.match_receive(bytes.len() as u32)?;
+        self.mrs.receive(self.rq.oldest_list(), bytes).map_err(ResponderError::bad_receive)?;
+        Ok(self.end_whole(header, bytes.len() as u32))
+    }
+
+    #[inline(always)]
+    fn end_whole(&mut self, header: Header, len: u32) -> Cqe {
+        let cqe = receive_completion(self.consume_receive(len), header, len, self.attr.dest_qp_num);
+        Cqe { qp_num: self.public_num, ..cqe }
     }
 
     /// The same for a datagram or a frame, after checking its address and keys.

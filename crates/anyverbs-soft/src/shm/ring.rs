@@ -99,6 +99,11 @@ impl Producer {
     }
 
     #[inline]
+    pub(crate) fn consumed(&self) -> u32 {
+        self.consumed
+    }
+
+    #[inline]
     fn in_flight(&self) -> u32 {
         self.produced.wrapping_sub(self.consumed)
     }

@@ -27,12 +27,12 @@ use crate::host::Contact;
 use crate::qp::{Failure, QpCore};
 use crate::shm::NotifyMode;
 use crate::types::QpType;
-use crate::wq::SendList;
 
 /// A live peer is given at least this long, because unlike a card it has to wait for a core.
 const LEAST_SILENCE: Duration = Duration::from_millis(250);
 
 #[expect(clippy::large_enum_variant, reason = "the fast path's state lies beside the QP's")]
+#[repr(u8)]
 pub(crate) enum Transport {
     /// In Reset, Init and Error.
     Closed,
@@ -70,16 +70,6 @@ pub(crate) struct Stall {
 
 /// The data path.
 impl Transport {
-    /// Starts the leading requests of `list` that need not wait in the send queue.
-    #[inline(always)]
-    pub(crate) fn post(&mut self, core: &mut QpCore, list: &mut impl SendList) {
-        match self {
-            Self::Rc(conn) => conn.post(core, list),
-            Self::Datagram(datagram) => datagram.post(core, list),
-            _ => {}
-        }
-    }
-
     /// Starts as many queued requests as can be started.
     #[inline(never)]
     pub(crate) fn start(&mut self, core: &mut QpCore) -> Result<(), Failure> {
@@ -130,7 +120,7 @@ impl Transport {
                 None => return Ok(false),
             },
         };
-        mode.map(|mode| conn.rx.set_mode(mode));
+        mode.into_iter().for_each(|mode| conn.set_notify_mode(mode));
         conn.progress(core, sink, reads_ack)
     }
 
@@ -165,7 +155,7 @@ impl Transport {
             Self::XrcSrq(srq) => srq.stop_polling(core, mode),
             other => other.conn().is_some_and(|conn| {
                 if conn.rx.mode() != NotifyMode::Asleep {
-                    conn.rx.set_mode(mode);
+                    conn.set_notify_mode(mode);
                 }
                 conn.rx.probe.has_request()
             }),

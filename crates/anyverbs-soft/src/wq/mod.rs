@@ -60,8 +60,7 @@ impl<W: FromZeros + Copy> WorkQueue<W> {
     /// The request `index` places behind the oldest.
     #[inline(always)]
     pub(crate) fn wqe(&mut self, index: u32) -> &mut W {
-        let slot = self.slot(index);
-        &mut self.wqes[slot]
+        self.wqes.wrapping(self.head.wrapping_add(index))
     }
 
     /// The same, with its data.

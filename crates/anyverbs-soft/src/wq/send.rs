@@ -145,10 +145,13 @@ impl SendQueue {
     /// Adds a SEND that is in the peer's ring already, as are all earlier requests. It sets only the
     /// fields that completing it reads. The queue has room.
     #[inline(always)]
-    pub(crate) fn push_sent(&mut self, wr_id: u64, flags: ibv_send_flags, len: u32, end: u32) {
+    pub(crate) fn push_sent(&mut self, wr_id: u64, is_signaled: bool, len: u32, end: u32) {
         let wqe = self.queue.wqe(self.len);
         (wqe.wr_id, wqe.len, wqe.end) = (wr_id, len, end);
-        (wqe.opcode, wqe.flags, wqe.num_sge) = (IBV_WR_SEND.0 as u8, flags as u8, 0);
+        let flags = if is_signaled { IBV_SEND_SIGNALED as u8 } else { 0 };
+        (wqe.opcode, wqe.flags, wqe.num_sge, wqe.injected_error) =
+            (IBV_WR_SEND.0 as u8, flags, 0, 0);
+        wqe.is_plain_send = true;
         (self.queue.len, self.sent) = (self.len + 1, self.sent + 1);
     }
 

@@ -13,6 +13,7 @@ use crate::shm::Header;
 use crate::types::Sge;
 
 #[derive(Clone, Copy, Default, FromZeros)]
+#[repr(C, align(16))]
 pub(crate) struct SendWqe {
     pub(crate) wr_id: u64,
     pub(crate) remote_addr: u64,
@@ -31,6 +32,8 @@ pub(crate) struct SendWqe {
     pub(crate) num_sge: u8,
     /// The code of the cause with which an injected fault fails it, or zero.
     pub(crate) injected_error: u8,
+    /// Whether it was started by the fast path, so that its flags say only whether it is signaled.
+    pub(crate) is_plain_send: bool,
 }
 
 /// The fields of a request that a datagram has no other use for.

@@ -13,8 +13,8 @@ use std::sync::Arc;
 use channel::DatagramChannel;
 use outbound::Outbound;
 
-use super::RxProbe;
 use super::shm::Senders;
+use super::{RxProbe, Wait};
 use crate::cq::Sink;
 use crate::error::Result;
 use crate::qp::{Failure, QpCore};
@@ -33,22 +33,19 @@ impl Datagram {
         Ok(Self { senders: Senders::open(core, probe)?, outbound: Outbound::default() })
     }
 
+    /// Sends the leading datagrams of `list` that need not wait in the send queue. Returns what that
+    /// queue waits for, if it has sent all.
     #[inline(never)]
-    pub(super) fn post(&mut self, core: &mut QpCore, list: &mut impl SendList) {
+    pub(crate) fn post(&mut self, core: &mut QpCore, list: &mut impl SendList) -> Wait {
         if core.sq.len() == 0 && core.sq.room() > 0 && list.may_begin(&core.sq) {
-            while list
-                .front()
-                .and_then(
-                    #[inline(always)]
-                    |it| self.outbound.post(core, &it),
-                )
-                .is_some()
+            while matches!(list.front(), Some(request) if self.outbound.post(core, &request).is_some())
             {
                 list.advance();
             }
             // The ticks wake receivers that are not polling.
             core.request_ticks();
         }
+        if core.sq.len() == 0 { Wait::Nothing } else { Wait::Poll }
     }
 
     pub(super) fn start(&mut self, core: &mut QpCore) -> Result<(), Failure> {

@@ -125,6 +125,7 @@ impl Outbound {
         .then_some(())?;
         core.advance_psn(0);
         let cqe = SendWqe::completion_of(request.wr_id(), IBV_WR_SEND, len);
+        core.note_progress();
         core.complete_started(request.flags(), cqe, &mut Sink::none());
         Some(())
     }

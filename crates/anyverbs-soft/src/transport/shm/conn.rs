@@ -12,11 +12,11 @@ use super::responder::{BUDGET, Ends, Responder, SLOT_COST};
 use super::{Link, Peering, Rx, rendezvous};
 use crate::cq::Sink;
 use crate::error::Result;
-use crate::qp::{Failure, MALFORMED, QpCore, ResponderError};
-use crate::shm::Payload;
+use crate::qp::{Failure, QpCore, ResponderError};
+use crate::shm::{MAX_EAGER, NotifyMode, Payload};
 use crate::transport::{LEAST_SILENCE, Stall, Wait};
 use crate::types::QpType;
-use crate::wq::{SendList, SendRequest};
+use crate::wq::SendList;
 
 pub(crate) struct ShmConn {
     pub(in crate::transport) rx: Rx,
@@ -26,6 +26,8 @@ pub(crate) struct ShmConn {
     pub(in crate::transport) obstacle: Option<Cause>,
     pub(super) requester: Requester,
     responder: Responder,
+    /// Whether the responder has found that nothing rules [`Self::receive_eager`] out.
+    is_receiving_fast: bool,
     /// Whether a message has come since the last post.
     has_received: bool,
     /// Whether the peer's process had yet to answer the handshake at the last tick.
@@ -34,27 +36,70 @@ pub(crate) struct ShmConn {
 
 /// The data path.
 impl ShmConn {
-    /// Starts the leading requests of `list` that need not wait in the send queue.
+    /// The fast path of posting: starts the leading requests of `list` that need not wait in the
+    /// send queue. Returns what that queue waits for.
     #[inline(always)]
-    pub(in crate::transport) fn post(&mut self, core: &mut QpCore, list: &mut impl SendList) {
-        let Some(link) = self.link.as_deref_mut().filter(|link| link.is_fast()) else { return };
-        if core.sq.sent() != core.sq.len()
-            || self.requester.fetches != 0
-            || !list.may_begin(&core.sq)
-        {
-            return;
+    pub(crate) fn post(&mut self, core: &mut QpCore, list: &mut impl SendList) -> Wait {
+        let is_clear = core.sq.sent() == core.sq.len() && self.requester.fetches == 0;
+        let Some(link) = self.link.as_deref_mut().filter(|link| is_clear && link.is_fast()) else {
+            return Wait::Ack;
+        };
+        if !list.may_begin(&core.sq) {
+            return Wait::Ack;
         }
-        if core.sq.len() == 0 && list.front().is_some_and(|request| request.opcode() != IBV_WR_SEND)
-        {
-            post_one_sided(core, link, list);
-        }
-        let has_sent = post_eager(core, link, list, self.rx.consumed.ack.requests);
-        link.segment.psn.store(core.attr.sq_psn, Relaxed);
-        if has_sent {
+        if post_eager(core, link, list, self.rx.consumed.ack.requests) {
+            link.segment.psn.store(core.attr.sq_psn, Relaxed);
             link.notify_requests(false);
             core.note_progress();
             self.note_post(core);
+        } else if core.sq.len() == 0 {
+            post_one_sided(core, link, list);
+            link.segment.psn.store(core.attr.sq_psn, Relaxed);
+            return Wait::Nothing;
         }
+        self.wait()
+    }
+
+    /// The fast path of polling: delivers the eager messages at the head of the ring straight to the
+    /// poll, and completes the sends that they acknowledge. Returns false if it has done nothing.
+    #[inline(always)]
+    pub(crate) fn receive_eager(&mut self, core: &mut QpCore, sink: &mut Sink) -> bool {
+        let Some(link) = self.link.as_deref_mut().filter(|_| self.is_receiving_fast) else {
+            return false;
+        };
+        let (ring, start) = (&self.rx.probe.segment().requests, self.rx.consumed.ack.requests);
+        let mut position = start;
+        while let Some((slot, ack)) = ring.peek(position) {
+            // A SEND completes before the reply that it caused.
+            if core.sq.sent() > 0 {
+                link.requests.acknowledge(ack);
+                self.requester.wait = Wait::Ack;
+                if !core.complete_plain_sends(link.requests.consumed(), sink) {
+                    break;
+                }
+            }
+            let header = slot.header();
+            if header.payload() != Payload::Eager || !sink.takes(&core.config.recv_cq) {
+                break;
+            }
+            let Some(bytes) = slot.eager_bytes(header, ring) else { break };
+            let Some(cqe) = core.receive_in_place(header, bytes) else { break };
+            sink.write(cqe);
+            ring.read_ahead(position);
+            position = position.wrapping_add(1);
+            if position.wrapping_sub(start) == BUDGET / SLOT_COST {
+                break;
+            }
+        }
+        if position == start {
+            return sink.is_done_with(&core.config.recv_cq) && core.sq.sent() == 0;
+        }
+        self.rx.consumed.ack.requests = position;
+        self.rx.probe.set_cursor(position);
+        link.notify_ack(self.rx.consumed.ack);
+        self.has_received = true;
+        core.note_progress();
+        true
     }
 
     /// One message that follows one from the peer is taken for a turn in a conversation.
@@ -100,8 +145,6 @@ impl ShmConn {
         if link.requests.acknowledge(ack.requests) {
             core.note_progress();
         }
-        // The failure must follow every success, so a NAK is not held up by a full poll.
-        let sink = if ack.nak == 0 { sink } else { &mut Sink::none() as &mut Sink };
         self.requester.retire(core, (link, segment, &mut self.rx.consumed), sink)?;
         if segment.copy_request.is_pending() {
             rendezvous::help_receiver(core, link, segment, sink.is_poll());
@@ -113,7 +156,7 @@ impl ShmConn {
     }
 
     /// Carries out the requests in the ring, in order. Returns whether the budget ran out.
-    #[inline(always)]
+    #[inline(never)]
     fn respond(&mut self, core: &mut QpCore, sink: &mut Sink) -> Result<bool, Failure> {
         let is_usual = self.is_linked_to_producer()
             && core.attr.qp_state == IBV_QPS_RTS
@@ -121,15 +164,16 @@ impl ShmConn {
         if !is_usual && !self.prepare_to_respond(core) {
             return Ok(false);
         }
+        self.is_receiving_fast =
+            is_usual && self.rx.mode() == NotifyMode::Polled && !core.matches_tags;
         let is_linked = is_usual || self.is_linked_to_producer();
         let mut link = self.link.as_deref_mut().filter(|_| is_linked);
         let Rx { probe, consumed, .. } = &mut self.rx;
         let (segment, before) = (probe.segment(), consumed.ack);
-        let (ring, mut spent, mut stop) = (&segment.requests, 0, None);
+        let (mut spent, mut stop) = (0, None);
         while spent < BUDGET
-            && let Some((slot, ack)) = ring.peek(consumed.ack.requests)
+            && let Some((slot, ack)) = segment.requests.peek(consumed.ack.requests)
         {
-            // A SEND completes before the reply that it caused.
             if core.sq.sent() > 0
                 && let Some(link) = &mut link
             {
@@ -139,48 +183,29 @@ impl ShmConn {
             if sink.is_done_with(&core.config.recv_cq) {
                 break;
             }
-            let (header, position) = (slot.header(), consumed.ack.requests);
-            let outcome = if header.payload() == Payload::Eager && !core.matches_tags {
-                let bytes = slot.eager_bytes(header, ring).ok_or(MALFORMED);
-                bytes
-                    .and_then(
-                        #[inline(always)]
-                        |bytes| core.receive_whole(header, bytes),
-                    )
-                    .map(
-                        #[inline(always)]
-                        |cqe| {
-                            consumed.ack.requests = position.wrapping_add(1);
-                            // The program may exit as soon as it sees the completion.
-                            if !sink.takes(&core.config.recv_cq)
-                                && let Some(link) = &link
-                            {
-                                link.segment.store_ack(consumed.ack);
-                            }
-                            core.complete_receive(cqe, sink);
-                            ring.read_ahead(position);
-                        },
-                    )
-            } else {
-                let ends = Ends { segment, ack: &mut consumed.ack, link: link.as_deref_mut() };
-                self.responder.execute(core, ends, (slot, header)).map(|(cqe, len)| {
-                    consumed.ack.requests = position.wrapping_add(1);
-                    // This also lets the sender refill the bulk area during the next fragment.
-                    link.iter().for_each(|link| link.segment.store_ack(consumed.ack));
-                    cqe.into_iter().for_each(|cqe| core.complete_receive(cqe, sink));
-                    spent += len.min(BUDGET);
-                })
-            };
-            if let Err(error) = outcome {
-                let ends = Ends { segment, ack: &mut consumed.ack, link: link.as_deref_mut() };
-                stop = self.responder.judge(core, ends, error, sink);
-                if stop.is_some() {
-                    break;
+            let ends = Ends { segment, ack: &mut consumed.ack, link: link.as_deref_mut() };
+            let (cqe, len) = match self.responder.execute(core, ends, slot) {
+                Ok(done) => done,
+                Err(error) => {
+                    let ends = Ends { segment, ack: &mut consumed.ack, link: link.as_deref_mut() };
+                    stop = self.responder.judge(core, ends, error, sink);
+                    if stop.is_some() {
+                        break;
+                    }
+                    (None, 0)
                 }
-                consumed.ack.requests = position.wrapping_add(1);
+            };
+            consumed.ack.requests = consumed.ack.requests.wrapping_add(1);
+            // The program may exit as soon as it sees the completion. This also lets the sender
+            // refill the bulk area while the next fragment is placed.
+            if let Some(link) =
+                link.as_ref().filter(|_| len > MAX_EAGER || !sink.takes(&core.config.recv_cq))
+            {
+                link.segment.store_ack(consumed.ack);
             }
+            cqe.into_iter().for_each(|cqe| core.complete_receive(cqe, sink));
             self.responder.rnr.end();
-            spent += SLOT_COST;
+            spent += SLOT_COST + len.min(BUDGET);
         }
         probe.set_cursor(consumed.ack.requests);
         if let Some(error) = stop {
@@ -189,10 +214,7 @@ impl ShmConn {
         if spent > 0 {
             self.has_received = true;
             core.note_progress();
-            link.inspect(
-                #[inline(always)]
-                |link| link.notify_ack(consumed.ack),
-            );
+            link.inspect(|link| link.notify_ack(consumed.ack));
         }
         Ok(spent >= BUDGET)
     }
@@ -235,6 +257,7 @@ impl ShmConn {
         error: ResponderError,
         before: u64,
     ) -> Result<bool, Failure> {
+        self.is_receiving_fast = false;
         if let Some(cause) = error.nak().filter(|_| core.config.qp_type.is_reliable()) {
             self.rx.consumed.ack.nak = cause as u8;
             self.rx.probe.ignore_requests(self.rx.consumed.ack.requests);
@@ -288,6 +311,7 @@ impl ShmConn {
             obstacle: None,
             requester: Requester::default(),
             responder: Responder::default(),
+            is_receiving_fast: false,
             has_received: false,
             awaited_handshake: false,
         }
@@ -357,6 +381,7 @@ impl ShmConn {
     /// Tells the peer of our attributes, and has the next request check both ends again.
     pub(in crate::transport) fn publish(&mut self, core: &mut QpCore) -> bool {
         let has_new_path = self.rx.publish(core);
+        self.is_receiving_fast = false;
         if let Some(link) = &mut self.link {
             link.segment.producer.rnr_retry.store(core.attr.rnr_retry.into(), Relaxed);
             link.invalidate();
@@ -391,6 +416,11 @@ impl ShmConn {
             link.segment.store_ack(self.rx.consumed.ack);
         }
         Ok(has_more)
+    }
+
+    #[inline(always)]
+    pub(in crate::transport) fn set_notify_mode(&mut self, mode: NotifyMode) {
+        self.is_receiving_fast &= !self.rx.set_mode(mode);
     }
 
     /// Whether a request waits for a receive.

@@ -44,14 +44,12 @@ pub(super) fn post_eager(
     list: &mut impl SendList,
     ack: u32,
 ) -> bool {
-    let before = link.requests.produced();
-    while list.front().is_some_and(
-        #[inline(always)]
-        |request| send(core, link, &request, ack),
-    ) {
+    let mut has_sent = false;
+    while matches!(list.front(), Some(request) if send(core, link, &request, ack)) {
         list.advance();
+        has_sent = true;
     }
-    link.requests.produced() != before
+    has_sent
 }
 
 #[inline(always)]
@@ -72,7 +70,12 @@ fn send(core: &mut QpCore, link: &mut Link, request: &impl SendRequest, ack: u32
     );
     if is_sent {
         link.requests.write_ahead(ring);
-        core.sq.push_sent(request.wr_id(), request.flags(), len, link.requests.produced());
+        core.sq.push_sent(
+            request.wr_id(),
+            core.is_signaled(request.flags()),
+            len,
+            link.requests.produced(),
+        );
         core.advance_psn(len);
     }
     is_sent

@@ -222,7 +222,7 @@ impl Requester {
 
 /// Retiring.
 impl Requester {
-    /// Completes the requests that are acknowledged, as far as a poll has room for them.
+    /// Completes the requests that are acknowledged.
     #[inline(always)]
     pub(super) fn retire(
         &mut self,
@@ -231,9 +231,8 @@ impl Requester {
         sink: &mut Sink,
     ) -> Result<(), Failure> {
         self.wait = Wait::Ack;
-        while core.sq.sent() > 0 {
+        while !core.complete_plain_sends(link.requests.consumed(), sink) {
             let wqe = &*core.sq.wqe(0);
-            let flags = wqe.flags.into();
             if wqe.fetches() {
                 if !self.take_response(core, (link, segment, consumed)).map_err(Failure::Send)? {
                     break;
@@ -242,9 +241,6 @@ impl Requester {
                 break;
             } else if wqe.has(SendWqe::TIMED) {
                 self.long_sends.end(wqe);
-            } else if core.is_signaled(flags) && sink.is_full_of(&core.config.send_cq) {
-                self.wait = Wait::Poll;
-                break;
             }
             core.complete_send(sink);
         }

@@ -33,19 +33,22 @@ pub(super) struct Ends<'a> {
 }
 
 impl Responder {
-    /// Carries out any slot but an eager SEND to a plain receive queue. Returns its receive's
+    /// Carries out a slot. Returns its receive's
     /// completion, if there is one, and how many bytes it moved.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn execute(
         &mut self,
         core: &mut QpCore,
         Ends { segment, ack, link }: Ends,
-        (slot, header): (&Slot, Header),
+        slot: &Slot,
     ) -> Result<(Option<Cqe>, u32), ResponderError> {
-        let ring = &segment.requests;
+        let (ring, header) = (&segment.requests, slot.header());
         if header.payload() == Payload::Eager {
             let bytes = slot.eager_bytes(header, ring).ok_or(MALFORMED)?;
             let len = bytes.len() as u32;
+            if !core.matches_tags {
+                return Ok((Some(core.receive_whole(header, bytes)?), len));
+            }
             let record = Record { total: len, len, ..Record::default() };
             return Ok((core.receive_fragment(header.with(Payload::Bulk), &record, bytes)?, len));
         }
