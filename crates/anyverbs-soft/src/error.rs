@@ -13,7 +13,7 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 type Listener = Box<dyn Fn(&CStr) + Send + Sync>;
 
-/// Who is told of every failure, besides the caller.
+/// The callback that gets every failure's message.
 pub(crate) static LISTENER: OnceLock<Listener> = OnceLock::new();
 
 /// Tells the listener of a failure that no verb returns.
@@ -51,7 +51,7 @@ pub(crate) struct Details {
     pub(crate) reason: Box<str>,
     /// What was attempted, where the verb's name says too little.
     pub(crate) action: Option<Box<str>>,
-    /// Whether correct programs meet it all the time, so that the listener is not told.
+    /// Whether correct programs get it all the time. The listener is then not called.
     pub(crate) is_routine: bool,
 }
 

@@ -53,8 +53,8 @@ pub struct Extensions {
     /// Registers memory that only `copier` can reach, such as a GPU's. Otherwise it is like
     /// `ibv_reg_mr_iova2`. No copy is in progress once `ibv_dereg_mr` has succeeded.
     pub reg_copied_mr: RegCopiedMr,
-    /// Offers a faster way to wait for a channel's event than its descriptor. Gives `None` if there
-    /// is an event already, or another thread has taken the offer.
+    /// Makes this thread the direct waiter, which peers wake sooner than the channel's descriptor
+    /// does. Gives `None` if there is an event already, or another thread is the direct waiter.
     pub prepare_wait: unsafe fn(channel: *mut ibv_comp_channel) -> Option<PreparedWait>,
     /// `soft0`'s own connection manager, which takes the place of librdmacm.
     pub cm: &'static CmVerbs,
@@ -92,7 +92,7 @@ pub struct Options {
 pub struct PreparedWait {
     /// A shared futex, which lasts as long as the channel.
     pub futex: NonNull<AtomicU32>,
-    /// Its value, until the sleep is to end.
+    /// The futex's value. The thread sleeps for as long as the futex has it.
     pub token: u32,
     /// To be called next, however the sleep has ended. If it gives true, there is an event that
     /// the descriptor does not show, and `ibv_get_cq_event` must follow.
@@ -118,10 +118,11 @@ pub struct Counters {
     pub changed_sources: u64,
 }
 
-/// The way to memory that the processor cannot touch. It is called from any thread, under the
-/// provider's locks, and so must call no verb.
+/// Copies to and from memory that the processor cannot touch. It is called from any thread, under
+/// the provider's locks, and so must call no verb.
 pub trait Copier: Send + Sync {
-    /// Lends a stage of at least `len` bytes. A message takes up to two, and drops them at its end.
+    /// Returns a staging buffer of at least `len` bytes. A message takes up to two, and drops them
+    /// at its end.
     fn stage(self: Arc<Self>, len: usize) -> io::Result<Box<dyn Stage>>;
 }
 

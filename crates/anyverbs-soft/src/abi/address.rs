@@ -42,7 +42,7 @@ pub(super) unsafe extern "C" fn create_ah_from_wc(
 ) -> *mut ibv_ah {
     // SAFETY: the verb's contract.
     pointer(CREATE, || unsafe {
-        create(pd, &way_back(input("pd", pd)?.context, port_num, wc, grh)?)
+        create(pd, &reply_address(input("pd", pd)?.context, port_num, wc, grh)?)
     })
 }
 
@@ -71,12 +71,12 @@ pub(super) unsafe extern "C" fn init_ah_from_wc(
 ) -> c_int {
     // SAFETY: the verb's contract.
     minus_one("find a datagram's sender", || unsafe {
-        output("ah_attr", attr, way_back(context, port_num, wc, grh)?)
+        output("ah_attr", attr, reply_address(context, port_num, wc, grh)?)
     })
 }
 
 /// The address of a received datagram's sender.
-unsafe fn way_back(
+unsafe fn reply_address(
     context: *mut ibv_context,
     port_num: u8,
     wc: *mut ibv_wc,

@@ -13,7 +13,7 @@ use super::cq::CqObject;
 use super::object::Object;
 use super::qp::QpObject;
 use super::srq::SrqObject;
-use super::watch::{self, verbs as watched};
+use super::trace::{self, verbs as traced};
 use super::{cq, device_memory, domain, library, mr, poll, post, qp, query, srq, unsupported, xrc};
 use crate::DEVICE_NAME;
 use crate::device::Context;
@@ -95,27 +95,27 @@ pub(super) fn open_device_with(requested: *mut ibv_device, options: &Options) ->
             return Err(Error::invalid("the device is not from its device list"));
         }
         let state = Context::open(options)?;
-        watched::check_opening(&state).inspect_err(|_| state.close())?;
+        traced::check_opening(&state).inspect_err(|_| state.close())?;
         let mut ops = ibv_context_ops {
-            _compat_query_device: Some(watched::ibv_query_device),
-            _compat_query_port: Some(watched::ibv_query_port_compat),
+            _compat_query_device: Some(traced::ibv_query_device),
+            _compat_query_port: Some(traced::ibv_query_port_compat),
             poll_cq: Some(poll::poll_cq),
             req_notify_cq: Some(cq::req_notify_cq),
             post_send: Some(post::post_send),
             post_recv: Some(post::post_recv),
             post_srq_recv: Some(post::post_srq_recv),
-            alloc_mw: Some(watched::ibv_alloc_mw),
-            bind_mw: Some(watched::ibv_bind_mw),
-            dealloc_mw: Some(watched::ibv_dealloc_mw),
+            alloc_mw: Some(traced::ibv_alloc_mw),
+            bind_mw: Some(traced::ibv_bind_mw),
+            dealloc_mw: Some(traced::ibv_dealloc_mw),
             ..Default::default()
         };
-        if state.settings.watches_verbs() {
-            watch::start();
-            ops.poll_cq = Some(watched::ibv_poll_cq);
-            ops.req_notify_cq = Some(watched::ibv_req_notify_cq);
-            ops.post_send = Some(watched::ibv_post_send);
-            ops.post_recv = Some(watched::ibv_post_recv);
-            ops.post_srq_recv = Some(watched::ibv_post_srq_recv);
+        if state.settings.traces_verbs() {
+            trace::start();
+            ops.poll_cq = Some(traced::ibv_poll_cq);
+            ops.req_notify_cq = Some(traced::ibv_req_notify_cq);
+            ops.post_send = Some(traced::ibv_post_send);
+            ops.post_recv = Some(traced::ibv_post_recv);
+            ops.post_srq_recv = Some(traced::ibv_post_srq_recv);
         }
         let context = ibv_context {
             device: device(),
@@ -128,29 +128,29 @@ pub(super) fn open_device_with(requested: *mut ibv_device, options: &Options) ->
             ..Default::default()
         };
         let outer = verbs_context {
-            query_port: Some(watched::ibv_query_port),
-            query_device_ex: Some(watched::ibv_query_device_ex),
+            query_port: Some(traced::ibv_query_port),
+            query_device_ex: Some(traced::ibv_query_device_ex),
             query_rt_values: Some(query::rt_values),
-            create_cq_ex: Some(watched::ibv_create_cq_ex),
-            create_qp_ex: Some(watched::ibv_create_qp_ex),
+            create_cq_ex: Some(traced::ibv_create_cq_ex),
+            create_qp_ex: Some(traced::ibv_create_qp_ex),
             modify_cq: Some(cq::modify_cq),
-            create_srq_ex: Some(watched::ibv_create_srq_ex),
-            post_srq_ops: Some(watched::ibv_post_srq_ops),
+            create_srq_ex: Some(traced::ibv_create_srq_ex),
+            post_srq_ops: Some(traced::ibv_post_srq_ops),
             modify_qp_rate_limit: Some(qp::modify_qp_rate_limit),
-            ibv_create_flow: Some(watched::ibv_create_flow),
-            ibv_destroy_flow: Some(watched::ibv_destroy_flow),
+            ibv_create_flow: Some(traced::ibv_create_flow),
+            ibv_destroy_flow: Some(traced::ibv_destroy_flow),
             get_srq_num: Some(srq::get_srq_num),
-            open_xrcd: Some(watched::ibv_open_xrcd),
-            close_xrcd: Some(watched::ibv_close_xrcd),
+            open_xrcd: Some(traced::ibv_open_xrcd),
+            close_xrcd: Some(traced::ibv_close_xrcd),
             open_qp: Some(xrc::open_qp),
             alloc_td: Some(domain::alloc_td),
             dealloc_td: Some(domain::dealloc_td),
             alloc_parent_domain: Some(domain::alloc_parent_domain),
-            reg_mr_ex: Some(watched::ibv_reg_mr_ex),
+            reg_mr_ex: Some(traced::ibv_reg_mr_ex),
             alloc_null_mr: Some(mr::alloc_null_mr),
             advise_mr: Some(mr::advise_mr),
-            alloc_dm: Some(watched::ibv_alloc_dm),
-            free_dm: Some(watched::ibv_free_dm),
+            alloc_dm: Some(traced::ibv_alloc_dm),
+            free_dm: Some(traced::ibv_free_dm),
             reg_dm_mr: Some(device_memory::reg_dm_mr),
             alloc_buf: Some(library::alloc_buf),
             free_buf: Some(library::free_buf),

@@ -143,7 +143,7 @@ unsafe fn create(
         cq_context: attr.cq_context,
         handle: cq.index,
         cqe: cqe as c_int,
-        ..poll::operations(owner.settings.watches_verbs())
+        ..poll::operations(owner.settings.traces_verbs())
     };
     let source = Arc::clone(&cq.source);
     let parents = [channel.map(|channel| &channel.usage), parent.map(|parent| &parent.state.usage)];
@@ -263,7 +263,7 @@ pub(super) unsafe fn prepare_wait(channel: *mut ibv_comp_channel) -> Option<Prep
 }
 
 unsafe fn finish_wait(channel: *mut ibv_comp_channel, token: u32) -> bool {
-    let stood_down = attempt("get a completion event", || {
+    let finished = attempt("get a completion event", || {
         // SAFETY: the extension's contract.
         let state = &unsafe { ChannelObject::get("channel", channel)? }.state;
         let has_event = state.channel.finish_wait(token, || {
@@ -272,7 +272,7 @@ unsafe fn finish_wait(channel: *mut ibv_comp_channel, token: u32) -> bool {
         state.waiters.fetch_sub(1, SeqCst);
         Ok(has_event)
     });
-    stood_down == Ok(true)
+    finished == Ok(true)
 }
 
 pub(super) unsafe extern "C" fn ack_cq_events(cq: *mut ibv_cq, nevents: c_uint) {

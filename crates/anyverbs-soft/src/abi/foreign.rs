@@ -59,7 +59,9 @@ pub(super) unsafe fn register_file(
         MappedFile::DmaBuf(mapping, start) => unsafe {
             Registered::exported(mapping.as_ptr().add(*start), length)
         },
-        MappedFile::Fragile(file) => Registered::copied(file.clone(), Some(file.address()), length),
+        MappedFile::Unsealed(file) => {
+            Registered::copied(file.clone(), Some(file.address()), length)
+        }
     };
     // As in rdma-core, the region's `addr` is the offset.
     let addr = ptr::without_provenance_mut(offset as usize);

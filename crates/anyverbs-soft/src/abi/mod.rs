@@ -1,7 +1,8 @@
 //! The C entry points. They check pointers, translate structures, and keep panics from C.
 //!
-//! Every function here has the contract of the verb that it implements: its pointers are null or
-//! what the man page says, and objects are used only between their creation and destruction.
+//! Each function may assume what its verb's man page requires: its pointers are null or valid, and
+//! an object is used only between its creation and its destruction, when it is called *live*. The
+//! helpers in `boundary` and `object` refuse a null pointer.
 #![allow(unsafe_code)]
 
 mod address;
@@ -23,13 +24,13 @@ mod qp;
 mod query;
 mod send_list;
 mod srq;
+mod trace;
 mod unsupported;
-mod watch;
 mod window;
 mod xrc;
 
 use anyverbs_sys::Verbs;
-use watch::verbs as watched;
+use trace::verbs as traced;
 
 use crate::extensions::Extensions;
 
@@ -41,60 +42,60 @@ pub static VERBS: Verbs = {
     verbs.ibv_get_device_name = context::get_device_name;
     verbs.ibv_get_device_guid = context::get_device_guid;
     verbs.ibv_open_device = context::open_device;
-    verbs.ibv_close_device = watched::ibv_close_device;
-    verbs.ibv_get_async_event = watched::ibv_get_async_event;
+    verbs.ibv_close_device = traced::ibv_close_device;
+    verbs.ibv_get_async_event = traced::ibv_get_async_event;
     verbs.ibv_ack_async_event = context::ack_async_event;
     verbs.ibv_fork_init = context::fork_init;
     verbs.ibv_is_fork_initialized = context::is_fork_initialized;
 
-    verbs.ibv_query_device = watched::ibv_query_device;
-    verbs.ibv_query_port = watched::ibv_query_port_compat;
+    verbs.ibv_query_device = traced::ibv_query_device;
+    verbs.ibv_query_port = traced::ibv_query_port_compat;
     verbs.ibv_query_port_speed = query::port_speed;
-    verbs.ibv_query_gid = watched::ibv_query_gid;
-    verbs._ibv_query_gid_ex = watched::ibv_query_gid_ex;
+    verbs.ibv_query_gid = traced::ibv_query_gid;
+    verbs._ibv_query_gid_ex = traced::ibv_query_gid_ex;
     verbs._ibv_query_gid_table = query::gid_table;
-    verbs.ibv_query_pkey = watched::ibv_query_pkey;
+    verbs.ibv_query_pkey = traced::ibv_query_pkey;
     verbs.ibv_get_pkey_index = query::pkey_index;
 
-    verbs.ibv_alloc_pd = watched::ibv_alloc_pd;
-    verbs.ibv_dealloc_pd = watched::ibv_dealloc_pd;
-    verbs.ibv_reg_mr = watched::ibv_reg_mr;
-    verbs.ibv_reg_mr_iova = watched::ibv_reg_mr_iova;
-    verbs.ibv_reg_mr_iova2 = watched::ibv_reg_mr_iova2;
-    verbs.ibv_reg_mr_ex = watched::ibv_reg_mr_ex;
-    verbs.ibv_reg_buf_mr = watched::ibv_reg_buf_mr;
-    verbs.ibv_reg_dmabuf_mr = watched::ibv_reg_dmabuf_mr;
-    verbs.ibv_rereg_mr = watched::ibv_rereg_mr;
-    verbs.ibv_dereg_mr = watched::ibv_dereg_mr;
+    verbs.ibv_alloc_pd = traced::ibv_alloc_pd;
+    verbs.ibv_dealloc_pd = traced::ibv_dealloc_pd;
+    verbs.ibv_reg_mr = traced::ibv_reg_mr;
+    verbs.ibv_reg_mr_iova = traced::ibv_reg_mr_iova;
+    verbs.ibv_reg_mr_iova2 = traced::ibv_reg_mr_iova2;
+    verbs.ibv_reg_mr_ex = traced::ibv_reg_mr_ex;
+    verbs.ibv_reg_buf_mr = traced::ibv_reg_buf_mr;
+    verbs.ibv_reg_dmabuf_mr = traced::ibv_reg_dmabuf_mr;
+    verbs.ibv_rereg_mr = traced::ibv_rereg_mr;
+    verbs.ibv_dereg_mr = traced::ibv_dereg_mr;
     verbs.ibv_alloc_buf = library::alloc_buf;
     verbs.ibv_free_buf = library::free_buf;
 
-    verbs.ibv_create_comp_channel = watched::ibv_create_comp_channel;
-    verbs.ibv_destroy_comp_channel = watched::ibv_destroy_comp_channel;
-    verbs.ibv_create_cq = watched::ibv_create_cq;
-    verbs.ibv_resize_cq = watched::ibv_resize_cq;
-    verbs.ibv_destroy_cq = watched::ibv_destroy_cq;
-    verbs.ibv_get_cq_event = watched::ibv_get_cq_event;
+    verbs.ibv_create_comp_channel = traced::ibv_create_comp_channel;
+    verbs.ibv_destroy_comp_channel = traced::ibv_destroy_comp_channel;
+    verbs.ibv_create_cq = traced::ibv_create_cq;
+    verbs.ibv_resize_cq = traced::ibv_resize_cq;
+    verbs.ibv_destroy_cq = traced::ibv_destroy_cq;
+    verbs.ibv_get_cq_event = traced::ibv_get_cq_event;
     verbs.ibv_ack_cq_events = cq::ack_cq_events;
 
-    verbs.ibv_create_qp = watched::ibv_create_qp;
+    verbs.ibv_create_qp = traced::ibv_create_qp;
     verbs.ibv_qp_to_qp_ex = qp::qp_to_qp_ex;
-    verbs.ibv_modify_qp = watched::ibv_modify_qp;
-    verbs.ibv_query_qp = watched::ibv_query_qp;
+    verbs.ibv_modify_qp = traced::ibv_modify_qp;
+    verbs.ibv_query_qp = traced::ibv_query_qp;
     verbs.ibv_query_qp_data_in_order = query::data_in_order;
-    verbs.ibv_destroy_qp = watched::ibv_destroy_qp;
+    verbs.ibv_destroy_qp = traced::ibv_destroy_qp;
 
-    verbs.ibv_create_srq = watched::ibv_create_srq;
-    verbs.ibv_modify_srq = watched::ibv_modify_srq;
+    verbs.ibv_create_srq = traced::ibv_create_srq;
+    verbs.ibv_modify_srq = traced::ibv_modify_srq;
     verbs.ibv_query_srq = srq::query_srq;
-    verbs.ibv_destroy_srq = watched::ibv_destroy_srq;
+    verbs.ibv_destroy_srq = traced::ibv_destroy_srq;
 
-    verbs.ibv_create_ah = watched::ibv_create_ah;
+    verbs.ibv_create_ah = traced::ibv_create_ah;
     verbs.ibv_init_ah_from_wc = address::init_ah_from_wc;
-    verbs.ibv_create_ah_from_wc = watched::ibv_create_ah_from_wc;
-    verbs.ibv_destroy_ah = watched::ibv_destroy_ah;
-    verbs.ibv_attach_mcast = watched::ibv_attach_mcast;
-    verbs.ibv_detach_mcast = watched::ibv_detach_mcast;
+    verbs.ibv_create_ah_from_wc = traced::ibv_create_ah_from_wc;
+    verbs.ibv_destroy_ah = traced::ibv_destroy_ah;
+    verbs.ibv_attach_mcast = traced::ibv_attach_mcast;
+    verbs.ibv_detach_mcast = traced::ibv_detach_mcast;
     verbs
 };
 
@@ -105,8 +106,8 @@ pub static EXTENSIONS: Extensions = Extensions {
     max_inline_data: crate::limits::QP.max_inline_data,
     open_device_with: context::open_device_with,
     dropped_packets: context::dropped_packets,
-    inject_faults: watch::inject_faults,
-    query_counters: watch::query_counters,
+    inject_faults: trace::inject_faults,
+    query_counters: trace::query_counters,
     reg_copied_mr: foreign::reg_copied_mr,
     prepare_wait: cq::prepare_wait,
     cm: &cm::CM,

@@ -138,7 +138,7 @@ pub(super) unsafe extern "C" fn alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
             len: u64::MAX,
             ..MrPermissions::default()
         };
-        create(pd, ptr::null_mut(), (Registered::void()?, permissions), Backing::Nothing)
+        create(pd, ptr::null_mut(), (Registered::null()?, permissions), Backing::Nothing)
     })
 }
 
@@ -153,15 +153,21 @@ pub(super) unsafe fn register(
 ) -> Result<*mut ibv_mr> {
     // SAFETY: the caller's promise.
     unsafe {
-        let lent = borrow(&PdObject::get("pd", pd)?.state, (addr, length), iova, access, &backing)?;
+        let checked = check_registration(
+            &PdObject::get("pd", pd)?.state,
+            (addr, length),
+            iova,
+            access,
+            &backing,
+        )?;
         // Device memory has no address that the program could use.
         let addr = if matches!(backing, Backing::Program) { addr } else { ptr::null_mut() };
-        create(pd, addr, lent, backing)
+        create(pd, addr, checked, backing)
     }
 }
 
 /// Checks the arguments of a registration.
-unsafe fn borrow(
+unsafe fn check_registration(
     domain: &Pd,
     (addr, length): (*mut c_void, usize),
     iova: u64,
@@ -259,7 +265,8 @@ pub(super) unsafe extern "C" fn rereg_mr(
         };
         let domain = &PdObject::get("pd", pd)?.state;
         check_context("pd", &domain.context, &state.context)?;
-        let (memory, permissions) = borrow(domain, (addr, length), iova, access, &state.backing)?;
+        let (memory, permissions) =
+            check_registration(domain, (addr, length), iova, access, &state.backing)?;
         *current = (
             state.context.memory.reregister(
                 &current.0,

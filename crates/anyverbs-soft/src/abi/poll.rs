@@ -8,7 +8,7 @@ use anyverbs_sys::*;
 
 use super::boundary::{attempt, is_null, output};
 use super::cq::CqObject;
-use super::watch::verbs as watched;
+use super::trace::verbs as traced;
 use crate::engine::PollState;
 use crate::error::{Result, known_bits};
 use crate::limits::CHECK;
@@ -102,7 +102,7 @@ unsafe extern "C" fn read_tm_info(cq: *mut ibv_cq_ex, tm_info: *mut ibv_wc_tm_in
 }
 
 /// A queue with its functions filled in. No reader is null, whatever was requested.
-pub(super) fn operations(is_watched: bool) -> ibv_cq_ex {
+pub(super) fn operations(is_traced: bool) -> ibv_cq_ex {
     macro_rules! reader {
         (|$cqe:pat_param| -> $type:ty { $value:expr }) => {{
             unsafe extern "C" fn read(cq: *mut ibv_cq_ex) -> $type {
@@ -114,8 +114,8 @@ pub(super) fn operations(is_watched: bool) -> ibv_cq_ex {
         }};
     }
     ibv_cq_ex {
-        start_poll: Some(if is_watched { watched::ibv_start_poll } else { start_poll }),
-        next_poll: Some(if is_watched { watched::ibv_next_poll } else { next_poll }),
+        start_poll: Some(if is_traced { traced::ibv_start_poll } else { start_poll }),
+        next_poll: Some(if is_traced { traced::ibv_next_poll } else { next_poll }),
         end_poll: Some(end_poll),
         read_opcode: reader!(|cqe| -> ibv_wc_opcode { ibv_wc_opcode(cqe.opcode.into()) }),
         read_vendor_err: reader!(|cqe| -> u32 { cqe.vendor_err() }),

@@ -63,10 +63,10 @@ impl SendList for Batch {
     }
 }
 
-pub(super) fn operations(is_watched: bool) -> ibv_qp_ex {
+pub(super) fn operations(is_traced: bool) -> ibv_qp_ex {
     ibv_qp_ex {
         wr_start: Some(start),
-        wr_complete: Some(if is_watched { super::watch::verbs::ibv_wr_complete } else { complete }),
+        wr_complete: Some(if is_traced { super::trace::verbs::ibv_wr_complete } else { complete }),
         wr_abort: Some(abort),
         wr_send: Some(send),
         wr_send_imm: Some(send_imm),
@@ -111,7 +111,7 @@ pub(super) unsafe fn describe(qp: *mut ibv_qp_ex, limit: usize) -> String {
     let batch = unsafe { &mut *batch_of(qp).data_ptr() };
     let shown = (0..batch.requests.len()).take(limit).map(|index| {
         let wqe = batch.requests.wqe(index);
-        let head = super::watch::show::request(wqe.wr_id, wqe.opcode(), wqe.flags.into());
+        let head = super::trace::show::request(wqe.wr_id, wqe.opcode(), wqe.flags.into());
         format!("{{{head}, length={}}}", wqe.len)
     });
     format!("[{}]", shown.collect::<Vec<_>>().join(", "))

@@ -38,16 +38,16 @@ pub(super) struct QpState {
 }
 
 impl QpState {
-    pub(super) fn hand_out(self, qp_base: ibv_qp) -> *mut ibv_qp {
+    pub(super) fn into_c(self, qp_base: ibv_qp) -> *mut ibv_qp {
         let (qp, context) = (Arc::clone(&self.qp), Arc::clone(&self.context));
-        let operations = post_ex::operations(context.settings.watches_verbs());
+        let operations = post_ex::operations(context.settings.traces_verbs());
         let handle = QpObject::create_in(&context, ibv_qp_ex { qp_base, ..operations }, self);
         qp.config.source.attach(handle);
         handle.cast()
     }
 
     /// The queue pair that is meant, unless it is in another process.
-    fn meant(&self) -> Option<Arc<Qp>> {
+    fn target(&self) -> Option<Arc<Qp>> {
         self.reference
             .as_ref()
             .map_or_else(|| Some(Arc::clone(&self.qp)), |it| it.local(&self.context.device.engine))
@@ -188,7 +188,7 @@ unsafe fn create(
         reference: None,
         parents,
     }
-    .hand_out(c))
+    .into_c(c))
 }
 
 /// What a queue pair is made from.
@@ -288,8 +288,8 @@ pub(super) unsafe extern "C" fn modify_qp(
     // SAFETY: the verb's contract.
     status("modify queue pair", || unsafe {
         let (attr, mask) = (input("attr", attr)?, mask.cast_unsigned());
-        let meant = QpObject::get("qp", qp)?.state.meant();
-        meant
+        let target = QpObject::get("qp", qp)?.state.target();
+        target
             .ok_or_else(|| Error::unsupported("modifying another process's queue pair"))?
             .modify(attr, mask)?;
         if mask & IBV_QP_STATE != 0 {
@@ -320,7 +320,7 @@ pub(super) unsafe extern "C" fn query_qp(
     // SAFETY: the verb's contract.
     status("query queue pair", || unsafe {
         let state = &QpObject::get("qp", qp)?.state;
-        let own = state.meant().unwrap_or_else(|| Arc::clone(&state.qp));
+        let own = state.target().unwrap_or_else(|| Arc::clone(&state.qp));
         let mut current = own.query();
         if let Some(reference) = &state.reference {
             (current.qp_state, current.cur_qp_state) = (reference.qp_state(), reference.qp_state());

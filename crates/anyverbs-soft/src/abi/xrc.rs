@@ -99,6 +99,6 @@ pub(super) unsafe extern "C" fn open_qp(
             reference: Some(reference),
             parents: vec![xrcd.usage.clone()],
         }
-        .hand_out(c))
+        .into_c(c))
     })
 }

@@ -17,8 +17,8 @@ use crate::udp::gid;
 const SHORT_RNR_TIMER: u8 = 12;
 const LONG_RNR_TIMER: u8 = 0;
 
-pub(super) struct Terms {
-    /// The peer's queue pair and the PSN that it expects, once it has spoken.
+pub(super) struct Negotiated {
+    /// The peer's queue pair and the PSN that it expects, once its request or reply has come.
     pub(super) peer: Option<(u32, u32)>,
     pub(super) rq_psn: u32,
     /// How many READs and atomics each side may have outstanding: the peer, and we.
@@ -32,7 +32,7 @@ pub(super) struct Terms {
     pub(super) service_id: u64,
 }
 
-impl Terms {
+impl Negotiated {
     pub(super) fn new() -> Self {
         Self {
             peer: None,
@@ -47,11 +47,11 @@ impl Terms {
     }
 
     /// Takes in a request or a reply, whose depths are given from our side.
-    pub(super) fn hear(&mut self, heard: &Parameters, psn: u32) {
-        self.peer = Some((heard.qp_num, psn));
-        self.rnr_retry_count = heard.rnr_retry_count;
-        self.responder_resources = heard.responder_resources.min(QP.max_dest_rd_atomic as u8);
-        self.initiator_depth = heard.initiator_depth.min(QP.max_rd_atomic as u8);
+    pub(super) fn on_received(&mut self, received: &Parameters, psn: u32) {
+        self.peer = Some((received.qp_num, psn));
+        self.rnr_retry_count = received.rnr_retry_count;
+        self.responder_resources = received.responder_resources.min(QP.max_dest_rd_atomic as u8);
+        self.initiator_depth = received.initiator_depth.min(QP.max_rd_atomic as u8);
     }
 }
 
@@ -82,11 +82,11 @@ impl Id {
         qp_state: ibv_qp_state,
     ) -> Result<(ibv_qp_attr, ibv_qp_attr_mask)> {
         self.check_on_device()?;
-        let (terms, mut attr) =
-            (&self.terms, ibv_qp_attr { qp_state, port_num: 1, ..<_>::default() });
+        let (negotiated, mut attr) =
+            (&self.negotiated, ibv_qp_attr { qp_state, port_num: 1, ..<_>::default() });
         let when = |wanted: bool, bits| if wanted { bits } else { 0 };
         let is = |types: [ibv_qp_type; 2]| types.contains(&self.qp_type);
-        let connection = terms
+        let connection = negotiated
             .peer
             .zip(self.chosen_path())
             .ok_or_else(|| Error::invalid("the id has had no connection request or response yet"));
@@ -100,16 +100,16 @@ impl Id {
             (IBV_QPS_INIT, false) => {
                 let responses = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
                 attr.qp_access_flags =
-                    IBV_ACCESS_REMOTE_WRITE | when(terms.responder_resources > 0, responses);
+                    IBV_ACCESS_REMOTE_WRITE | when(negotiated.responder_resources > 0, responses);
                 IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS
             }
             (IBV_QPS_RTR, false) => {
                 let ((qp_num, _), path) = connection?;
-                (attr.dest_qp_num, attr.rq_psn) = (qp_num, terms.rq_psn);
+                (attr.dest_qp_num, attr.rq_psn) = (qp_num, negotiated.rq_psn);
                 (attr.ah_attr, attr.path_mtu) = (path.ah_attr(), path.mtu);
-                attr.max_dest_rd_atomic = terms.responder_resources;
-                let is_tireless = terms.peer_rnr_retry_count == RNR_RETRY_FOREVER;
-                attr.min_rnr_timer = if is_tireless { SHORT_RNR_TIMER } else { LONG_RNR_TIMER };
+                attr.max_dest_rd_atomic = negotiated.responder_resources;
+                let retries_forever = negotiated.peer_rnr_retry_count == RNR_RETRY_FOREVER;
+                attr.min_rnr_timer = if retries_forever { SHORT_RNR_TIMER } else { LONG_RNR_TIMER };
                 let responder = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
                 (IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN)
                     | when(is([IBV_QPT_RC, IBV_QPT_XRC_RECV]), responder)
@@ -117,8 +117,9 @@ impl Id {
             (IBV_QPS_RTS, false) => {
                 let ((_, psn), path) = connection?;
                 (attr.sq_psn, attr.timeout) = (psn, path.ack_timeout);
-                (attr.retry_cnt, attr.rnr_retry) = (terms.retry_count, terms.rnr_retry_count);
-                attr.max_rd_atomic = terms.initiator_depth;
+                (attr.retry_cnt, attr.rnr_retry) =
+                    (negotiated.retry_count, negotiated.rnr_retry_count);
+                attr.max_rd_atomic = negotiated.initiator_depth;
                 let requester = IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
                 IBV_QP_SQ_PSN
                     | when(self.qp_type != IBV_QPT_UC, IBV_QP_TIMEOUT)

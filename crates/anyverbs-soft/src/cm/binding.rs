@@ -9,9 +9,9 @@ use rustix::io::Errno;
 use rustix::process::geteuid;
 
 use super::address::{self, Path};
-use super::claim::Extent;
-use super::id::{Reception, Stage};
-use super::{Detail, Event, Id, Key, State, post};
+use super::id::{ListenState, Stage};
+use super::reservation::PortRequest;
+use super::{Detail, Event, Id, Key, State, local};
 use crate::error::{Error, Result, announce};
 use crate::os;
 use crate::udp::gid;
@@ -32,9 +32,9 @@ fn taken(address: SocketAddr) -> impl Fn(Errno) -> Error {
 }
 
 impl Id {
-    fn extent(&self, address: SocketAddr) -> Extent {
+    fn port_request(&self, address: SocketAddr) -> PortRequest {
         let service = Service { space: self.space, port: address.port() };
-        Extent { service, ip: address.ip(), is_family_only: self.options.is_family_only }
+        PortRequest { service, ip: address.ip(), is_family_only: self.options.is_family_only }
     }
 
     fn check_own(&self, ip: IpAddr) -> Result<()> {
@@ -50,18 +50,18 @@ impl Id {
         let (asked, first) = (address.port(), os::random() as u16 / 2);
         let mut spare =
             (first..first + EPHEMERAL.len() as u16).map(ephemeral).filter(|_| asked == 0);
-        let mut claim = Err(Errno::ADDRINUSE);
+        let mut reservation = Err(Errno::ADDRINUSE);
         for port in Some(asked).filter(|&port| port != 0).into_iter().chain(&mut spare) {
             address.set_port(port);
-            claim = self.extent(address).claim(&self.nic.gids);
-            if !matches!(claim, Err(Errno::ADDRINUSE)) {
+            reservation = self.port_request(address).reserve(&self.nic.gids);
+            if !matches!(reservation, Err(Errno::ADDRINUSE)) {
                 break;
             }
         }
-        self.claim = claim.map_err(taken(address))?;
+        self.reservation = reservation.map_err(taken(address))?;
         // Those who reuse an address share it until one of them listens.
         if self.options.reuses_address && asked != 0 {
-            self.claim.clear();
+            self.reservation.clear();
         }
         (self.local, self.stage) = (Some(address), Stage::Bound);
         Ok(())
@@ -101,11 +101,11 @@ impl State {
         let backlog = usize::try_from(backlog).ok().filter(|&backlog| backlog > 0);
         let backlog = backlog.unwrap_or(DEFAULT_BACKLOG).min(MAX_BACKLOG);
         let local = id.local.ok_or(Errno::INVAL)?;
-        let (extent, nic) = (id.extent(local), &id.nic);
+        let (port_request, nic) = (id.port_request(local), &id.nic);
         // The options may have changed since it was bound.
-        if id.claim.len() != extent.names().len() {
-            id.claim.clear();
-            id.claim = extent.claim(&nic.gids).map_err(taken(local))?;
+        if id.reservation.len() != port_request.names().len() {
+            id.reservation.clear();
+            id.reservation = port_request.reserve(&nic.gids).map_err(taken(local))?;
         }
 
         let (settings, mut ports) = (&nic.settings, Vec::new());
@@ -117,7 +117,7 @@ impl State {
             let is_wanted = match own {
                 Some(own) => index == own.into(),
                 None => {
-                    extent.covers(ip)
+                    port_request.covers(ip)
                         && (is_named != Some(false) || (settings.forces_udp && ip.is_loopback()))
                 }
             };
@@ -130,31 +130,33 @@ impl State {
             }
         }
 
-        let names = extent.names();
-        let doors = names.iter().map(|name| self.sockets.door(name)).collect::<Result<_, _>>();
-        id.doors = doors.map_err(taken(local))?;
-        (id.stage, id.reception) = (Stage::Listening, Reception { backlog, ports });
+        let names = port_request.names();
+        let mad_sockets =
+            names.iter().map(|name| self.sockets.listen(name)).collect::<Result<_, _>>();
+        id.mad_sockets = mad_sockets.map_err(taken(local))?;
+        (id.stage, id.listen_state) = (Stage::Listening, ListenState { backlog, ports });
         self.listeners.extend(names.into_iter().map(|name| (name, key)));
         Ok(())
     }
 
-    /// After `setuid`, moves the mailbox and each id's port to the names of the new user, whose
-    /// processes look only there.
+    /// After `setuid`, moves the process's socket and each id's port to the names of the new user,
+    /// whose processes look only there.
     pub(super) fn follow_user(&mut self) {
         let report = |Error(error)| {
             let (user, reason) = (geteuid().as_raw(), error.reason);
             announce(format_args!("cannot take connections as user {user}: {reason}"));
         };
-        let mailbox = self.sockets.open_mailbox(&post::mailbox(self.range));
-        mailbox.map_err(Error::from).unwrap_or_else(report);
-        for id in self.ids.all.values_mut().filter(|id| !id.claim.is_empty()) {
+        let own = self.sockets.open_own(&local::process_name(self.range));
+        own.map_err(Error::from).unwrap_or_else(report);
+        for id in self.ids.all.values_mut().filter(|id| !id.reservation.is_empty()) {
             let Some(local) = id.local else { continue };
-            let extent = id.extent(local);
+            let port_request = id.port_request(local);
             let mut rename = || {
-                id.claim = extent.claim(&id.nic.gids)?;
+                id.reservation = port_request.reserve(&id.nic.gids)?;
                 if id.stage == Stage::Listening {
-                    let names = extent.names().into_iter();
-                    id.doors = names.map(|it| self.sockets.door(&it)).collect::<Result<_, _>>()?;
+                    let names = port_request.names().into_iter();
+                    id.mad_sockets =
+                        names.map(|it| self.sockets.listen(&it)).collect::<Result<_, _>>()?;
                 }
                 Ok(())
             };

@@ -1,4 +1,4 @@
-//! The messages that carry a program's wishes.
+//! Building requests and replies from a program's parameters.
 
 use anyverbs_proto::cm::*;
 use anyverbs_sys::*;
@@ -34,24 +34,24 @@ fn guid() -> u64 {
 }
 
 impl Id {
-    /// Takes the program's wishes. A depth of 255 leaves that term as it is.
-    fn adopt(&mut self, wishes: &Parameters) -> Result<()> {
-        let choose = |name, wish: u8, current, limit| match wish {
+    /// Takes the program's parameters. A depth of 255 leaves that value as it is.
+    fn adopt(&mut self, params: &Parameters) -> Result<()> {
+        let choose = |name, wanted: u8, current, limit| match wanted {
             u8::MAX => Ok(current),
-            _ => CHECK.at_most(name, wish, limit).map(|_| wish),
+            _ => CHECK.at_most(name, wanted, limit).map(|_| wanted),
         };
-        let (terms, most) = (&mut self.terms, &limits::QP);
-        let (resources, depth) = (wishes.responder_resources, wishes.initiator_depth);
-        (terms.responder_resources, terms.initiator_depth) = (
+        let (negotiated, most) = (&mut self.negotiated, &limits::QP);
+        let (resources, depth) = (params.responder_resources, params.initiator_depth);
+        (negotiated.responder_resources, negotiated.initiator_depth) = (
             choose(
                 "responder_resources",
                 resources,
-                terms.responder_resources,
+                negotiated.responder_resources,
                 most.max_dest_rd_atomic,
             )?,
-            choose("initiator_depth", depth, terms.initiator_depth, most.max_rd_atomic)?,
+            choose("initiator_depth", depth, negotiated.initiator_depth, most.max_rd_atomic)?,
         );
-        terms.peer_rnr_retry_count = wishes.rnr_retry_count.min(7);
+        negotiated.peer_rnr_retry_count = params.rnr_retry_count.min(7);
         Ok(())
     }
 
@@ -59,34 +59,34 @@ impl Id {
         &mut self,
         service_id: u64,
         header: &[u8],
-        wishes: &Parameters,
+        params: &Parameters,
     ) -> Result<Request> {
-        let private_data = padded(header, &wishes.private_data)?;
+        let private_data = padded(header, &params.private_data)?;
         let transport = TRANSPORTS.iter().find(|(_, active, _)| *active == self.qp_type);
         let ((transport, extended_transport), ..) =
             *transport.ok_or_else(|| Error::invalid("only RC, UC and XRC senders can connect"))?;
-        self.adopt(wishes)?;
-        self.terms.retry_count = wishes.retry_count.min(7);
-        let (terms, path) = (&self.terms, self.chosen_path().ok_or(Errno::INVAL)?);
+        self.adopt(params)?;
+        self.negotiated.retry_count = params.retry_count.min(7);
+        let (negotiated, path) = (&self.negotiated, self.chosen_path().ok_or(Errno::INVAL)?);
         Ok(Request {
             vendor_id: self.local_ece.vendor_id,
             service_id,
             guid: guid(),
-            qp_num: wishes.qp_num & 0xff_ffff,
-            responder_resources: terms.responder_resources,
-            initiator_depth: terms.initiator_depth,
+            qp_num: params.qp_num & 0xff_ffff,
+            responder_resources: negotiated.responder_resources,
+            initiator_depth: negotiated.initiator_depth,
             remote_response_timeout: RESPONSE_TIMEOUT,
             local_response_timeout: RESPONSE_TIMEOUT,
             max_retries: RETRIES,
             transport,
             extended_transport,
-            flow_control: wishes.flow_control,
-            psn: terms.rq_psn,
-            retry_count: terms.retry_count,
-            rnr_retry_count: terms.peer_rnr_retry_count,
+            flow_control: params.flow_control,
+            psn: negotiated.rq_psn,
+            retry_count: negotiated.retry_count,
+            rnr_retry_count: negotiated.peer_rnr_retry_count,
             pkey: PKEY,
             mtu: path.mtu.0 as u8,
-            srq: wishes.srq,
+            srq: params.srq,
             local_lid: PERMISSIVE_LID,
             remote_lid: PERMISSIVE_LID,
             local_gid: path.sgid,
@@ -100,31 +100,31 @@ impl Id {
         })
     }
 
-    pub(super) fn reply(&mut self, wishes: &Parameters) -> Result<Reply> {
-        self.adopt(wishes)?;
-        let qp_num = wishes.qp_num & 0xff_ffff;
+    pub(super) fn reply(&mut self, params: &Parameters) -> Result<Reply> {
+        self.adopt(params)?;
+        let qp_num = params.qp_num & 0xff_ffff;
         let is_xrc = self.qp_type == IBV_QPT_XRC_RECV;
         let [_, vendor_high, vendor_middle, vendor_low] = self.local_ece.vendor_id.to_be_bytes();
         Ok(Reply {
             qp_num: if is_xrc { 0 } else { qp_num },
             xrc_qp_num: if is_xrc { qp_num } else { 0 },
-            psn: self.terms.rq_psn,
-            responder_resources: self.terms.responder_resources,
-            initiator_depth: self.terms.initiator_depth,
-            flow_control: wishes.flow_control,
-            rnr_retry_count: self.terms.peer_rnr_retry_count,
-            srq: wishes.srq || is_xrc,
+            psn: self.negotiated.rq_psn,
+            responder_resources: self.negotiated.responder_resources,
+            initiator_depth: self.negotiated.initiator_depth,
+            flow_control: params.flow_control,
+            rnr_retry_count: self.negotiated.peer_rnr_retry_count,
+            srq: params.srq || is_xrc,
             guid: guid(),
             vendor_high,
             vendor_middle,
             vendor_low,
-            private_data: padded(&[], &wishes.private_data)?,
+            private_data: padded(&[], &params.private_data)?,
             ..Reply::default()
         })
     }
 
     pub(super) fn lookup_reply(&self, status: u8, qp_num: u32, data: &[u8]) -> Result<LookupReply> {
-        let (service_id, private_data) = (self.terms.service_id, padded(&[], data)?);
+        let (service_id, private_data) = (self.negotiated.service_id, padded(&[], data)?);
         Ok(LookupReply {
             status,
             qp_num,

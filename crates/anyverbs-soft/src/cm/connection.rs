@@ -27,7 +27,7 @@ impl Id {
 }
 
 impl State {
-    pub(crate) fn connect(&mut self, key: Key, wishes: &Parameters) -> Result<()> {
+    pub(crate) fn connect(&mut self, key: Key, params: &Parameters) -> Result<()> {
         let route = self.choose_route(key)?;
         let id = self.ids.find(key)?;
         let (local, remote) = id.local.zip(id.remote).ok_or(Errno::INVAL)?;
@@ -36,14 +36,14 @@ impl State {
         let (header, now) = (header.encode(), Instant::now());
         let service_id = Service { space: id.space, port: remote.port() }.id();
         let exchange = if id.is_datagram() {
-            let private_data = padded(&header, &wishes.private_data)?;
+            let private_data = padded(&header, &params.private_data)?;
             self.manager.look_up(
                 now,
                 route,
                 Lookup { local_id: 0, pkey: PKEY, service_id, private_data },
             )
         } else {
-            let request = id.request(service_id, &header, wishes)?;
+            let request = id.request(service_id, &header, params)?;
             self.manager.connect(now, route, request, id.local_ece.options)
         };
         (id.stage, id.exchange) = (Stage::Active, Some(exchange));
@@ -56,26 +56,26 @@ impl State {
         id.expect(&[Stage::RouteResolved])?;
         let (nic, (path, remote)) = (&id.nic, id.path.zip(id.remote).ok_or(Errno::INVAL)?);
         // Another user of this host has an address of their own, whose UDP port we cannot share.
-        let is_strangers = || {
+        let is_other_user = || {
             let service = Service { space: id.space, port: remote.port() };
             let port = SocketAddr::new(path.dgid.to_canonical(), nic.settings.udp_port);
             path.sgid != path.dgid
-                && !super::claim::is_served(service, remote.ip())
+                && !super::reservation::is_served(service, remote.ip())
                 && UdpSocket::bind(port).is_err_and(|it| it.kind() == std::io::ErrorKind::AddrInUse)
         };
-        if nic.settings.forces_udp || !nic.gids.is_local(path.dgid) || is_strangers() {
+        if nic.settings.forces_udp || !nic.gids.is_local(path.dgid) || is_other_user() {
             return Ok(Route::Udp { local: self.ports.open(nic, path.sgid)?, remote: path.dgid });
         }
         Ok(Route::Local)
     }
 
-    /// Settles the terms, after which the queue pair can be made ready.
-    pub(crate) fn prepare_accept(&mut self, key: Key, wishes: &Parameters) -> Result<()> {
+    /// Fixes the connection's attributes, after which the queue pair can be made ready.
+    pub(crate) fn prepare_accept(&mut self, key: Key, params: &Parameters) -> Result<()> {
         let id = self.ids.find(key)?;
         let exchange = id.exchange(&[Stage::Passive])?;
         if !id.is_datagram() {
             self.manager.check_request(exchange)?;
-            id.reply(wishes)?;
+            id.reply(params)?;
             self.renew_watch(exchange);
             if self.id(key)?.lacks_descriptors() {
                 self.reject_for_descriptors(exchange);
@@ -91,15 +91,15 @@ impl State {
         let _ = self.manager.reject(Instant::now(), exchange, reject);
     }
 
-    pub(crate) fn accept(&mut self, key: Key, wishes: &Parameters) -> Result<()> {
+    pub(crate) fn accept(&mut self, key: Key, params: &Parameters) -> Result<()> {
         let id = self.ids.find(key)?;
         let exchange = id.exchange(&[Stage::Passive])?;
         if id.is_datagram() {
-            let reply = id.lookup_reply(0, wishes.qp_num, &wishes.private_data)?;
-            id.doors.clear();
+            let reply = id.lookup_reply(0, params.qp_num, &params.private_data)?;
+            id.mad_sockets.clear();
             return Ok(self.manager.answer(Instant::now(), exchange, reply)?);
         }
-        let reply = id.reply(wishes)?;
+        let reply = id.reply(params)?;
         Ok(self.manager.accept(Instant::now(), exchange, reply, id.local_ece.options)?)
     }
 
@@ -111,14 +111,14 @@ impl State {
             self.manager.answer(Instant::now(), exchange, reply)?;
         } else if id.lacks_descriptors() && (reason, data.len()) == (Reject::CONSUMER, 0) {
             // A failed `accept` may have done this already.
-            id.doors.clear();
+            id.mad_sockets.clear();
             self.reject_for_descriptors(exchange);
             return Ok(());
         } else {
             let reject = Reject { reason, private_data: padded(&[], data)?, ..<_>::default() };
             self.manager.reject(Instant::now(), exchange, reject)?;
         }
-        id.doors.clear();
+        id.mad_sockets.clear();
         Ok(())
     }
 

@@ -36,7 +36,7 @@ impl Id {
         Ok(())
     }
 
-    /// Also cancels a join that the program has yet to hear of.
+    /// Also cancels a join that the program has yet to take the event of.
     pub(crate) fn leave(&mut self, ip: IpAddr) -> Result<()> {
         let left = gid(ip);
         self.groups.extract_if(.., |(group, _)| *group == left).next().ok_or_else(|| {
@@ -49,8 +49,8 @@ impl Id {
         Ok(())
     }
 
-    /// Whether its queue pair is to hear the group.
-    pub(crate) fn hears(&self, group: Ipv6Addr) -> bool {
+    /// Whether its queue pair is to receive from the group.
+    pub(crate) fn receives_from(&self, group: Ipv6Addr) -> bool {
         self.groups.contains(&(group, false))
     }
 }

@@ -10,10 +10,10 @@ use anyverbs_sys::*;
 
 use super::State;
 use super::address::Path;
-use super::attributes::Terms;
+use super::attributes::Negotiated;
 use super::event::{Channel, Detail, Event};
+use super::liveness::Watch;
 use super::sockets::Socket;
-use super::watch::Watch;
 use crate::error::{Error, Result};
 use crate::nic::{Nic, Source};
 use crate::os::CloseOnFork;
@@ -42,9 +42,9 @@ pub(crate) struct Options {
     pub(super) is_family_only: bool,
 }
 
-/// What a listener has besides its doors.
+/// What a listener has besides its sockets.
 #[derive(Default)]
-pub(super) struct Reception {
+pub(super) struct ListenState {
     pub(super) backlog: usize,
     /// Where it takes requests from the network.
     pub(super) ports: Vec<SocketAddrV6>,
@@ -60,13 +60,14 @@ pub(crate) struct Id {
     pub(crate) local: Option<SocketAddr>,
     pub(crate) remote: Option<SocketAddr>,
     pub(crate) path: Option<Path>,
-    pub(super) claim: Vec<CloseOnFork>,
-    /// A listener's. Its requests keep them until settled, since their duplicates come there.
-    pub(super) doors: Vec<Arc<Socket>>,
-    pub(super) reception: Reception,
+    pub(super) reservation: Vec<CloseOnFork>,
+    /// A listener's. Its requests keep them until they are answered, since their duplicates come
+    /// there.
+    pub(super) mad_sockets: Vec<Arc<Socket>>,
+    pub(super) listen_state: ListenState,
     pub(super) exchange: Option<u32>,
     pub(super) watch: Option<Watch>,
-    pub(super) terms: Terms,
+    pub(super) negotiated: Negotiated,
     pub(crate) local_ece: ibv_ece,
     pub(crate) remote_ece: ibv_ece,
     /// The groups that it has joined, and whether only to send.
@@ -154,12 +155,12 @@ impl State {
             local: None,
             remote: None,
             path: None,
-            claim: Vec::new(),
-            doors: Vec::new(),
-            reception: Reception::default(),
+            reservation: Vec::new(),
+            mad_sockets: Vec::new(),
+            listen_state: ListenState::default(),
             exchange: None,
             watch: None,
-            terms: Terms::new(),
+            negotiated: Negotiated::new(),
             local_ece: ibv_ece::default(),
             remote_ece: ibv_ece::default(),
             groups: Vec::new(),

@@ -7,21 +7,21 @@
 //! process reads it from the shared port [`relay`]s it.
 
 mod address;
-mod arrival;
 mod attributes;
 mod binding;
-mod claim;
 mod compose;
 mod connection;
 mod event;
 mod groups;
 mod id;
+mod liveness;
+mod local;
 mod outcome;
-mod post;
 mod probe;
+mod receive;
+mod reservation;
 mod route;
 mod sockets;
-mod watch;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -34,18 +34,18 @@ use id::Ids;
 pub(crate) use id::{Id, Key};
 use probe::Probes;
 pub(crate) use route::relay;
-use route::{Ports, Route};
+use route::{Route, UdpSockets};
 use sockets::Sockets;
 
 use crate::error::Result;
 use crate::host::{Host, Listening, Reserve};
 use crate::os::{self, unpoisoned};
 
-/// A communication ID's top bits are its host's range, by which a message finds its process.
+/// A communication ID's top bits are its process's range, by which a message finds its process.
 const RANGE_SHIFT: u32 = 22;
 const PAUSE: Duration = Duration::from_millis(2);
 
-/// A host's connection manager, which starts when it is first used.
+/// A process's connection manager, which starts when it is first used.
 #[derive(Default)]
 pub(crate) struct Cm(Mutex<Option<State>>);
 
@@ -59,9 +59,9 @@ pub(crate) struct State {
     listeners: HashMap<String, Key>,
     /// Counts through the source ports of ids that were never bound.
     source_ports: u16,
-    /// Exchanges whose peers are found dead in this turn.
-    bereaved: Vec<u32>,
-    ports: Ports,
+    /// Exchanges whose peers are known to have died, and that have yet to be ended.
+    orphaned: Vec<u32>,
+    ports: UdpSockets,
     probes: Probes,
     sockets: Sockets,
     reserve: Arc<Reserve>,
@@ -79,11 +79,11 @@ impl Cm {
     }
 
     /// Ends the exchanges whose peers' processes have ended.
-    pub(crate) fn notice_losses(&self) {
+    pub(crate) fn handle_peer_deaths(&self) {
         if let Some(state) = &mut *unpoisoned(self.0.lock()) {
-            state.bereaved.extend(state.ids.all.values_mut().filter_map(Id::take_loss));
-            state.end_bereaved();
-            state.settle();
+            state.orphaned.extend(state.ids.all.values_mut().filter_map(Id::take_death));
+            state.end_orphaned();
+            state.flush();
         }
     }
 
@@ -94,7 +94,7 @@ impl Cm {
         }
     }
 
-    /// Ends it along with its host.
+    /// Ends it when the device stops.
     pub(crate) fn stop(&self) {
         let mut state = unpoisoned(self.0.lock()).take();
         state.as_mut().map(State::close_all);
@@ -113,8 +113,8 @@ impl Cm {
             none => none.insert(State::start(self, host)?),
         };
         let result = call(state);
-        state.end_bereaved();
-        state.settle();
+        state.end_orphaned();
+        state.flush();
         result
     }
 }
@@ -122,7 +122,7 @@ impl Cm {
 impl State {
     fn start(cm: &Arc<Cm>, host: &Host) -> Result<Self> {
         let (range, owner) = (host.range, Arc::downgrade(cm));
-        let sockets = Sockets::new(&post::mailbox(range), &host.reserve)?;
+        let sockets = Sockets::new(&local::process_name(range), &host.reserve)?;
         let serve = move || {
             let Some(cm) = owner.upgrade() else { return };
             unpoisoned(cm.0.lock()).as_mut().map(Self::serve);
@@ -135,8 +135,8 @@ impl State {
             owners: HashMap::new(),
             listeners: HashMap::new(),
             source_ports: os::random() as u16,
-            bereaved: Vec::new(),
-            ports: Ports::default(),
+            orphaned: Vec::new(),
+            ports: UdpSockets::default(),
             probes: Probes::default(),
             _listening: host.service.listen(sockets.fd(), serve)?,
             sockets,
@@ -146,34 +146,31 @@ impl State {
 
     fn close_all(&mut self) {
         self.owners.keys().for_each(|&id| self.manager.close(Instant::now(), id));
-        self.settle();
+        self.flush();
     }
 
-    /// The service thread's turn.
+    /// Runs on the service thread, when a message has come or the timer has expired.
     fn serve(&mut self) {
         self.sockets.collect().into_iter().for_each(|(route, mad)| self.receive(route, &mad));
-        self.end_bereaved();
+        self.end_orphaned();
         let now = Instant::now();
         let is_paused = |route: &Route, mad: &_| route.is_near() && self.probes.is_paused(now, mad);
         self.manager.wait_for_paused(now, is_paused);
         self.manager.expire(now);
-        self.settle();
+        self.flush();
     }
 
-    fn end_bereaved(&mut self) {
-        while !self.bereaved.is_empty() {
-            let bereaved = std::mem::take(&mut self.bereaved);
-            // What a peer said before it died comes first.
-            self.sockets
-                .empty_mailbox()
-                .into_iter()
-                .for_each(|(route, mad)| self.receive(route, &mad));
-            bereaved.into_iter().for_each(|id| self.manager.peer_died(Instant::now(), id));
+    fn end_orphaned(&mut self) {
+        while !self.orphaned.is_empty() {
+            let orphaned = std::mem::take(&mut self.orphaned);
+            // The messages that a peer sent before it died come first.
+            self.sockets.drain_own().into_iter().for_each(|(route, mad)| self.receive(route, &mad));
+            orphaned.into_iter().for_each(|id| self.manager.peer_died(Instant::now(), id));
         }
     }
 
     /// Passes on what the state machine has produced, and sets the timer.
-    fn settle(&mut self) {
+    fn flush(&mut self) {
         loop {
             if let Some((route, mad)) = self.manager.next_message() {
                 if let Some(answer) = self.ports.send(self.range, &self.reserve, route, &mad) {

@@ -11,18 +11,18 @@ impl State {
         let id = self.owners.get(&exchange).and_then(|key| self.ids.all.get_mut(key));
         let Some(id) = id else { return };
         // No duplicate of its request matters any more.
-        id.doors.clear();
+        id.mad_sockets.clear();
         let plain = |kind| Event::new(kind, Detail::None);
         let event = match outcome {
             cm::Event::Answered(mad) => match &mad.message {
-                Message::Reply(reply) => id.hear_reply(reply, mad.modifier),
-                Message::Reject(reject) => id.hear_reject(reject),
-                Message::LookupReply(reply) => id.hear_address(reply),
+                Message::Reply(reply) => id.on_reply(reply, mad.modifier),
+                Message::Reject(reject) => id.on_reject(reject),
+                Message::LookupReply(reply) => id.on_lookup_reply(reply),
                 _ => return,
             },
             cm::Event::Established => plain(RDMA_CM_EVENT_ESTABLISHED),
             cm::Event::Unreachable => {
-                plain(RDMA_CM_EVENT_UNREACHABLE).failed(-libc::ETIMEDOUT, id.silence())
+                plain(RDMA_CM_EVENT_UNREACHABLE).failed(-libc::ETIMEDOUT, id.no_answer_reason())
             }
             cm::Event::Disconnected { timed_out: false } => plain(RDMA_CM_EVENT_DISCONNECTED),
             cm::Event::Disconnected { .. } => plain(RDMA_CM_EVENT_DISCONNECTED)
@@ -38,7 +38,7 @@ impl Id {
         self.remote.map(|remote| remote.to_string()).unwrap_or_default()
     }
 
-    fn silence(&self) -> String {
+    fn no_answer_reason(&self) -> String {
         let is_near = self.path.is_some_and(|path| self.nic.gids.is_local(path.dgid));
         let (peer, port) = (self.peer(), self.nic.settings.udp_port);
         if is_near || self.stage == Stage::Passive {
@@ -50,11 +50,11 @@ impl Id {
         )
     }
 
-    fn hear_reply(&mut self, reply: &Reply, options: u32) -> Event {
+    fn on_reply(&mut self, reply: &Reply, options: u32) -> Event {
         let vendor_id =
             u32::from_be_bytes([0, reply.vendor_high, reply.vendor_middle, reply.vendor_low]);
         self.remote_ece = ibv_ece { vendor_id, options, comp_mask: 0 };
-        let heard = Parameters {
+        let received = Parameters {
             private_data: reply.private_data.into(),
             responder_resources: reply.initiator_depth,
             initiator_depth: reply.responder_resources,
@@ -64,11 +64,11 @@ impl Id {
             srq: reply.srq,
             qp_num: if self.qp_type == IBV_QPT_XRC_SEND { reply.xrc_qp_num } else { reply.qp_num },
         };
-        self.terms.hear(&heard, reply.psn);
-        Event::new(RDMA_CM_EVENT_CONNECT_RESPONSE, Detail::Connection(heard))
+        self.negotiated.on_received(&received, reply.psn);
+        Event::new(RDMA_CM_EVENT_CONNECT_RESPONSE, Detail::Connection(received))
     }
 
-    fn hear_reject(&self, reject: &Reject) -> Event {
+    fn on_reject(&self, reject: &Reject) -> Event {
         let peer = self.peer();
         let reason = match reject.reason {
             Reject::NO_LISTENER => format!("nobody listens on {peer}"),
@@ -89,7 +89,7 @@ impl Id {
         Event::new(RDMA_CM_EVENT_REJECTED, detail).failed(reject.reason.into(), reason)
     }
 
-    fn hear_address(&self, reply: &LookupReply) -> Event {
+    fn on_lookup_reply(&self, reply: &LookupReply) -> Event {
         let ah_attr = self.chosen_path().map(|path| path.ah_attr()).unwrap_or_default();
         let (qp_num, qkey, private_data) = (reply.qp_num, reply.qkey, reply.private_data.into());
         let detail = Detail::Datagram { ah_attr, qp_num, qkey, private_data };

@@ -10,7 +10,7 @@ use anyverbs_proto::cm::Mad;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 
-use super::post;
+use super::local;
 use crate::os::CloseOnFork;
 
 /// A younger probe says nothing yet.
@@ -31,7 +31,7 @@ pub(super) struct Probes(HashMap<String, Probe>);
 impl Probes {
     /// Whether the destination of `mad` has left an earlier probe unread. If not, sends a new one.
     pub(super) fn is_paused(&mut self, now: Instant, mad: &Mad) -> bool {
-        for name in post::names_of(mad.destination()) {
+        for name in local::names_of(mad.destination()) {
             if let Some(probe) = self.0.get_mut(&name)
                 && net::recv(&*probe.socket, &mut [0], RecvFlags::empty()) == Err(Errno::AGAIN)
             {
@@ -39,7 +39,7 @@ impl Probes {
                 return now - probe.sent >= LEAST_AGE;
             }
             self.0.remove(&name);
-            match post::probe(&name) {
+            match local::probe(&name) {
                 Ok(socket) => {
                     self.0.insert(name, Probe { socket, sent: now, used: now });
                     return false;
@@ -70,12 +70,13 @@ mod tests {
 
     #[test]
     fn destination_is_paused_only_while_it_lives_and_reads_nothing() {
-        // The host's range keeps other processes away from this mailbox.
+        // The host's range keeps other processes away from this socket's name.
         let host = Host::new().unwrap();
         let range = host.range;
-        let door =
-            names::bind(SocketType::SEQPACKET, close_on_fork_socket, post::mailbox(range)).unwrap();
-        net::listen(&*door, 8).unwrap();
+        let socket =
+            names::bind(SocketType::SEQPACKET, close_on_fork_socket, local::process_name(range))
+                .unwrap();
+        net::listen(&*socket, 8).unwrap();
         let message = Ready { local_id: 1, remote_id: range << RANGE_SHIFT }.into();
         let mad = Mad { transaction: 0, modifier: 0, message };
         let (mut probes, mut now) = (Probes::default(), Instant::now());
@@ -84,9 +85,9 @@ mod tests {
             probes.is_paused(now, &mad)
         };
         assert_eq!([is_paused(), is_paused(), is_paused()], [false, true, true]);
-        drop(net::accept(&*door).unwrap());
+        drop(net::accept(&*socket).unwrap());
         assert_eq!([is_paused(), is_paused()], [false, true]);
-        drop(door);
+        drop(socket);
         assert_eq!([is_paused(), is_paused()], [false, false]);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use anyverbs_proto::cm::Mad;
 
-use super::post;
+use super::local;
 use crate::error::Result;
 use crate::host::Reserve;
 use crate::nic::Nic;
@@ -42,7 +42,7 @@ pub(crate) fn relay(
     bytes: &[u8],
 ) {
     let route = Route::Udp { local: name_of(port), remote };
-    let stray = Mad::decode(bytes).filter(|mad| !post::deliver(own_range, reserve, route, mad));
+    let stray = Mad::decode(bytes).filter(|mad| !local::deliver(own_range, reserve, route, mad));
     if let Some(answer) = stray.and_then(|mad| mad.reply_if_unknown()) {
         port.send_mad(remote, &answer.encode());
     }
@@ -50,9 +50,9 @@ pub(crate) fn relay(
 
 /// The UDP sockets that ids have used. Their contexts keep them open.
 #[derive(Default)]
-pub(super) struct Ports(HashMap<SocketAddrV6, Weak<UdpSocket>>);
+pub(super) struct UdpSockets(HashMap<SocketAddrV6, Weak<UdpSocket>>);
 
-impl Ports {
+impl UdpSockets {
     pub(super) fn open(&mut self, nic: &Nic, gid: Ipv6Addr) -> Result<SocketAddrV6> {
         let port = nic.socket(gid)?;
         self.0.insert(name_of(&port), Arc::downgrade(&port));
@@ -68,7 +68,7 @@ impl Ports {
         mad: &Mad,
     ) -> Option<Mad> {
         match route {
-            Route::Local if post::deliver(own_range, reserve, route, mad) => None,
+            Route::Local if local::deliver(own_range, reserve, route, mad) => None,
             Route::Local => mad.reply_if_unknown(),
             Route::Udp { local, remote } => {
                 self.0.get(&local)?.upgrade()?.send_mad(remote, &mad.encode());

@@ -13,24 +13,24 @@ use rustix::io::Errno;
 use rustix::net::{self, SocketType};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-use super::post;
+use super::local;
 use super::route::Route;
 use crate::host::handshake::{SOCKET_FLAGS, close_on_fork_socket, identify};
 use crate::host::{Reserve, names};
 use crate::os::CloseOnFork;
 
-/// How many letters the kernel holds at a door.
+/// The backlog of a listening socket.
 const QUEUE: usize = 4096;
-/// How many are taken in a turn, so that a flood leaves time for the queue pairs.
+/// How many are accepted at a time, so that a flood leaves time for the queue pairs.
 const BATCH: usize = 64;
 const TIMER: u64 = u64::MAX;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
-    /// Where letters come: the host's mailbox, or a listener's.
-    Door,
-    /// Someone who came to a door.
-    Caller,
+    /// The process's own socket, or a listening id's.
+    Listening,
+    /// A connection that brings one MAD.
+    Accepted,
 }
 
 /// A socket that is waited on until its last holder drops it.
@@ -52,7 +52,7 @@ impl Drop for Socket {
     }
 }
 
-type Letters = Vec<(Route, Box<Mad>)>;
+type Messages = Vec<(Route, Box<Mad>)>;
 
 pub(super) struct Sockets {
     epoll: Arc<OwnedFd>,
@@ -60,14 +60,14 @@ pub(super) struct Sockets {
     deadline: Option<Instant>,
     by_fd: HashMap<u64, Weak<Socket>>,
     by_name: HashMap<String, Weak<Socket>>,
-    mailbox: Option<Arc<Socket>>,
-    /// Callers who have yet to speak, oldest first.
-    callers: Vec<Arc<Socket>>,
+    own: Option<Arc<Socket>>,
+    /// The connections whose MAD has yet to come, oldest first.
+    accepted: Vec<Arc<Socket>>,
     reserve: Arc<Reserve>,
 }
 
 impl Sockets {
-    pub(super) fn new(mailbox: &str, reserve: &Arc<Reserve>) -> Result<Self, Errno> {
+    pub(super) fn new(own: &str, reserve: &Arc<Reserve>) -> Result<Self, Errno> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let mut this = Self {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?.into(),
@@ -75,18 +75,19 @@ impl Sockets {
             deadline: None,
             by_fd: HashMap::new(),
             by_name: HashMap::new(),
-            mailbox: None,
-            callers: Vec::new(),
+            own: None,
+            accepted: Vec::new(),
             reserve: Arc::clone(reserve),
         };
         epoll::add(&this.epoll, &this.timer, EventData::new_u64(TIMER), EventFlags::IN)?;
-        this.open_mailbox(mailbox).map(|()| this)
+        this.open_own(own).map(|()| this)
     }
 
-    /// Opens the mailbox under the present user's name. From now on no earlier door is shared.
-    pub(super) fn open_mailbox(&mut self, mailbox: &str) -> Result<(), Errno> {
+    /// Opens the process's socket under the present user's name. No earlier socket is reused from
+    /// now on.
+    pub(super) fn open_own(&mut self, own: &str) -> Result<(), Errno> {
         self.by_name.clear();
-        self.mailbox = Some(self.door(mailbox)?);
+        self.own = Some(self.listen(own)?);
         Ok(())
     }
 
@@ -105,14 +106,14 @@ impl Sockets {
         }
     }
 
-    /// Takes the letters for `name`.
-    pub(super) fn door(&mut self, name: &str) -> Result<Arc<Socket>, Errno> {
+    /// Listens for the MADs to `name`.
+    pub(super) fn listen(&mut self, name: &str) -> Result<Arc<Socket>, Errno> {
         if let Some(socket) = self.by_name.get(name).and_then(Weak::upgrade) {
             return Ok(socket);
         }
         let socket = names::bind(SocketType::SEQPACKET, close_on_fork_socket, name)?;
         net::listen(&*socket, QUEUE as i32)?;
-        let socket = self.add(socket, Role::Door)?;
+        let socket = self.add(socket, Role::Listening)?;
         self.by_name.retain(|_, socket| socket.strong_count() > 0);
         self.by_name.insert(name.to_owned(), Arc::downgrade(&socket));
         Ok(socket)
@@ -126,53 +127,53 @@ impl Sockets {
         Ok(socket)
     }
 
-    pub(super) fn collect(&mut self) -> Letters {
-        let mut letters = Vec::new();
+    pub(super) fn collect(&mut self) -> Messages {
+        let mut messages = Vec::new();
         let tokens = crate::os::epoll::wait::<16>(self.epoll.as_fd(), Some(Duration::ZERO));
         // They are held from here on, so that no new socket takes the number of one.
         let ready: Vec<_> = tokens.filter_map(|token| self.by_fd.get(&token)?.upgrade()).collect();
         for socket in ready {
             match socket.role {
-                Role::Door => self.admit(&socket, BATCH, &mut letters),
-                Role::Caller => self.hear_callers(&mut letters),
+                Role::Listening => self.admit(&socket, BATCH, &mut messages),
+                Role::Accepted => self.read_accepted(&mut messages),
             }
         }
-        // A caller may have had a spare's place.
+        // A connection may have used a spare descriptor.
         let _ = self.reserve.refill();
-        letters
+        messages
     }
 
-    pub(super) fn empty_mailbox(&mut self) -> Letters {
-        let mut letters = Vec::new();
-        self.hear_callers(&mut letters);
-        self.mailbox.clone().inspect(|door| self.admit(door, QUEUE + 1, &mut letters));
-        letters
+    pub(super) fn drain_own(&mut self) -> Messages {
+        let mut messages = Vec::new();
+        self.read_accepted(&mut messages);
+        self.own.clone().inspect(|socket| self.admit(socket, QUEUE + 1, &mut messages));
+        messages
     }
 
-    fn admit(&mut self, door: &Socket, limit: usize, letters: &mut Letters) {
+    fn admit(&mut self, socket: &Socket, limit: usize, messages: &mut Messages) {
         for _ in 0..limit {
-            let accept = || net::accept_with(&*door.fd, SOCKET_FLAGS).map(CloseOnFork::new);
-            // Callers keep at most one of the spare descriptors.
-            match if self.callers.is_empty() { self.reserve.attempt(accept) } else { accept() } {
-                Ok(caller) if identify(&caller).is_ok() => {
-                    let caller = self.add(caller, Role::Caller);
-                    self.callers.extend(caller);
-                    self.hear_callers(letters);
+            let accept = || net::accept_with(&*socket.fd, SOCKET_FLAGS).map(CloseOnFork::new);
+            // Connections keep at most one of the spare descriptors.
+            match if self.accepted.is_empty() { self.reserve.attempt(accept) } else { accept() } {
+                Ok(connection) if identify(&connection).is_ok() => {
+                    let connection = self.add(connection, Role::Accepted);
+                    self.accepted.extend(connection);
+                    self.read_accepted(messages);
                 }
                 Ok(_) => {}
                 Err(Errno::AGAIN) => return,
-                // The caller stays in the queue until a descriptor is free.
+                // The connection stays in the backlog until a descriptor is free.
                 Err(_) => return thread::sleep(Duration::from_millis(2)),
             }
         }
     }
 
-    /// In the order of their coming, which keeps each sender's letters in order.
-    fn hear_callers(&mut self, letters: &mut Letters) {
-        for caller in std::mem::take(&mut self.callers) {
-            match post::read(&caller.fd) {
-                Ok(letter) => letters.push(letter),
-                Err(Errno::AGAIN) => self.callers.push(caller),
+    /// Reads the oldest first, which keeps each sender's MADs in order.
+    fn read_accepted(&mut self, messages: &mut Messages) {
+        for connection in std::mem::take(&mut self.accepted) {
+            match local::read(&connection.fd) {
+                Ok(message) => messages.push(message),
+                Err(Errno::AGAIN) => self.accepted.push(connection),
                 Err(_) => {}
             }
         }

@@ -11,10 +11,10 @@ use crate::nic::{EventQueue, Source};
 pub(crate) struct Channel {
     pub(crate) events: EventQueue<()>,
     pub(crate) host: Arc<Host>,
-    /// How many threads may be asleep at the waiter's post. One that is cancelled stays counted.
+    /// How many threads may be asleep as the direct waiter. One that is cancelled stays counted.
     sleepers: AtomicU32,
     /// Is [`OPEN`] while a waiter works, and [`FILLED`] once there is an event for it.
-    hand: AtomicU32,
+    handoff: AtomicU32,
 }
 
 const OPEN: u32 = 1;
@@ -23,7 +23,7 @@ const FILLED: u32 = 2;
 impl Channel {
     pub(crate) fn new(host: &Arc<Host>) -> Result<Self> {
         let (events, host) = (EventQueue::new()?, Arc::clone(host));
-        Ok(Self { events, host, sleepers: 0.into(), hand: 0.into() })
+        Ok(Self { events, host, sleepers: 0.into(), handoff: 0.into() })
     }
 
     /// Frees the descriptor now. The service thread holds a destroyed queue pair, and through its
@@ -34,7 +34,7 @@ impl Channel {
 
     pub(super) fn push(&self, source: &Arc<Source>) {
         if !self.events.push_uncounted(source, ())
-            || self.hand.compare_exchange(OPEN, FILLED, SeqCst, SeqCst).is_ok()
+            || self.handoff.compare_exchange(OPEN, FILLED, SeqCst, SeqCst).is_ok()
         {
             return;
         }
@@ -52,7 +52,7 @@ impl Channel {
         }
         let (waiter, token) = (&self.host.directory.waiter, TOKENS.fetch_add(2, Relaxed));
         self.sleepers.fetch_add(1, SeqCst);
-        // An event from now on finds the sleeper, and ends its token.
+        // An event from now on sees this count, and cancels the sleep.
         if waiter.register(token) && self.events.is_empty() {
             return Some(token);
         }
@@ -61,15 +61,15 @@ impl Channel {
         None
     }
 
-    /// Leaves the post, and does the work for which the thread may have been woken. Returns
-    /// whether there is an event that the descriptor does not show, and the thread must take.
+    /// Ends the wait, and does the work for which the thread may have been woken. Returns whether
+    /// there is an event that the descriptor does not show, and the thread must take.
     pub(crate) fn finish_wait(&self, token: u32, serve_qps: impl FnOnce()) -> bool {
         let host = &self.host;
         host.directory.waiter.unregister(token);
         self.sleepers.fetch_sub(1, SeqCst);
-        let has_hand = self.hand.compare_exchange(0, OPEN, SeqCst, SeqCst).is_ok();
+        let has_handoff = self.handoff.compare_exchange(0, OPEN, SeqCst, SeqCst).is_ok();
         serve_qps();
-        let has_event = has_hand && self.hand.swap(0, SeqCst) == FILLED;
+        let has_event = has_handoff && self.handoff.swap(0, SeqCst) == FILLED;
         if has_event {
             self.events.promise();
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Device;
 use crate::engine::Clock;
-use crate::host::{News, Worker};
+use crate::host::{ServiceEvents, Worker};
 
 pub(super) struct Service {
     device: Arc<Device>,
@@ -23,17 +23,17 @@ impl Worker for Service {
         self.device.engine.serve_woken(|qp| self.clock.missed.push(qp));
     }
 
-    fn end_turn(&mut self, news: &News) -> Option<Duration> {
+    fn end_round(&mut self, events: &ServiceEvents) -> Option<Duration> {
         let Device { host, engine, cm, .. } = &*self.device;
         // The C library's `setuid` interrupts every thread, and so has ended this one's sleep.
         cm.follow_user(host);
-        if news.has_peer_ended {
-            cm.notice_losses();
+        if events.has_peer_ended {
+            cm.handle_peer_deaths();
         }
-        if news.has_guest_left {
+        if events.has_inbound_left {
             engine.review_senders();
         }
-        if news.has_other_layout() {
+        if events.has_other_layout() {
             engine.meet_other_layout();
         }
         self.clock.advance(engine)

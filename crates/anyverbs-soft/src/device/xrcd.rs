@@ -8,17 +8,17 @@ use rustix::fs::{self, OFlags};
 use rustix::io::Errno;
 
 use crate::error::{Error, Result};
-use crate::host::Roll;
+use crate::host::Membership;
 use crate::os;
 
-/// IpFields the domains of files.
+/// Set in the id of a file's domain.
 const SHARED: u64 = 1 << 63;
 
 pub(crate) struct XrcDomain {
     /// The same in every process that has it open, and never zero.
     pub(crate) id: u64,
-    /// The domain exists while anyone is on its roll. The open file keeps its inode's number.
-    _shared: Option<(Roll, OwnedFd)>,
+    /// The domain exists while its topic has a member. The open file keeps its inode's number.
+    _shared: Option<(Membership, OwnedFd)>,
 }
 
 impl XrcDomain {
@@ -33,8 +33,8 @@ impl XrcDomain {
         let (stat, file) = (fs::fstat(file)?, file.try_clone_to_owned()?);
         let id = (stat.st_dev.wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ stat.st_ino) | SHARED;
         let topic = format!("xrc/{id:x}");
-        let _turn = take_turn(&topic);
-        let exists = || Roll::is_signed(&topic);
+        let _lock = lock_topic(&topic);
+        let exists = || Membership::has_members(&topic);
         if !flags.contains(OFlags::CREATE) && !exists()? {
             return Err(Error::new(
                 Errno::AGAIN,
@@ -46,20 +46,22 @@ impl XrcDomain {
                 "the file has an XRC domain already, and oflags has O_EXCL",
             ));
         }
-        let roll = Roll::sign(&topic, Roll::LINES).map_err(|errno| match errno {
-            Errno::ADDRINUSE => Error::new(
-                Errno::NOMEM,
-                format_args!("it is open {} times already", Roll::LINES.end()),
-            ),
-            _ => errno.into(),
-        })?;
-        Ok(Self { id, _shared: Some((roll, file)) })
+        let membership =
+            Membership::join(&topic, Membership::SLOTS).map_err(|errno| match errno {
+                Errno::ADDRINUSE => Error::new(
+                    Errno::NOMEM,
+                    format_args!("it is open {} times already", Membership::SLOTS.end()),
+                ),
+                _ => errno.into(),
+            })?;
+        Ok(Self { id, _shared: Some((membership, file)) })
     }
 }
 
-/// Keeps other openers out. One that is stopped in its turn is waited for only for a second.
-fn take_turn(topic: &str) -> Option<Roll> {
+/// A lock against other processes that open the domain. A stopped holder is waited for only a
+/// second.
+fn lock_topic(topic: &str) -> Option<Membership> {
     (0..1000).find_map(|_| {
-        Roll::sign(topic, 0..=0).inspect_err(|_| thread::sleep(Duration::from_millis(1))).ok()
+        Membership::join(topic, 0..=0).inspect_err(|_| thread::sleep(Duration::from_millis(1))).ok()
     })
 }

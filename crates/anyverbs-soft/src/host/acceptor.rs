@@ -1,4 +1,4 @@
-//! What the service thread sleeps on, and what it does when other processes call, speak or end.
+//! The service thread's epoll loop, for new connections, messages and hang-ups.
 
 use std::mem;
 use std::os::fd::AsFd;
@@ -9,7 +9,7 @@ use rustix::event::epoll;
 use rustix::io::Errno;
 
 use super::listeners::FIRST_TOKEN;
-use super::{Host, News};
+use super::{Host, ServiceEvents};
 use crate::os;
 
 const WAKER: u64 = 0;
@@ -19,7 +19,7 @@ pub(super) const FIRST_CONNECTION: u64 = 2;
 
 pub(super) struct Acceptor {
     host: Arc<Host>,
-    has_calls: bool,
+    has_incoming: bool,
     /// The tokens of the connections that have something to read.
     readable: Vec<u64>,
 }
@@ -38,18 +38,18 @@ impl Acceptor {
                 epoll::EventFlags::IN,
             )
         })?;
-        Ok(Self { host, has_calls: false, readable: Vec::new() })
+        Ok(Self { host, has_incoming: false, readable: Vec::new() })
     }
 
-    /// Leaves the connections for [`Self::serve`], so that the queue pair which a peer has woken
-    /// the thread for comes first.
+    /// Does not read the connections. [`Self::serve`] does, after the QP for which a peer has woken
+    /// the thread.
     pub(super) fn wait(&mut self, limit: Option<Duration>) {
         let tokens = os::epoll::wait::<16>(self.host.service.listeners.epoll.as_fd(), limit);
         self.host.directory.service.disarm();
         for token in tokens {
             match token {
                 WAKER => {}
-                LISTENER => self.has_calls = true,
+                LISTENER => self.has_incoming = true,
                 FIRST_TOKEN.. => self.host.service.listeners.call(token),
                 _ => self.readable.push(token),
             }
@@ -57,12 +57,12 @@ impl Acceptor {
     }
 
     /// Returns what has happened, and how long the thread may sleep.
-    pub(super) fn serve(&mut self) -> (News, Option<Duration>) {
+    pub(super) fn serve(&mut self) -> (ServiceEvents, Option<Duration>) {
         let host = &*self.host;
-        let (news, deadline) =
-            host.peers.serve(host, mem::take(&mut self.has_calls), &self.readable);
+        let (events, deadline) =
+            host.peers.serve(host, mem::take(&mut self.has_incoming), &self.readable);
         self.readable.clear();
-        news.freed.iter().for_each(|peer| peer.unmap_freed());
-        (news, deadline.map(|at| at.saturating_duration_since(Instant::now())))
+        events.freed.iter().for_each(|peer| peer.unmap_freed());
+        (events, deadline.map(|at| at.saturating_duration_since(Instant::now())))
     }
 }

@@ -1,8 +1,8 @@
 //! The one socket between this process and another.
 //!
-//! Either side may ask to be the other's guest, and later leave. A side closes the socket only
-//! while it is neither guest nor host, and a forked child does not keep it. So a hang-up tells a
-//! guest that its host has ended, and a host that its guest has made its last copy.
+//! Either side may request the other's arena, and later release it. A side closes the socket only
+//! while neither holds the other's arena, and a forked child does not keep it. So a hang-up means
+//! that the other process has ended, and has made its last copy.
 //!
 //! A connection takes two descriptors from the start: the socket, and the other's arena or a
 //! placeholder for it. A process that was admitted therefore never lacks one later.
@@ -16,19 +16,19 @@ use rustix::net::{self, Shutdown};
 use rustix::process::Pid;
 
 use super::contact::Contact;
-use super::guest::Guest;
 use super::handshake::has_hung_up;
-use super::message::{self, Greeting, Message};
+use super::inbound::InboundPeer;
+use super::message::{self, Hello, Message};
 use super::{Host, Peer};
 use crate::os::CloseOnFork;
 
 /// The kernel lets a user have only `ulimit -n` descriptors in flight. A request that meets this
 /// limit, in either direction, is made again after this long.
 const RETRY: Duration = Duration::from_millis(10);
-/// How many messages are read in a turn, so that a flood leaves time for the queue pairs.
+/// How many messages are read at a time, so that a flood leaves time for the queue pairs.
 const BATCH: usize = 128;
 
-/// Our side as the other's guest.
+/// The state of our request for the other's arena.
 enum Access {
     None,
     Requested,
@@ -38,21 +38,21 @@ enum Access {
 
 /// What messages and hang-ups have left for the service thread to do.
 #[derive(Default)]
-pub(crate) struct News {
+pub(crate) struct ServiceEvents {
     pub(super) is_woken: bool,
-    pub(crate) has_guest_left: bool,
+    pub(crate) has_inbound_left: bool,
     pub(crate) has_peer_ended: bool,
     /// Whether a process has answered with another layout version.
     has_found_other_layout: bool,
-    /// The callers of another layout version, which have yet to be told ours.
+    /// The new connections of another layout version, which have yet to be told ours.
     pub(super) other_layouts: Vec<Connection>,
     /// The peers that have freed memory.
     pub(super) freed: Vec<Arc<Peer>>,
 }
 
-impl News {
+impl ServiceEvents {
     pub(super) fn is_empty(&self) -> bool {
-        !(self.is_woken || self.has_guest_left || self.has_peer_ended)
+        !(self.is_woken || self.has_inbound_left || self.has_peer_ended)
             && self.freed.is_empty()
             && !self.has_other_layout()
     }
@@ -62,7 +62,8 @@ impl News {
         self.has_found_other_layout || !self.other_layouts.is_empty()
     }
 
-    /// Comes after our UD QPs have begun to listen, since those callers send packets next.
+    /// Runs after our UD QPs have opened their UDP sockets, since those processes send packets
+    /// next.
     pub(super) fn refuse_other_layouts(self) {
         for connection in self.other_layouts {
             let _ = Message::Refusal(Errno::PROTO).send(&connection.socket, &[]);
@@ -72,40 +73,40 @@ impl News {
 
 pub(super) struct Connection {
     pub(super) socket: Arc<CloseOnFork>,
-    /// The key of its guest, and of its events.
+    /// Its key in the epoll set, and among the inbound peers.
     pub(super) token: u64,
-    /// The other's range, which a caller tells in its first message.
+    /// The other's range, which the connecting side gives in its hello.
     pub(super) range: Option<u32>,
     pid: Option<Pid>,
-    /// Whether it is our call, and nothing has come back yet.
+    /// Whether we have connected, and have had no reply yet.
     pub(super) is_unanswered: bool,
     /// Whether the other is about to make a request, and so needs the connection.
     expects_request: bool,
     pub(super) placeholder: Option<OwnedFd>,
     pub(super) contact: Weak<Contact>,
     access: Access,
-    guest: Option<Arc<Guest>>,
+    inbound: Option<Arc<InboundPeer>>,
 }
 
 impl Connection {
-    /// `called` is the range that we have called, if it is not the other who has.
+    /// `dialed` is the other's range, if it is we who have connected.
     pub(super) fn new(
         socket: CloseOnFork,
         token: u64,
         pid: Option<Pid>,
-        called: Option<u32>,
+        dialed: Option<u32>,
     ) -> Self {
         Self {
             socket: Arc::new(socket),
             token,
-            range: called,
+            range: dialed,
             pid,
-            is_unanswered: called.is_some(),
-            expects_request: called.is_none(),
+            is_unanswered: dialed.is_some(),
+            expects_request: dialed.is_none(),
             placeholder: None,
             contact: Weak::new(),
             access: Access::None,
-            guest: None,
+            inbound: None,
         }
     }
 
@@ -126,7 +127,7 @@ impl Connection {
     }
 
     /// Acts on the messages that have come. Returns whether the other end is still open.
-    pub(super) fn receive(&mut self, host: &Host, news: &mut News) -> bool {
+    pub(super) fn receive(&mut self, host: &Host, events: &mut ServiceEvents) -> bool {
         for _ in 0..BATCH {
             let message = match Message::peek(&self.socket) {
                 Ok(Some(message)) => message,
@@ -136,11 +137,11 @@ impl Connection {
             };
             self.is_unanswered = false;
             match (message, &self.access) {
-                (Message::Request(greeting), _) => self.answer(host, greeting, news),
-                (Message::Grant(greeting), Access::Requested) => self.accept_grant(host, &greeting),
+                (Message::Request(hello), _) => self.on_request(host, hello, events),
+                (Message::Grant(hello), Access::Requested) => self.accept_grant(host, &hello),
                 _ => {
                     message::consume(&self.socket);
-                    self.note(host, message, news);
+                    self.on_control(host, message, events);
                 }
             }
         }
@@ -148,19 +149,19 @@ impl Connection {
     }
 
     /// Acts on a message that carries no descriptor.
-    fn note(&mut self, host: &Host, message: Message, news: &mut News) {
+    fn on_control(&mut self, host: &Host, message: Message, events: &mut ServiceEvents) {
         match (message, &self.access) {
             (Message::Refusal(errno), Access::None | Access::Requested | Access::RetryAt(_)) => {
                 self.fail(if errno == Errno::MFILE { Contact::PEER_IS_FULL } else { errno });
             }
             (Message::OtherLayout(version), _) => {
                 self.access = Access::None;
-                self.contact.upgrade().inspect(|contact| contact.settle_other_layout(version));
-                news.has_found_other_layout = true;
+                self.contact.upgrade().inspect(|contact| contact.resolve_other_layout(version));
+                events.has_found_other_layout = true;
             }
-            (Message::Leave, _) => self.remove_guest(host, news),
-            (Message::Wake, _) => news.is_woken = true,
-            (Message::Freed, _) => news.freed.extend(self.peer()),
+            (Message::Leave, _) => self.remove_inbound(host, events),
+            (Message::Wake, _) => events.is_woken = true,
+            (Message::Freed, _) => events.freed.extend(self.peer()),
             _ => {}
         }
     }
@@ -170,32 +171,32 @@ impl Connection {
             self.access = Access::RetryAt(Instant::now() + RETRY);
         } else {
             self.access = Access::None;
-            self.contact.upgrade().inspect(|contact| contact.settle(Err(errno)));
+            self.contact.upgrade().inspect(|contact| contact.resolve(Err(errno)));
         }
     }
 
-    fn answer(&mut self, host: &Host, greeting: Greeting, news: &mut News) {
-        self.remove_guest(host, news);
-        let admitted = host.inbound.admit(host, self.token, &self.socket, self.pid, &greeting);
+    fn on_request(&mut self, host: &Host, hello: Hello, events: &mut ServiceEvents) {
+        self.remove_inbound(host, events);
+        let admitted = host.inbound.admit(host, self.token, &self.socket, self.pid, &hello);
         let admitted = admitted.map_err(|error| error.0.errno);
         self.expects_request = matches!(admitted, Err(Errno::TOOMANYREFS));
         match admitted {
-            Ok(guest) => self.guest = Some(guest),
+            Ok(peer) => self.inbound = Some(peer),
             Err(errno) => drop(Message::Refusal(errno).send(&self.socket, &[])),
         }
     }
 
-    fn remove_guest(&mut self, host: &Host, news: &mut News) {
-        if self.guest.take().is_some() {
+    fn remove_inbound(&mut self, host: &Host, events: &mut ServiceEvents) {
+        if self.inbound.take().is_some() {
             host.inbound.remove(self.token);
-            news.has_guest_left = true;
+            events.has_inbound_left = true;
         }
     }
 
-    fn accept_grant(&mut self, host: &Host, greeting: &Greeting) {
-        let peer = host.reserve.lend(|| {
+    fn accept_grant(&mut self, host: &Host, hello: &Hello) {
+        let peer = host.reserve.with_spares(|| {
             self.placeholder = None;
-            Peer::new(host, &self.socket, self.pid, greeting, message::consume(&self.socket).fds)
+            Peer::new(host, &self.socket, self.pid, hello, message::consume(&self.socket).fds)
         });
         match peer {
             Ok(mut peer) => {
@@ -205,11 +206,11 @@ impl Connection {
                 }
                 let peer = Arc::new(peer);
                 self.access = Access::Granted(Arc::downgrade(&peer));
-                // A process that answered and then died may have a successor, whom the contact
-                // finds after the hang-up.
+                // If the process replied and then died, another may have its range. The contact
+                // finds that one after the hang-up.
                 let is_alive = !peer.is_gone() && !has_hung_up(&self.socket);
                 if let Some(contact) = self.contact.upgrade().filter(|_| is_alive) {
-                    contact.settle(Ok(peer));
+                    contact.resolve(Ok(peer));
                 }
             }
             Err(errno) => {
@@ -225,12 +226,12 @@ impl Connection {
         self.placeholder = host.reserve.placeholder().ok();
     }
 
-    /// Requests or gives up the other's arena, as its users have come and gone. Returns whether
-    /// either side still needs the connection.
+    /// Requests or gives up the other's arena, according to whether anything uses it. Returns
+    /// whether either side still needs the connection.
     pub(super) fn update(&mut self, host: &Host) -> bool {
         if matches!(&self.access, Access::Granted(peer) if peer.strong_count() == 0) {
             // A child that was made without `fork` may keep a dead process's end open.
-            if self.guest.as_ref().is_some_and(|guest| guest.has_left()) {
+            if self.inbound.as_ref().is_some_and(|peer| peer.has_left()) {
                 return false;
             }
             self.leave(host);
@@ -245,7 +246,7 @@ impl Connection {
                 Err(errno) => self.fail(errno),
             }
         }
-        self.guest.is_some()
+        self.inbound.is_some()
             || self.expects_request
             || self.pending_contact().is_some()
             || matches!(self.access, Access::Granted(_))
@@ -253,12 +254,12 @@ impl Connection {
 
     /// Ends it after a hang-up, or when neither side needs it. Returns a contact that is still
     /// waiting for an answer.
-    pub(super) fn close(mut self, host: &Host, news: &mut News) -> Option<Arc<Contact>> {
-        self.remove_guest(host, news);
+    pub(super) fn close(mut self, host: &Host, events: &mut ServiceEvents) -> Option<Arc<Contact>> {
+        self.remove_inbound(host, events);
         if let Some(peer) = self.peer() {
             // Some kernels and emulators do not cut it themselves.
-            peer.directory.liveness.cut();
-            news.has_peer_ended = true;
+            peer.directory.liveness.mark_dead();
+            events.has_peer_ended = true;
         }
         self.pending_contact()
     }

@@ -1,4 +1,4 @@
-//! A request for another process's arena, and how its end reaches the service thread.
+//! A request for another process's arena, and how the service thread learns that it is dropped.
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -16,18 +16,18 @@ const FIRST_WITH_FALLBACK: u32 = 7;
 /// The last layout version whose processes close a connection of another version without a reply.
 const LAST_SILENT: u32 = 5;
 
-/// How often a request follows a connection that closed unanswered with a new one. Two calls that
-/// cross, or one that is closed as idle, cause that at most three times.
-const MAX_CALLS: u8 = 8;
+/// How many connections a request tries. Simultaneous connects, or a close for idleness, cost at
+/// most three.
+const MAX_ATTEMPTS: u8 = 8;
 
 /// A request for the process that has a range. The handshake goes on, and the peer that it yields
 /// is kept, for as long as somebody holds this.
 pub(crate) struct Contact {
     pub(super) range: u32,
     outcome: OnceLock<Result<Arc<Peer>, Errno>>,
-    calls: AtomicU8,
+    attempts: AtomicU8,
     other_layout: OnceLock<u32>,
-    _release: Release,
+    _scan_on_drop: ScanOnDrop,
 }
 
 impl Contact {
@@ -38,9 +38,9 @@ impl Contact {
     pub(crate) const OTHER_LAYOUT: Errno = Errno::PROTO;
     pub(crate) const OLD_LAYOUT: Errno = Errno::PROTONOSUPPORT;
 
-    pub(super) fn new(range: u32, release: Release) -> Arc<Self> {
-        let (outcome, calls, other_layout) = Default::default();
-        Arc::new(Self { range, outcome, calls, other_layout, _release: release })
+    pub(super) fn new(range: u32, scan_on_drop: ScanOnDrop) -> Arc<Self> {
+        let (outcome, attempts, other_layout) = Default::default();
+        Arc::new(Self { range, outcome, attempts, other_layout, _scan_on_drop: scan_on_drop })
     }
 
     /// Fails with `AGAIN` until the process has answered.
@@ -66,14 +66,14 @@ impl Contact {
     }
 
     /// Only the first outcome counts.
-    pub(super) fn settle(&self, outcome: Result<Arc<Peer>, Errno>) {
+    pub(super) fn resolve(&self, outcome: Result<Arc<Peer>, Errno>) {
         let _ = self.outcome.set(outcome);
     }
 
-    pub(super) fn settle_other_layout(&self, version: u32) {
+    pub(super) fn resolve_other_layout(&self, version: u32) {
         let _ = self.other_layout.set(version);
         let falls_back = version >= FIRST_WITH_FALLBACK;
-        self.settle(Err(if falls_back { Self::OTHER_LAYOUT } else { Self::OLD_LAYOUT }));
+        self.resolve(Err(if falls_back { Self::OTHER_LAYOUT } else { Self::OLD_LAYOUT }));
     }
 
     /// Whether the process has another layout version, and expects us to use UDP.
@@ -87,28 +87,28 @@ impl Contact {
         let older = if *theirs == LAST_SILENT { " or older," } else { "" };
         let reason = format_args!(
             "the peer's soft0 has shared-memory layout {theirs}{older} and this one has {ours}, \
-             and they cannot fall back to UDP; build both with the same release"
+             and they cannot fall back to UDP; build both with the same scan_on_drop"
         );
         Some(Error::new(Self::OLD_LAYOUT, reason))
     }
 
     /// Counts a connection, and fails if too many have been closed without a reply.
-    pub(super) fn count_call(&self) -> Result<(), Errno> {
-        if self.calls.fetch_add(1, Relaxed) < MAX_CALLS {
+    pub(super) fn count_attempt(&self) -> Result<(), Errno> {
+        if self.attempts.fetch_add(1, Relaxed) < MAX_ATTEMPTS {
             return Ok(());
         }
-        self.settle_other_layout(LAST_SILENT);
+        self.resolve_other_layout(LAST_SILENT);
         Err(Self::OLD_LAYOUT)
     }
 }
 
-/// Has the service thread look through the connections.
-pub(super) struct Review {
+/// A request that the service thread scan the connections.
+pub(super) struct ScanRequest {
     is_due: AtomicBool,
     waker: Arc<OwnedFd>,
 }
 
-impl Review {
+impl ScanRequest {
     pub(super) fn new(waker: &Arc<OwnedFd>) -> Arc<Self> {
         Arc::new(Self { is_due: false.into(), waker: Arc::clone(waker) })
     }
@@ -124,10 +124,10 @@ impl Review {
     }
 }
 
-/// Requests a review when it is dropped. It takes no lock, so it can be dropped anywhere.
-pub(super) struct Release(pub(super) Arc<Review>);
+/// Requests a scan when it is dropped. It takes no lock, so it can be dropped anywhere.
+pub(super) struct ScanOnDrop(pub(super) Arc<ScanRequest>);
 
-impl Drop for Release {
+impl Drop for ScanOnDrop {
     fn drop(&mut self) {
         self.0.request();
     }

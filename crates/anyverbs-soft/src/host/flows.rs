@@ -9,7 +9,7 @@ use anyverbs_proto::frame::Fields;
 use zerocopy::transmute;
 
 use super::Host;
-use super::multicast::enlist;
+use super::multicast::insert_first_free;
 use crate::error::Result;
 use crate::limits::MAX_FLOWS;
 use crate::os::unpoisoned;
@@ -21,9 +21,9 @@ pub(super) struct Flows(Mutex<Vec<Option<u32>>>);
 impl Host {
     /// Returns the flow's handle.
     pub(crate) fn add_flow(&self, rule: Rule) -> Result<usize> {
-        self.sign_roll()?;
+        self.join_topic()?;
         let flows = &mut *unpoisoned(self.flows.0.lock());
-        let index = enlist(flows, rule.qp_num, ("flows", MAX_FLOWS))?;
+        let index = insert_first_free(flows, rule.qp_num, ("flows", MAX_FLOWS))?;
         self.directory.flows.publish(index, transmute!(rule));
         Ok(index)
     }
@@ -41,8 +41,8 @@ impl Host {
     /// Fills `rules` with one for each queue pair that gets a frame from `sender` on `port`.
     pub(crate) fn steer(&self, fields: &Fields, sender: u32, port: u8, rules: &mut Vec<Rule>) {
         rules.clear();
-        self.visit_roll(|directory| {
-            let all = directory.flows.entries().map(|notice| -> Rule { transmute!(notice) });
+        self.visit_members(|directory| {
+            let all = directory.flows.entries().map(|entry| -> Rule { transmute!(entry) });
             rules.extend(all.filter(|rule| rule.matches(fields)));
         });
         flow::steer(rules, sender, port);

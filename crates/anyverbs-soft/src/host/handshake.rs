@@ -37,7 +37,7 @@ pub(crate) fn close_on_fork_socket(kind: SocketType) -> Result<CloseOnFork, Errn
     socket(kind).map(CloseOnFork::new)
 }
 
-/// Callers see the user that the process had when this was last called.
+/// `SO_PEERCRED` shows the user that the process had when this was last called.
 pub(super) fn listen(listener: &CloseOnFork) -> Result<(), Errno> {
     net::listen(&**listener, 4096)
 }
@@ -56,8 +56,8 @@ pub(super) fn claim_range() -> Result<(u32, CloseOnFork)> {
 }
 
 /// Connects to the process that has `range`, if it is this user's.
-pub(super) fn call(range: u32) -> Result<CloseOnFork, Errno> {
-    names::call(close_on_fork_socket, &range_name(range))
+pub(super) fn connect(range: u32) -> Result<CloseOnFork, Errno> {
+    names::connect(close_on_fork_socket, &range_name(range))
 }
 
 /// Checks that the other end is this user, and returns its process id if our namespace has one.

@@ -54,8 +54,8 @@ impl Listeners {
 }
 
 impl Listening {
-    /// Has the descriptor wake nobody. It leaves the set, whose callback would cost each packet
-    /// time.
+    /// Stops the descriptor from waking the thread. It leaves the epoll set, whose callback would
+    /// cost each packet time.
     pub(crate) fn mute(&self) {
         let _ = epoll::delete(&self.listeners.epoll, &self.fd);
     }

@@ -1,4 +1,4 @@
-//! What two processes say to each other on their [`Connection`](super::connection::Connection).
+//! The messages on a [`Connection`](super::connection::Connection).
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -14,10 +14,10 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use super::Host;
 use crate::shm::layout_version;
 
-/// Who a process is.
+/// A process's identity.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Greeting {
+pub(super) struct Hello {
     pub(super) range: u32,
     _padding: u32,
     pub(super) nonce: u64,
@@ -25,7 +25,7 @@ pub(super) struct Greeting {
     pub(super) nonce_address: u64,
 }
 
-impl Greeting {
+impl Hello {
     pub(super) fn from(host: &Host) -> Self {
         let nonce_address = (&raw const host.nonce).expose_provenance() as u64;
         Self { range: host.range, _padding: 0, nonce: host.nonce, nonce_address }
@@ -34,19 +34,20 @@ impl Greeting {
 
 #[derive(Clone, Copy)]
 pub(super) enum Message {
-    /// The caller's first message. It carries no descriptor, so the kernel never refuses it.
-    Hello(Greeting),
-    /// The sender asks to be the receiver's guest, and passes its `/proc/self/task`.
-    Request(Greeting),
-    /// Answers a request with the sender's arena, the guest's lanes, and the sender's eventfd.
-    Grant(Greeting),
-    /// Answers a request, or a call, with the error that the sender ran into.
+    /// The connecting side's first message. It carries no descriptor, so the kernel never refuses
+    /// it.
+    Hello(Hello),
+    /// The sender asks for the receiver's arena, and passes its `/proc/self/task`.
+    Request(Hello),
+    /// Answers a request with the sender's arena, the inbound area, and the sender's eventfd.
+    Grant(Hello),
+    /// Answers a request, or a hello, with the error that the sender ran into.
     Refusal(Errno),
-    /// The sender is a guest no longer, and has made its last copy.
+    /// The sender has released the receiver's arena, and has made its last copy.
     Leave,
     /// The receiver's service thread has work.
     Wake,
-    /// The sender has freed memory that its guest may have mapped.
+    /// The sender has freed memory that the receiver may have mapped.
     Freed,
     /// Any message from a process of another layout version, which is given. Every version begins
     /// a frame with its number, and answers another's hello with a frame of its own.
@@ -59,16 +60,16 @@ struct Frame {
     version: u32,
     kind: u16,
     errno: u16,
-    greeting: Greeting,
+    hello: Hello,
 }
 
 impl Message {
     pub(super) fn send(self, socket: &OwnedFd, fds: &[BorrowedFd]) -> Result<(), Errno> {
         let mut frame = Frame { version: layout_version(), ..Frame::new_zeroed() };
         match self {
-            Self::Hello(greeting) => (frame.kind, frame.greeting) = (1, greeting),
-            Self::Request(greeting) => (frame.kind, frame.greeting) = (2, greeting),
-            Self::Grant(greeting) => (frame.kind, frame.greeting) = (3, greeting),
+            Self::Hello(hello) => (frame.kind, frame.hello) = (1, hello),
+            Self::Request(hello) => (frame.kind, frame.hello) = (2, hello),
+            Self::Grant(hello) => (frame.kind, frame.hello) = (3, hello),
             Self::Refusal(errno) => (frame.kind, frame.errno) = (4, errno.raw_os_error() as u16),
             Self::Leave => frame.kind = 5,
             Self::Wake => frame.kind = 6,
@@ -100,9 +101,9 @@ impl Message {
             _ if len == 0 => return Ok(None),
             _ if len >= 4 && frame.version != layout_version() => Self::OtherLayout(frame.version),
             _ if len != size_of::<Frame>() => return Err(Errno::BADMSG),
-            (1, _) => Self::Hello(frame.greeting),
-            (2, _) => Self::Request(frame.greeting),
-            (3, _) => Self::Grant(frame.greeting),
+            (1, _) => Self::Hello(frame.hello),
+            (2, _) => Self::Request(frame.hello),
+            (3, _) => Self::Grant(frame.hello),
             (4, errno @ 1..4096) => Self::Refusal(Errno::from_raw_os_error(errno.into())),
             (5, _) => Self::Leave,
             (6, _) => Self::Wake,
@@ -112,11 +113,11 @@ impl Message {
     }
 }
 
-/// Those that came with a message.
+/// The descriptors that came with a message.
 pub(super) struct Descriptors {
     pub(super) fds: Vec<OwnedFd>,
     /// Whether the kernel has dropped the last ones, as this process has no room for them.
-    pub(super) is_cut_short: bool,
+    pub(super) is_truncated: bool,
 }
 
 /// Removes the message that was peeked at.
@@ -133,12 +134,12 @@ pub(super) fn consume(socket: &OwnedFd) -> Descriptors {
     };
     // The first try may report that the other end closed with a message of ours unread.
     let received = receive().or_else(|_| receive());
-    let is_cut_short = received.is_ok_and(|it| it.flags.contains(ReturnFlags::CTRUNC));
+    let is_truncated = received.is_ok_and(|it| it.flags.contains(ReturnFlags::CTRUNC));
     let mut fds = Vec::new();
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(rights) = message {
             fds.extend(rights);
         }
     }
-    Descriptors { fds, is_cut_short }
+    Descriptors { fds, is_truncated }
 }

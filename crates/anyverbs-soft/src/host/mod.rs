@@ -7,9 +7,10 @@ mod acceptor;
 mod connection;
 mod contact;
 mod flows;
-mod guest;
 pub(crate) mod handshake;
+mod inbound;
 mod listeners;
+mod membership;
 mod message;
 mod multicast;
 pub(crate) mod names;
@@ -19,7 +20,6 @@ mod peers;
 mod quiesce;
 mod quota;
 mod reserve;
-mod roll;
 mod service;
 mod table;
 #[cfg(test)]
@@ -27,11 +27,12 @@ mod tests;
 
 use std::sync::{Arc, Mutex, Weak};
 
-pub(crate) use connection::News;
+pub(crate) use connection::ServiceEvents;
 pub(crate) use contact::Contact;
 use flows::Flows;
-use guest::Guests;
+use inbound::InboundPeers;
 pub(crate) use listeners::Listening;
+pub(crate) use membership::Membership;
 use multicast::Multicast;
 pub(crate) use multicast::is_group;
 pub(crate) use peer::Peer;
@@ -40,7 +41,6 @@ use peer_memory::Unmapping;
 use peers::Peers;
 pub(crate) use quota::{Quota, Share};
 pub(crate) use reserve::Reserve;
-pub(crate) use roll::Roll;
 use rustix::process::{Uid, geteuid};
 pub(crate) use service::{Service, ServiceThread, Worker};
 pub(crate) use table::Table;
@@ -63,11 +63,11 @@ pub(crate) struct Host {
     multicast: Multicast,
     flows: Flows,
     pub(crate) peers: Peers,
-    pub(crate) inbound: Guests,
+    pub(crate) inbound: InboundPeers,
     pub(crate) unmapping: Unmapping,
     pub(crate) service: Service,
     pub(crate) reserve: Arc<Reserve>,
-    /// Whose processes can find this one.
+    /// The user whose processes can find this one.
     user: Mutex<Uid>,
 }
 
@@ -92,7 +92,7 @@ impl Host {
             multicast: Multicast::default(),
             flows: Flows::default(),
             peers: Peers::new(&service, listener),
-            inbound: Guests::default(),
+            inbound: InboundPeers::default(),
             unmapping: Unmapping::default(),
             service,
             reserve,
@@ -103,8 +103,8 @@ impl Host {
     /// Whether a process of this user on this host has `qp_num` in its range.
     pub(crate) fn is_local_qp(&self, qp_num: u32) -> bool {
         let range = handshake::range_of(qp_num);
-        let call = || handshake::call(range).map(drop);
-        self.owns(qp_num) || self.peers.include(range) || self.reserve.attempt(call).is_ok()
+        let connect = || handshake::connect(range).map(drop);
+        self.owns(qp_num) || self.peers.include(range) || self.reserve.attempt(connect).is_ok()
     }
 
     /// After `setuid`, lets the new user's processes find this one. Its peers so far stay. Returns
@@ -115,7 +115,7 @@ impl Host {
         if has_changed {
             // Listening again cannot fail, as the socket listens already.
             let _ = self.peers.with_listener(handshake::listen);
-            self.sign_roll_again();
+            self.rejoin_topic();
         }
         has_changed
     }

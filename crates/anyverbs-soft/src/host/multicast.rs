@@ -1,8 +1,9 @@
 //! Multicast groups on one host.
 //!
-//! Each process lists its own attachments in its directory, and a sender reads the lists of all who
-//! have signed the multicast roll. A process tells the others when it signs, so a datagram reaches
-//! every queue pair that was attached before it was posted. Flows are found in the same way.
+//! Each process lists its own attachments in its directory, and a sender reads the lists of all
+//! members of the multicast topic. A process notifies the others when it joins, so a datagram
+//! reaches every queue pair that was attached before it was posted. Flows are found in the same
+//! way.
 
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
@@ -11,15 +12,15 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::{Contact, Host, Peer, Roll};
+use super::{Contact, Host, Membership, Peer};
 use crate::error::{Error, Result};
 use crate::limits::MAX_ATTACHMENTS;
 use crate::os::unpoisoned;
 use crate::shm::Directory;
 
 const TOPIC: &str = "multicast";
-/// How long a sender waits for a process that it has just heard of.
-const HANDSHAKE_PATIENCE: Duration = Duration::from_millis(500);
+/// How long a sender waits for a process that has just joined.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct Multicast(Mutex<State>);
@@ -28,10 +29,10 @@ pub(super) struct Multicast(Mutex<State>);
 struct State {
     /// The private copy of the directory's list.
     attachments: Vec<Option<(Ipv6Addr, u32)>>,
-    roll: Option<Roll>,
-    /// Whether the roll is to be called again.
+    membership: Option<Membership>,
+    /// Whether the members must be listed again.
     is_stale: bool,
-    /// The other processes on the roll by range: those that have answered, and those yet to.
+    /// The other members by range: those that have answered the handshake, and those that have not.
     others: BTreeMap<u32, Arc<Peer>>,
     awaited: BTreeMap<u32, Arc<Contact>>,
 }
@@ -46,7 +47,7 @@ fn member(qp_num: u32, group: Ipv6Addr) -> [u64; 3] {
 }
 
 /// Puts `entry` in the first free place of a list that may grow to `limit` of such `things`.
-pub(super) fn enlist<T>(
+pub(super) fn insert_first_free<T>(
     list: &mut Vec<Option<T>>,
     entry: T,
     (things, limit): (&str, usize),
@@ -61,34 +62,34 @@ pub(super) fn enlist<T>(
 }
 
 impl State {
-    fn sign(&mut self, host: &Host) -> Result<&Roll, Errno> {
-        Ok(match &mut self.roll {
-            Some(roll) => roll,
+    fn join(&mut self, host: &Host) -> Result<&Membership, Errno> {
+        Ok(match &mut self.membership {
+            Some(membership) => membership,
             none => {
-                let roll = Roll::sign(TOPIC, host.range..=host.range)?;
-                Roll::tell(TOPIC)?;
-                none.insert(roll)
+                let membership = Membership::join(TOPIC, host.range..=host.range)?;
+                Membership::notify_members(TOPIC)?;
+                none.insert(membership)
             }
         })
     }
 
-    fn take_answers(&mut self, host: &Host, patience: impl Fn(u32) -> Duration) {
+    fn collect_handshakes(&mut self, host: &Host, timeout: impl Fn(u32) -> Duration) {
         self.awaited.retain(|&range, contact| {
-            let peer = host.peers.wait(host, contact, patience(range));
+            let peer = host.peers.wait(host, contact, timeout(range));
             let is_awaited = matches!(peer, Err(Errno::AGAIN)) && !contact.has_failed();
             self.others.extend(peer.map(|peer| (range, peer)));
             is_awaited
         });
     }
 
-    fn meet_others(&mut self, host: &Host) -> Result<(), Errno> {
+    fn refresh_members(&mut self, host: &Host) -> Result<(), Errno> {
         self.others.retain(|_, peer| !peer.is_gone());
-        self.take_answers(host, |_| Duration::ZERO);
-        self.is_stale |= self.sign(host)?.take_news();
+        self.collect_handshakes(host, |_| Duration::ZERO);
+        self.is_stale |= self.join(host)?.take_notifications();
         if self.is_stale {
-            let (lines, mut new) = (Roll::call(TOPIC)?, Vec::new());
+            let (slots, mut new) = (Membership::list(TOPIC)?, Vec::new());
             self.is_stale = false;
-            for range in lines.into_iter().filter(|&range| range != host.range) {
+            for range in slots.into_iter().filter(|&range| range != host.range) {
                 if self.others.contains_key(&range) || self.awaited.contains_key(&range) {
                     continue;
                 }
@@ -100,8 +101,8 @@ impl State {
                     Err(errno) => self.is_stale |= errno == Errno::AGAIN,
                 }
             }
-            self.take_answers(host, |range| match new.contains(&range) {
-                true => HANDSHAKE_PATIENCE,
+            self.collect_handshakes(host, |range| match new.contains(&range) {
+                true => HANDSHAKE_TIMEOUT,
                 false => Duration::ZERO,
             });
         }
@@ -116,10 +117,10 @@ impl Host {
             return Err(Error::invalid(format_args!("{group} is not a multicast GID")));
         }
         let state = &mut *unpoisoned(self.multicast.0.lock());
-        state.sign(self)?;
+        state.join(self)?;
         if !state.attachments.contains(&Some((group, qp_num))) {
             let limit = ("multicast attachments", MAX_ATTACHMENTS);
-            let index = enlist(&mut state.attachments, (group, qp_num), limit)?;
+            let index = insert_first_free(&mut state.attachments, (group, qp_num), limit)?;
             self.directory.members.publish(index, member(qp_num, group));
         }
         Ok(())
@@ -154,32 +155,32 @@ impl Host {
 
     /// Gives `each` the members of `group` on this host.
     pub(crate) fn find_members(&self, group: Ipv6Addr, mut each: impl FnMut(u32)) {
-        self.visit_roll(|directory| {
-            let is_member = |notice: &[u64; 3]| *notice == member(notice[0] as u32, group);
-            directory.members.entries().filter(is_member).for_each(|notice| each(notice[0] as u32));
+        self.visit_members(|directory| {
+            let is_member = |entry: &[u64; 3]| *entry == member(entry[0] as u32, group);
+            directory.members.entries().filter(is_member).for_each(|entry| each(entry[0] as u32));
         });
     }
 
-    /// Has senders read our lists from now on.
-    pub(super) fn sign_roll(&self) -> Result<()> {
-        Ok(unpoisoned(self.multicast.0.lock()).sign(self).map(drop)?)
+    /// Joins the topic, so that senders read our lists.
+    pub(super) fn join_topic(&self) -> Result<()> {
+        Ok(unpoisoned(self.multicast.0.lock()).join(self).map(drop)?)
     }
 
-    /// Moves our signature to the roll of the user that the process has become.
-    pub(super) fn sign_roll_again(&self) {
+    /// Joins the topic again, under the user that the process has become.
+    pub(super) fn rejoin_topic(&self) {
         let state = &mut *unpoisoned(self.multicast.0.lock());
-        if state.roll.take().is_some() {
+        if state.membership.take().is_some() {
             state.is_stale = true;
             // If this fails, the next datagram or attachment tries again.
-            let _ = state.sign(self);
+            let _ = state.join(self);
         }
     }
 
-    /// Calls `visit` with the directory of each process on the roll.
-    pub(super) fn visit_roll(&self, visit: impl FnMut(&Directory)) {
+    /// Calls `visit` with the directory of each member of the topic.
+    pub(super) fn visit_members(&self, visit: impl FnMut(&Directory)) {
         let mut state = unpoisoned(self.multicast.0.lock());
         // Datagrams may be lost, and the next one tries again.
-        let _ = state.meet_others(self);
+        let _ = state.refresh_members(self);
         let others = state.others.values().map(|peer| &*peer.directory);
         others.chain([&**self.directory]).for_each(visit);
     }

@@ -1,9 +1,9 @@
 //! Abstract socket names that another user cannot take from us.
 //!
-//! Anyone may bind any abstract name. Where another user has ours, we bind an *alias*: the name,
-//! a `~` and a number that nobody can guess. A process with an alias keeps its user's [`Flag`] up,
-//! which tells the others to ask the kernel who holds what. While the flag is down, looking at it
-//! is all the cost.
+//! Anyone may bind any abstract name. Where another user has ours, we bind an *alias*: the name, a
+//! `~` and a number that nobody can guess. A process with an alias holds its user's [`NetnsLock`],
+//! which tells the others to list the sockets with `sock_diag`. While nobody holds the lock,
+//! testing it is the only cost.
 
 use std::borrow::Borrow;
 use std::collections::HashMap;
@@ -18,7 +18,7 @@ use rustix::process::geteuid;
 
 use super::handshake::identify;
 use crate::os::fork::PerProcess;
-use crate::os::{self, Flag, census, unpoisoned};
+use crate::os::{self, NetnsLock, sock_diag, unpoisoned};
 
 const PREFIX: &str = "anyverbs/";
 
@@ -36,17 +36,17 @@ fn address(name: &str) -> Result<SocketAddrUnix, Errno> {
     SocketAddrUnix::new_abstract_name(name.as_bytes())
 }
 
-fn flag() -> Result<Flag, Errno> {
-    Flag::open(geteuid().as_raw())
+fn alias_lock() -> Result<NetnsLock, Errno> {
+    NetnsLock::open(geteuid().as_raw())
 }
 
-/// It stays up for the rest of the process's life.
-fn raise_flag() -> Result<(), Errno> {
-    static RAISED: PerProcess<Mutex<HashMap<(u64, u32), Flag>>> = PerProcess::new();
-    let flag = flag()?;
-    if let Entry::Vacant(entry) = unpoisoned(RAISED.get().lock()).entry(flag.id()?) {
-        flag.raise()?;
-        entry.insert(flag);
+/// The lock is held for the rest of the process's life.
+fn hold_alias_lock() -> Result<(), Errno> {
+    static HELD: PerProcess<Mutex<HashMap<(u64, u32), NetnsLock>>> = PerProcess::new();
+    let lock = alias_lock()?;
+    if let Entry::Vacant(entry) = unpoisoned(HELD.get().lock()).entry(lock.id()?) {
+        lock.acquire()?;
+        entry.insert(lock);
     }
     Ok(())
 }
@@ -59,24 +59,24 @@ struct Holders {
     ours: Vec<String>,
 }
 
-/// What is known of the names of one type of socket. Any other name is taken at its face.
+/// What is known of the names of one type of socket. Any other name is assumed to be this user's.
 #[derive(Default)]
 pub(crate) struct Names(HashMap<String, Holders>);
 
 impl Names {
-    /// Enough to find every socket of this user.
+    /// Finds every socket of this user.
     pub(crate) fn current(kind: SocketType) -> Result<Self, Errno> {
-        match flag().and_then(|flag| flag.is_raised()) {
+        match alias_lock().and_then(|lock| lock.is_held()) {
             Ok(true) => Self::checked(kind),
             Err(errno @ (Errno::MFILE | Errno::NFILE)) => Err(errno),
             _ => Ok(Self::default()),
         }
     }
 
-    /// Enough to pass over other users' too, where the kernel tells.
+    /// Also recognizes other users' sockets, if the kernel names their owners.
     pub(crate) fn checked(kind: SocketType) -> Result<Self, Errno> {
         let (mut names, uid) = (Self::default(), geteuid().as_raw());
-        let taken = census::take(|holder| {
+        let taken = sock_diag::for_each_holder(|holder| {
             let (name, is_ours) = (holder.name, holder.uid == uid);
             let plain = name.split_once('~').map_or(name, |(plain, _)| plain);
             if holder.kind == kind && name.starts_with(PREFIX) && (is_ours || plain == name) {
@@ -100,7 +100,7 @@ impl Names {
     }
 
     /// Whether this user has `name` in any other way than `bound`.
-    fn has_rival(&self, name: &str, bound: &str) -> bool {
+    fn has_duplicate(&self, name: &str, bound: &str) -> bool {
         self.0.get(name).is_some_and(|holders| holders.ours.iter().any(|ours| ours != bound))
     }
 
@@ -112,7 +112,7 @@ impl Names {
 /// Binds a socket from `open` to the first of `choices` whose `name` is free, or else to the first
 /// that only another user has. Fails with `ADDRINUSE` if this user has them all.
 ///
-/// Each looks for a rival after binding, so two who race cannot both win.
+/// It looks for a duplicate after binding, so that two processes cannot both win a race.
 pub(crate) fn bind_first<T: Copy, S: Borrow<OwnedFd>>(
     kind: SocketType,
     open: impl Fn(SocketType) -> Result<S, Errno>,
@@ -125,11 +125,11 @@ pub(crate) fn bind_first<T: Copy, S: Borrow<OwnedFd>>(
             Err(Errno::ADDRINUSE) => return Ok::<_, Errno>(false),
             outcome => outcome?,
         }
-        let has_rival = Names::current(kind)?.has_rival(name, bound);
-        if has_rival {
+        let has_duplicate = Names::current(kind)?.has_duplicate(name, bound);
+        if has_duplicate {
             socket = open(kind)?;
         }
-        Ok(!has_rival)
+        Ok(!has_duplicate)
     };
     let mut named = choices.map(|choice| (choice, name(choice)));
     for (choice, name) in named.clone() {
@@ -139,7 +139,7 @@ pub(crate) fn bind_first<T: Copy, S: Borrow<OwnedFd>>(
     }
     let names = Names::checked(kind)?;
     while let Some((choice, name)) = named.find(|(_, name)| names.needs_alias(name)) {
-        raise_flag()
+        hold_alias_lock()
             .map_err(|errno| if errno == Errno::NOENT { Errno::ADDRINUSE } else { errno })?;
         if is_won(&name, &format!("{name}~{:x}", os::random()))? {
             return Ok((choice, socket));
@@ -159,7 +159,7 @@ pub(crate) fn bind<S: Borrow<OwnedFd>>(
 
 /// Connects a socket from `open` to this user's listener. Fails with `CONNREFUSED` if there is
 /// none.
-pub(crate) fn call<S: Borrow<OwnedFd>>(
+pub(crate) fn connect<S: Borrow<OwnedFd>>(
     open: impl Fn(SocketType) -> Result<S, Errno>,
     name: &str,
 ) -> Result<S, Errno> {

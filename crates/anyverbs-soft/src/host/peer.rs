@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-use super::contact::Release;
-use super::message::{Greeting, Message};
+use super::contact::ScanOnDrop;
+use super::message::{Hello, Message};
 use super::peer_memory::PeerMemory;
 use super::{Host, PeerMapping, Share, service};
 use crate::os::process::{self, Direction};
@@ -25,8 +25,8 @@ pub(crate) struct Peer {
     /// Its eventfd. Without that it is woken through the socket.
     waker: Option<(OwnedFd, Share)>,
     socket: Arc<CloseOnFork>,
-    /// Has the peer told that our lanes are free.
-    _release: Release,
+    /// When dropped, has the service thread tell the peer that we have released its arena.
+    _scan_on_drop: ScanOnDrop,
 }
 
 impl Peer {
@@ -38,29 +38,29 @@ impl Peer {
             threads => Some(threads?),
         };
         let fds = threads.as_ref().map(AsFd::as_fd);
-        Message::Request(Greeting::from(host)).send(socket, fds.as_slice())
+        Message::Request(Hello::from(host)).send(socket, fds.as_slice())
     }
 
-    /// Takes the answer, which came with `fds`.
+    /// Takes the reply, which came with `fds`.
     pub(super) fn new(
         host: &Host,
         socket: &Arc<CloseOnFork>,
         pid: Option<Pid>,
-        greeting: &Greeting,
+        hello: &Hello,
         fds: Vec<OwnedFd>,
     ) -> Result<Self, Errno> {
         let mut fds = fds.into_iter();
         // The kernel drops the descriptors for which this process has no room.
         let mut next_file = || ArenaFile::verify(fds.next().ok_or(Errno::MFILE)?);
-        let (arena, lanes) = (next_file()?, next_file()?);
+        let (arena, area) = (next_file()?, next_file()?);
         Ok(Self {
             directory: arena.map(0)?,
-            memory: PeerMemory::new(host, arena, lanes.map(0)?, pid),
+            memory: PeerMemory::new(host, arena, area.map(0)?, pid),
             pid,
-            reachable: pid.is_some_and(|pid| can_read_nonce(pid, greeting)).into(),
+            reachable: pid.is_some_and(|pid| can_read_nonce(pid, hello)).into(),
             waker: fds.next().zip(host.peers.wakers.take(1).ok()),
             socket: Arc::clone(socket),
-            _release: host.peers.release(),
+            _scan_on_drop: host.peers.scan_on_drop(),
         })
     }
 
@@ -70,7 +70,7 @@ impl Peer {
 
     #[inline]
     pub(crate) fn is_gone(&self) -> bool {
-        self.directory.liveness.is_cut()
+        self.directory.liveness.has_died()
     }
 
     /// Whether `qp_num` has ended with its process. An XRC receive queue pair that another process
@@ -107,7 +107,7 @@ impl Peer {
 
     #[inline(always)]
     pub(crate) fn slots(&self) -> &AccessSlots {
-        &self.memory.area.lanes
+        &self.memory.area.slots
     }
 
     /// Maps an allocation of the peer's, until the peer frees it.
@@ -122,9 +122,9 @@ impl Peer {
 }
 
 /// Yama, seccomp or a pid namespace can each forbid this.
-fn can_read_nonce(pid: Pid, greeting: &Greeting) -> bool {
+fn can_read_nonce(pid: Pid, hello: &Hello) -> bool {
     let mut nonce = [0; 8];
-    let range = [greeting.nonce_address.into(), 8.into()];
+    let range = [hello.nonce_address.into(), 8.into()];
     process::copy(pid, Direction::Read, [Span::of_bytes(&mut nonce)], &[range]) == Ok(8)
-        && nonce == greeting.nonce.to_ne_bytes()
+        && nonce == hello.nonce.to_ne_bytes()
 }

@@ -11,7 +11,7 @@ use rustix::process::Pid;
 use super::Host;
 use crate::os::fork::PerProcess;
 use crate::os::{self, Mapping, Shared, Span, unpoisoned};
-use crate::shm::{ArenaFile, ArenaHeader, FdRecord, GuestArea, ShmBacking};
+use crate::shm::{ArenaFile, ArenaHeader, FdRecord, InboundArea, ShmBacking};
 
 /// How long unmapping waits for more of it, and for queue pairs that were busy.
 const DELAY: Duration = Duration::from_millis(20);
@@ -46,7 +46,7 @@ impl Budget {
     }
 }
 
-/// One allocation of a peer's. Queue pairs cache it, and let go soon after it is evicted.
+/// One allocation of a peer's. Queue pairs cache it, and drop it soon after it is evicted.
 pub(crate) struct PeerMapping {
     mapping: Mapping,
     is_evicted: AtomicBool,
@@ -98,7 +98,7 @@ impl Table {
 /// A peer's arena, and what we have mapped of it and of its sealed files.
 pub(crate) struct PeerMemory {
     pub(crate) arena: ArenaFile,
-    pub(crate) area: Shared<GuestArea>,
+    pub(crate) area: Shared<InboundArea>,
     pid: Option<Pid>,
     table: Arc<Mutex<Table>>,
     /// The indices in `area.segments` that are free again, and how many were ever used.
@@ -109,7 +109,7 @@ impl PeerMemory {
     pub(super) fn new(
         host: &Host,
         arena: ArenaFile,
-        area: Shared<GuestArea>,
+        area: Shared<InboundArea>,
         pid: Option<Pid>,
     ) -> Self {
         let (mappings, refused) = Default::default();
@@ -166,13 +166,14 @@ impl PeerMemory {
         if !FdRecord::is_name(name) {
             return self.arena.map_bytes(name, len).ok();
         }
-        let note = FdRecord::find(&self.arena, name)?;
-        let mapping = self.pid.and_then(|pid| note.map(pid, len));
+        let record = FdRecord::find(&self.arena, name)?;
+        let mapping = self.pid.and_then(|pid| record.map(pid, len));
         table.refused.extend(mapping.is_none().then_some(name));
         mapping
     }
 
-    /// Drops the mappings of what the peer has freed. One of a file would keep its memory.
+    /// Drops the mappings of what the peer has freed. A mapping of a file would keep its pages
+    /// allocated.
     pub(super) fn unmap_freed(&self, header: &ArenaHeader) {
         let mut table = unpoisoned(self.table.lock());
         let mut cursor = table.cursor;
@@ -183,7 +184,7 @@ impl PeerMemory {
         table.cursor = cursor;
     }
 
-    /// Keeps the peer from giving an inbox's place to anything else, until [`Self::release_segment`].
+    /// Keeps the peer from reusing an RX segment's space, until [`Self::release_segment`].
     pub(crate) fn hold_segment(&self, name: u64) -> Option<usize> {
         let (free, used) = &mut *unpoisoned(self.segment_indices.lock());
         let fresh =
@@ -224,7 +225,7 @@ impl Host {
         }
     }
 
-    /// Has our queue pairs let go of the evicted mappings.
+    /// Has our QPs drop the evicted mappings.
     fn prune_mappings_soon(self: &Arc<Self>) {
         self.soon(
             |due| &due.prunes,
@@ -236,10 +237,10 @@ impl Host {
         );
     }
 
-    /// Has our guests unmap the allocation called `name`.
+    /// Has the inbound peers unmap the allocation called `name`.
     pub(crate) fn announce_free(self: &Arc<Self>, name: u64) {
         self.arena.log_free(name);
-        if !self.inbound.matching(|guest| guest.access.maps_memory()).is_empty() {
+        if !self.inbound.matching(|inbound| inbound.access.maps_memory()).is_empty() {
             self.soon(|due| &due.announces, |host| host.inbound.announce_freed_memory());
         }
     }

@@ -13,10 +13,10 @@ use rustix::io::Errno;
 use rustix::net::accept_with;
 
 use super::acceptor::FIRST_CONNECTION;
-use super::connection::{Connection, News};
-use super::contact::{Contact, Release, Review};
+use super::connection::{Connection, ServiceEvents};
+use super::contact::{Contact, ScanOnDrop, ScanRequest};
 use super::handshake::{self, SOCKET_FLAGS, has_hung_up};
-use super::message::{self, Greeting, Message};
+use super::message::{self, Hello, Message};
 use super::service::Service;
 use super::{Host, Peer, Quota};
 use crate::error::{Error, announce};
@@ -27,14 +27,14 @@ use crate::os::{CloseOnFork, unpoisoned};
 const MAX_WAKERS: usize = 8;
 /// How long a handshake goes on after the last call of [`Peers::find`] for it.
 const LINGER: Duration = Duration::from_secs(1);
-/// How many calls are accepted in a turn, so that a flood leaves time for the queue pairs.
+/// How many connections are accepted at a time, so that a flood leaves time for the queue pairs.
 const BATCH: usize = 64;
 
 pub(crate) struct Peers {
     state: Mutex<State>,
     /// Signalled when a contact may have got its outcome.
     changed: Condvar,
-    review: Arc<Review>,
+    scan: Arc<ScanRequest>,
     pub(super) wakers: Quota,
 }
 
@@ -52,12 +52,12 @@ struct State {
     unconnected: Vec<Arc<Contact>>,
     /// The contacts of [`Peers::find`], by range, and when each is dropped.
     lingering: HashMap<u32, (Arc<Contact>, Instant)>,
-    /// When the next review is due.
+    /// When the next scan is due.
     deadline: Option<Instant>,
-    news: News,
+    events: ServiceEvents,
     /// Whether a contact has got its outcome since the waiters were told.
     has_changed: bool,
-    /// Whether the last caller was refused, which has then been announced.
+    /// Whether the last connection was refused, which has then been announced.
     is_refusing: bool,
 }
 
@@ -66,7 +66,7 @@ impl Peers {
         Self {
             state: Mutex::new(State { listener: Some(listener), ..State::default() }),
             changed: Condvar::new(),
-            review: Review::new(&service.waker),
+            scan: ScanRequest::new(&service.waker),
             wakers: Quota::new("eventfds of peers", MAX_WAKERS),
         }
     }
@@ -75,8 +75,8 @@ impl Peers {
         unpoisoned(self.state.lock())
     }
 
-    pub(super) fn release(&self) -> Release {
-        Release(Arc::clone(&self.review))
+    pub(super) fn scan_on_drop(&self) -> ScanOnDrop {
+        ScanOnDrop(Arc::clone(&self.scan))
     }
 
     pub(super) fn with_listener(
@@ -86,13 +86,13 @@ impl Peers {
         self.lock().listener.as_ref().map_or(Ok(()), call)
     }
 
-    /// Ends a turn other than [`Self::serve`], and passes on what it has read.
+    /// Ends the work of a thread other than the service thread, and passes on what it has read.
     fn finish(&self, host: &Host, state: &mut State) {
         state.connect_contacts(host);
         if std::mem::take(&mut state.has_changed) {
             self.changed.notify_all();
         }
-        if !state.news.is_empty() {
+        if !state.events.is_empty() {
             super::service::signal(&host.service.waker);
         }
     }
@@ -115,22 +115,22 @@ impl Peers {
         if let Some(contact) = known.filter(|it| !it.has_ended() && !it.has_failed()) {
             return Ok(contact);
         }
-        let contact = Contact::new(range, self.release());
+        let contact = Contact::new(range, self.scan_on_drop());
         let outcome = state.attach(host, &contact);
         self.finish(host, state);
         outcome.map(|()| contact)
     }
 
-    /// The contact's peer. Fails with `AGAIN` if it has not answered within `patience`. The service
-    /// thread has no patience, since it may be the one to answer.
+    /// The contact's peer. Fails with `AGAIN` if it has not answered within `timeout`. The service
+    /// thread never waits, since it may have to send the reply itself.
     pub(crate) fn wait(
         &self,
         host: &Host,
         contact: &Contact,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Arc<Peer>, Errno> {
         const SLICE: Duration = Duration::from_millis(2);
-        let mut left = if super::service::is_this_thread() { Duration::ZERO } else { patience };
+        let mut left = if super::service::is_this_thread() { Duration::ZERO } else { timeout };
         let mut state = self.lock();
         while contact.is_pending() {
             if let Some(&token) = state.by_range.get(&contact.range) {
@@ -148,13 +148,13 @@ impl Peers {
         contact.peer()
     }
 
-    /// The peer that owns `qp_num`. Fails as [`Self::contact`] and [`Self::wait`] do. After `AGAIN`,
-    /// a call within [`LINGER`] goes on waiting for the same answer.
+    /// The peer that owns `qp_num`. Fails as [`Self::contact`] and [`Self::wait`] do. After
+    /// `AGAIN`, a call within [`LINGER`] goes on waiting for the same answer.
     pub(crate) fn find(
         &self,
         host: &Host,
         qp_num: u32,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Arc<Peer>, Errno> {
         let range = handshake::range_of(qp_num);
         let mut state = self.lock();
@@ -165,7 +165,7 @@ impl Peers {
         drop(state);
         let contact =
             earlier.filter(|it| is_current(it)).map_or_else(|| self.contact(host, range), Ok)?;
-        let peer = self.wait(host, &contact, patience);
+        let peer = self.wait(host, &contact, timeout);
         if let (Err(Contact::OLD_LAYOUT), Some(Error(error))) = (&peer, contact.layout_error()) {
             // No verb fails for it, and a `vendor_err` cannot name the versions.
             announce(format_args!("cannot reach a peer: {}", error.reason));
@@ -173,32 +173,32 @@ impl Peers {
         if matches!(peer, Err(Errno::AGAIN)) {
             let (state, until) = (&mut *self.lock(), Instant::now() + LINGER);
             state.lingering.insert(range, (contact, until));
-            state.review_by(host, until);
+            state.scan_by(host, until);
         }
         peer
     }
 
-    /// The service thread's turn, with the tokens of the connections that are readable. Returns
+    /// The service thread's work, given the tokens of the connections that are readable. Returns
     /// what else it has to do, and when it is to come back.
     pub(super) fn serve(
         &self,
         host: &Host,
-        has_calls: bool,
+        has_incoming: bool,
         tokens: &[u64],
-    ) -> (News, Option<Instant>) {
+    ) -> (ServiceEvents, Option<Instant>) {
         let state = &mut *self.lock();
-        if has_calls {
-            state.accept_calls(host);
+        if has_incoming {
+            state.accept_incoming(host);
         }
         tokens.iter().for_each(|&token| state.serve(host, token));
-        if self.review.take() | state.deadline.is_some_and(|at| at <= Instant::now()) {
-            state.review(host);
+        if self.scan.take() | state.deadline.is_some_and(|at| at <= Instant::now()) {
+            state.scan(host);
         }
         state.connect_contacts(host);
         if std::mem::take(&mut state.has_changed) {
             self.changed.notify_all();
         }
-        (std::mem::take(&mut state.news), state.deadline)
+        (std::mem::take(&mut state.events), state.deadline)
     }
 
     /// Gives up the range and closes the connections.
@@ -218,15 +218,15 @@ impl State {
         self.connections.get(self.by_range.get(&range)?)
     }
 
-    fn review_by(&mut self, host: &Host, at: Instant) {
+    fn scan_by(&mut self, host: &Host, at: Instant) {
         if self.deadline.is_none_or(|deadline| at < deadline) {
             self.deadline = Some(at);
             super::service::signal(&host.service.waker);
         }
     }
 
-    /// Lets go of what nobody needs any more, and repeats the requests that are due.
-    fn review(&mut self, host: &Host) {
+    /// Closes the connections that are no longer needed, and repeats the requests that are due.
+    fn scan(&mut self, host: &Host) {
         let now = Instant::now();
         self.lingering.retain(|_, (_, until)| now < *until);
         self.deadline = self.lingering.values().map(|(_, until)| *until).min();
@@ -242,7 +242,7 @@ impl State {
         if !connection.update(host) {
             return self.close(host, connection);
         }
-        connection.deadline().inspect(|&at| self.review_by(host, at));
+        connection.deadline().inspect(|&at| self.scan_by(host, at));
         self.connections.insert(connection.token, connection);
     }
 
@@ -253,7 +253,7 @@ impl State {
         {
             self.by_range.remove(&range);
         }
-        self.unconnected.extend(connection.close(host, &mut self.news));
+        self.unconnected.extend(connection.close(host, &mut self.events));
         let _ = host.reserve.refill();
     }
 
@@ -261,69 +261,69 @@ impl State {
         &mut self,
         host: &Host,
         socket: CloseOnFork,
-        called: Option<u32>,
+        dialed: Option<u32>,
     ) -> Result<Connection, Errno> {
         let (pid, token) = (handshake::identify(&socket)?, FIRST_CONNECTION + self.count);
         self.count += 1;
         let epoll = &host.service.listeners.epoll;
         epoll::add(epoll, socket.as_fd(), EventData::new_u64(token), EventFlags::IN)?;
-        Ok(Connection::new(socket, token, pid, called))
+        Ok(Connection::new(socket, token, pid, dialed))
     }
 
     fn connect_contacts(&mut self, host: &Host) {
         while let Some(contact) = self.unconnected.pop() {
             if let Err(errno) = self.attach(host, &contact) {
-                contact.settle(Err(errno));
+                contact.resolve(Err(errno));
             }
             self.has_changed |= !contact.is_pending();
-            self.news.has_peer_ended |= contact.has_ended();
+            self.events.has_peer_ended |= contact.has_ended();
         }
     }
 
     /// Gives a contact the connection to its range, which is made if need be.
     fn attach(&mut self, host: &Host, contact: &Arc<Contact>) -> Result<(), Errno> {
         let range = contact.range;
-        contact.count_call()?;
+        contact.count_attempt()?;
         let is_usable = |it: &Connection| it.peer().is_none_or(|peer| !peer.is_gone());
         if !self.at(range).is_some_and(is_usable) {
-            // The process may have called us already.
-            self.accept_calls(host);
+            // The process may have connected to us already.
+            self.accept_incoming(host);
         }
         let token = self.at(range).filter(|it| is_usable(it)).map(|it| it.token);
         let mut connection = match token.and_then(|token| self.connections.remove(&token)) {
             Some(connection) => connection,
-            None => self.call(host, range)?,
+            None => self.dial(host, range)?,
         };
         connection.contact = Arc::downgrade(contact);
-        connection.peer().into_iter().for_each(|peer| contact.settle(Ok(peer)));
+        connection.peer().into_iter().for_each(|peer| contact.resolve(Ok(peer)));
         self.update(host, connection);
         Ok(())
     }
 
-    fn call(&mut self, host: &Host, range: u32) -> Result<Connection, Errno> {
+    fn dial(&mut self, host: &Host, range: u32) -> Result<Connection, Errno> {
         self.listener.as_ref().ok_or(Errno::CONNREFUSED)?;
         let placeholder = host.reserve.placeholder()?;
-        let mut connection = self.add(host, handshake::call(range)?, Some(range))?;
+        let mut connection = self.add(host, handshake::connect(range)?, Some(range))?;
         connection.placeholder = Some(placeholder);
         // If the other end is closed, reading tells why.
-        let _ = Message::Hello(Greeting::from(host)).send(&connection.socket, &[]);
+        let _ = Message::Hello(Hello::from(host)).send(&connection.socket, &[]);
         self.by_range.insert(range, connection.token);
         Ok(connection)
     }
 
-    fn accept_calls(&mut self, host: &Host) {
+    fn accept_incoming(&mut self, host: &Host) {
         for _ in 0..BATCH {
             let Some(listener) = &self.listener else { return };
             let accept = || accept_with(&**listener, SOCKET_FLAGS).map(CloseOnFork::new);
             match host.reserve.attempt(accept) {
                 Ok(socket) => {
                     if let Ok(connection) = self.add(host, socket, None) {
-                        self.greet(host, connection);
+                        self.on_hello(host, connection);
                     }
                     let _ = host.reserve.refill();
                 }
                 Err(Errno::AGAIN) => return,
-                // The caller stays in the queue until a descriptor is free.
+                // The connection stays in the backlog until a descriptor is free.
                 Err(_) => return std::thread::sleep(crate::limits::TICK),
             }
         }
@@ -334,8 +334,8 @@ impl State {
         let Some(mut connection) = self.connections.remove(&token) else { return };
         let contact = connection.pending_contact();
         if connection.range.is_none() {
-            self.greet(host, connection);
-        } else if connection.receive(host, &mut self.news) {
+            self.on_hello(host, connection);
+        } else if connection.receive(host, &mut self.events) {
             self.update(host, connection);
         } else {
             self.close(host, connection);
@@ -343,16 +343,16 @@ impl State {
         self.has_changed |= contact.is_some_and(|contact| !contact.is_pending());
     }
 
-    /// Admits or refuses a caller, once it has said who it is.
-    fn greet(&mut self, host: &Host, mut connection: Connection) {
+    /// Admits or refuses an accepted connection, once its hello has come.
+    fn on_hello(&mut self, host: &Host, mut connection: Connection) {
         let admission = match Message::peek(&connection.socket) {
-            Ok(Some(Message::Hello(greeting))) => self.admit(host, &mut connection, &greeting),
-            // A caller that is stopped before it speaks must not keep a spare descriptor.
+            Ok(Some(Message::Hello(hello))) => self.admit(host, &mut connection, &hello),
+            // A process that is stopped before its hello must not keep a spare descriptor.
             Err(Errno::AGAIN) => host.reserve.refill().map(|()| true),
             Ok(None) => Ok(false),
             Ok(Some(Message::OtherLayout(_))) => {
                 let _ = epoll::delete(&host.service.listeners.epoll, &**connection.socket);
-                return self.news.other_layouts.push(connection);
+                return self.events.other_layouts.push(connection);
             }
             _ => Err(Errno::BADMSG),
         };
@@ -370,17 +370,18 @@ impl State {
         }
     }
 
-    /// Returns whether the connection is kept. Of two calls that cross, the lower range's is.
+    /// Returns whether the connection is kept. If two processes connect to each other at once, the
+    /// lower range's connection is kept.
     fn admit(
         &mut self,
         host: &Host,
         connection: &mut Connection,
-        greeting: &Greeting,
+        hello: &Hello,
     ) -> Result<bool, Errno> {
-        let range = greeting.range;
+        let range = hello.range;
         message::consume(&connection.socket);
-        if greeting.nonce == host.nonce {
-            // It is the other end of our own call.
+        if hello.nonce == host.nonce {
+            // It is the other end of our connection to ourselves.
             connection.range = Some(range);
             return host.reserve.refill().map(|()| true);
         }

@@ -43,32 +43,34 @@ impl Reserve {
         fcntl_dupfd_cloexec(&self.original, 0)
     }
 
-    /// Runs `work` with the spares closed. Whoever keeps a descriptor from it for a while calls
-    /// [`Self::refill`] after closing that.
-    pub(super) fn lend<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.lend_from(unpoisoned(self.spares.lock()).as_mut(), work)
+    /// Runs `work` with the spares closed. A caller that keeps a descriptor from it for a while
+    /// calls [`Self::refill`] after closing that.
+    pub(super) fn with_spares<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.close_spares_during(unpoisoned(self.spares.lock()).as_mut(), work)
     }
 
-    fn lend_from<T>(&self, spares: &mut Vec<OwnedFd>, work: impl FnOnce() -> T) -> T {
+    fn close_spares_during<T>(&self, spares: &mut Vec<OwnedFd>, work: impl FnOnce() -> T) -> T {
         spares.clear();
         let outcome = work();
         let _ = self.fill(spares);
         outcome
     }
 
-    /// Runs `work`, and if it finds no free descriptor, runs it again as [`Self::lend`] does.
+    /// Runs `work`, and if it finds no free descriptor, runs it again as [`Self::with_spares`]
+    /// does.
     pub(crate) fn attempt<T>(&self, work: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
         match work() {
-            Err(Errno::MFILE) => self.lend(work),
+            Err(Errno::MFILE) => self.with_spares(work),
             outcome => outcome,
         }
     }
 
-    /// Like [`Self::attempt`], but it does not wait for another borrower, who may be allocating.
+    /// Like [`Self::attempt`], but it does not wait for another user of the spares, which may be
+    /// allocating.
     pub(super) fn try_attempt<T>(&self, work: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
         match work() {
             Err(Errno::MFILE) if let Ok(mut spares) = self.spares.try_lock() => {
-                self.lend_from(&mut spares, work)
+                self.close_spares_during(&mut spares, work)
             }
             outcome => outcome,
         }

@@ -1,4 +1,4 @@
-//! The service thread: it admits guests, works for queue pairs that nobody polls, and keeps time.
+//! The service thread: it admits peers, works for QPs that nobody polls, and runs the timers.
 //!
 //! It never spins, because it may share a core with the program, and it does not wake at all
 //! while there is nothing to do.
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::Host;
-use super::News;
+use super::ServiceEvents;
 use super::acceptor::Acceptor;
 use super::listeners::{Listeners, Listening};
 use crate::error::{Error, Result};
@@ -86,7 +86,7 @@ impl Service {
     }
 
     /// Runs the alarms that are due, and returns the time until the next.
-    fn sound_alarms(&self) -> Option<Duration> {
+    fn run_alarms(&self) -> Option<Duration> {
         let mut alarms = unpoisoned(self.alarms.lock());
         let now = (!alarms.is_empty()).then(Instant::now)?;
         let due: Vec<_> = alarms.extract_if(.., |(at, _)| *at <= now).collect();
@@ -102,11 +102,11 @@ pub(super) fn signal(eventfd: &OwnedFd) {
 
 /// The part of the service thread's work that belongs to higher layers.
 pub(crate) trait Worker: Send + 'static {
-    /// Answers the directory's service doorbell.
+    /// Drains the directory's service doorbell.
     fn serve_qps(&mut self);
 
-    /// Ends a turn, and returns how long the thread may sleep.
-    fn end_turn(&mut self, news: &News) -> Option<Duration>;
+    /// Ends a round of the loop, and returns how long the thread may sleep.
+    fn end_round(&mut self, events: &ServiceEvents) -> Option<Duration>;
 }
 
 pub(crate) struct ServiceThread {
@@ -145,9 +145,9 @@ impl ServiceThread {
 fn run(host: &Host, mut acceptor: Acceptor, mut worker: impl Worker) {
     while !host.service.stopping.load(Ordering::Acquire) {
         worker.serve_qps();
-        let (news, deadline) = acceptor.serve();
-        let pauses = [deadline, worker.end_turn(&news), host.service.sound_alarms()];
-        news.refuse_other_layouts();
+        let (events, deadline) = acceptor.serve();
+        let pauses = [deadline, worker.end_round(&events), host.service.run_alarms()];
+        events.refuse_other_layouts();
         let sleep = pauses.into_iter().flatten().min();
         acceptor.wait(if host.directory.may_sleep() { sleep } else { Some(Duration::ZERO) });
     }

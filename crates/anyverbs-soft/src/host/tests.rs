@@ -1,4 +1,4 @@
-//! Handshakes between nodes of one process, whose ranges a test can choose.
+//! Handshakes between `Host`s in one process, whose ranges a test can choose.
 
 use std::sync::Barrier;
 use std::sync::atomic::Ordering;
@@ -10,7 +10,7 @@ use rustix::net::SocketType;
 
 use super::*;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A host that stops when it is dropped.
 struct Started(Arc<Host>, Option<ServiceThread>);
@@ -19,7 +19,7 @@ struct Started(Arc<Host>, Option<ServiceThread>);
 impl Worker for () {
     fn serve_qps(&mut self) {}
 
-    fn end_turn(&mut self, _: &News) -> Option<Duration> {
+    fn end_round(&mut self, _: &ServiceEvents) -> Option<Duration> {
         None
     }
 }
@@ -40,12 +40,12 @@ impl Started {
         &self.0
     }
 
-    fn find(&self, range: u32, patience: Duration) -> Result<Arc<Peer>, Errno> {
-        self.host().peers.find(self.host(), range * MAX_QP as u32, patience)
+    fn find(&self, range: u32, timeout: Duration) -> Result<Arc<Peer>, Errno> {
+        self.host().peers.find(self.host(), range * MAX_QP as u32, timeout)
     }
 
-    fn hosts(&self, guest: &Self) -> bool {
-        self.host().inbound.nonces().contains(&guest.host().nonce)
+    fn has_admitted(&self, client: &Self) -> bool {
+        self.host().inbound.nonces().contains(&client.host().nonce)
     }
 }
 
@@ -59,46 +59,47 @@ impl Drop for Started {
 fn wait_until(is_true: impl Fn() -> bool) {
     let start = Instant::now();
     while !is_true() {
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
         thread::sleep(Duration::from_micros(100));
     }
 }
 
 #[test]
-fn late_answer_of_a_dead_node_does_not_hide_its_successor() {
-    let (caller, (range, listener)) = (Started::new(), handshake::claim_range().unwrap());
-    assert_eq!(caller.find(range, Duration::ZERO).err(), Some(Errno::AGAIN));
+fn late_answer_of_a_dead_process_does_not_hide_its_successor() {
+    let (client, (range, listener)) = (Started::new(), handshake::claim_range().unwrap());
+    assert_eq!(client.find(range, Duration::ZERO).err(), Some(Errno::AGAIN));
     let slow = Started::at(range, listener);
-    wait_until(|| slow.hosts(&caller));
+    wait_until(|| slow.has_admitted(&client));
     drop(slow);
     let (kind, open) = (SocketType::SEQPACKET, handshake::close_on_fork_socket);
     let name = handshake::range_name;
     let (_, listener) = names::bind_first(kind, open, range..=range, name).unwrap();
     handshake::listen(&listener).unwrap();
     let successor = Started::at(range, listener);
-    let peer = caller.find(range, PATIENCE).unwrap();
+    let peer = client.find(range, TIMEOUT).unwrap();
     assert!(!peer.is_gone());
-    assert!(successor.hosts(&caller));
+    assert!(successor.has_admitted(&client));
 }
 
 #[test]
 fn answer_that_nobody_comes_back_for_is_given_up() {
-    let (caller, (range, listener)) = (Started::new(), handshake::claim_range().unwrap());
-    assert_eq!(caller.find(range, Duration::ZERO).err(), Some(Errno::AGAIN));
+    let (client, (range, listener)) = (Started::new(), handshake::claim_range().unwrap());
+    assert_eq!(client.find(range, Duration::ZERO).err(), Some(Errno::AGAIN));
     let _slow = Started::at(range, listener);
-    wait_until(|| caller.host().peers.count() == 0);
+    wait_until(|| client.host().peers.count() == 0);
 }
 
 #[test]
-fn calls_that_cross_end_in_one_connection_which_closes_when_both_leave() {
-    let (nodes, barrier) = ([Started::new(), Started::new()], Barrier::new(2));
+fn simultaneous_connects_end_in_one_connection_which_closes_when_both_leave() {
+    let (hosts, barrier) = ([Started::new(), Started::new()], Barrier::new(2));
     let run = |ours: &Started, theirs: &Started| {
         let mut faults = 0;
         for round in 0..200 {
             barrier.wait();
-            let peer = ours.find(theirs.host().range, PATIENCE);
-            faults +=
-                usize::from(!peer.as_ref().is_ok_and(|it| !it.is_gone() && theirs.hosts(ours)));
+            let peer = ours.find(theirs.host().range, TIMEOUT);
+            faults += usize::from(
+                !peer.as_ref().is_ok_and(|it| !it.is_gone() && theirs.has_admitted(ours)),
+            );
             // In the other rounds a request races with the close of the last connection.
             if round % 4 == 0 {
                 wait_until(|| ours.host().peers.count() == 1);
@@ -110,24 +111,24 @@ fn calls_that_cross_end_in_one_connection_which_closes_when_both_leave() {
         faults
     };
     let faults = thread::scope(|scope| {
-        let other = scope.spawn(|| run(&nodes[1], &nodes[0]));
-        [run(&nodes[0], &nodes[1]), other.join().unwrap()]
+        let other = scope.spawn(|| run(&hosts[1], &hosts[0]));
+        [run(&hosts[0], &hosts[1]), other.join().unwrap()]
     });
     assert_eq!(faults, [0, 0]);
 }
 
 #[test]
-fn guest_that_reads_nothing_cannot_fill_its_hosts_socket() {
-    let (guest, host) = (Started::new(), Started::new());
-    let peer = guest.find(host.host().range, PATIENCE).unwrap();
+fn inbound_peer_that_reads_nothing_cannot_fill_the_socket() {
+    let (client, host) = (Started::new(), Started::new());
+    let peer = client.find(host.host().range, TIMEOUT).unwrap();
     peer.memory.area.maps_memory.store(1, Ordering::SeqCst);
-    // Holding this lock keeps the guest's service thread from reading.
-    let flooded = guest.host().peers.with_listener(|_| {
+    // Holding this lock keeps the client's service thread from reading.
+    let flooded = client.host().peers.with_listener(|_| {
         (0..2000).for_each(|_| host.host().inbound.announce_freed_memory());
-        assert_eq!(host.find(guest.host().range, Duration::ZERO).err(), Some(Errno::AGAIN));
-        assert!(!host.host().peers.contact(host.host(), guest.host().range)?.has_failed());
+        assert_eq!(host.find(client.host().range, Duration::ZERO).err(), Some(Errno::AGAIN));
+        assert!(!host.host().peers.contact(host.host(), client.host().range)?.has_failed());
         Ok(())
     });
     flooded.unwrap();
-    host.find(guest.host().range, PATIENCE).unwrap();
+    host.find(client.host().range, TIMEOUT).unwrap();
 }

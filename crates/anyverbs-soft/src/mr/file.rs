@@ -18,7 +18,7 @@ use rustix::param::page_size;
 use super::{Allocation, Memory};
 use crate::error::{Error, Result};
 use crate::os::process::Direction;
-use crate::os::{Fragile, Mapping, unpoisoned};
+use crate::os::{Mapping, UnsealedMapping, unpoisoned};
 use crate::shm::{Extent, FdRecord};
 
 const DMA_BUF_MAGIC: u64 = 0x444d_4142;
@@ -32,7 +32,7 @@ pub(crate) enum MappedFile {
     Shared(Arc<SharedFile>, usize),
     ReadOnly(Mapping, usize),
     DmaBuf(Mapping, usize),
-    Fragile(Arc<Fragile>),
+    Unsealed(Arc<UnsealedMapping>),
 }
 
 /// A part of a sealed file that peers can map, and that any number of regions lie in.
@@ -43,7 +43,7 @@ pub(crate) struct SharedFile {
     identity: Identity,
     range: Range<u64>,
     /// Where its [`FdRecord`] is. It is dropped first, so that no peer maps the file after that.
-    _note: Extent,
+    _record: Extent,
     allocation: Arc<Allocation>,
 }
 
@@ -111,7 +111,7 @@ impl Memory {
                 Ok(MappedFile::ReadOnly(map(false).map_err(|it| unmappable(it, false))?, start))
             }
             Ok(mapping) if is_dma_buf => Ok(MappedFile::DmaBuf(mapping, start)),
-            Ok(mapping) => fragile(Fragile { mapping, start }),
+            Ok(mapping) => unsealed(UnsealedMapping { mapping, start }),
             Err(errno) if is_dma_buf && errno != Errno::ACCESS => Err(Error::new(
                 Errno::OPNOTSUPP,
                 format_args!("the dma-buf's driver does not let the processor map it: {errno}"),
@@ -129,7 +129,7 @@ impl Memory {
         mapping: Mapping,
     ) -> Result<Arc<SharedFile>> {
         let (identity, files) = ((stat.st_dev, stat.st_ino), &self.files.0);
-        // The last hold on a part must not be dropped under the lock.
+        // The last reference to a part must not be dropped under the lock.
         let parts = unpoisoned(files.lock()).get(&identity).cloned().unwrap_or_default();
         let parts: Vec<_> = parts.iter().filter_map(Weak::upgrade).collect();
         let covers =
@@ -141,19 +141,20 @@ impl Memory {
             Some(part) => Arc::clone(&part.fd),
             None => fd.try_clone_to_owned()?.into(),
         };
-        let note = self.host.arena.allocate(size_of::<FdRecord>())?;
-        let name = FdRecord::new(&fd, stat, range.start).publish(&note)?;
+        let record = self.host.arena.allocate(size_of::<FdRecord>())?;
+        let name = FdRecord::new(&fd, stat, range.start).publish(&record)?;
         let (memory, allocation) =
             (Arc::clone(self), self.adopt(Allocation::in_file(&self.host, mapping, name)));
-        let file = Arc::new(SharedFile { memory, fd, identity, range, allocation, _note: note });
+        let file =
+            Arc::new(SharedFile { memory, fd, identity, range, allocation, _record: record });
         unpoisoned(files.lock()).entry(identity).or_default().push(Arc::downgrade(&file));
         Ok(file)
     }
 }
 
-fn fragile(file: Fragile) -> Result<MappedFile> {
+fn unsealed(file: UnsealedMapping) -> Result<MappedFile> {
     match file.copy(Direction::Read, 0, &mut [0]) {
-        Ok(()) => Ok(MappedFile::Fragile(file.into())),
+        Ok(()) => Ok(MappedFile::Unsealed(file.into())),
         Err(_) => Err(Error::new(
             Errno::OPNOTSUPP,
             "the file could shrink, and process_vm_readv cannot read it; \

@@ -1,12 +1,12 @@
-//! The accesses that may meet memory which the processor cannot touch, and then stage it.
+//! Accesses to memory that may need a staging buffer, because the processor cannot access it.
 //!
-//! Such memory gives no [`Span`] of its own, so every short cut declines it.
+//! Such memory gives no [`Span`] of its own, so the fast path never takes it.
 
 use std::sync::{Arc, Mutex};
 
 use anyverbs_sys::*;
 
-use super::staging::{self, Role, Staging, Stretch, failed};
+use super::staging::{self, Role, StagedRange, Staging, failed};
 use super::{MrCache, Region};
 use crate::os::fork::PerProcess;
 use crate::os::{Span, unpoisoned};
@@ -14,13 +14,13 @@ use crate::types::{AccessError, Sge};
 
 impl Region {
     /// The `len` bytes at `offset`, for a message that has `rest` left in this region.
-    fn stretch(&self, offset: u64, len: u32, rest: u32) -> Result<Stretch, AccessError> {
+    fn staged(&self, offset: u64, len: u32, rest: u32) -> Result<StagedRange, AccessError> {
         let (copier, base) = self.memory.copier().ok_or(AccessError::Unmapped)?;
         // Invalidating a window waits for one access, so nothing may be left in flight.
         let rest = if self.window.is_some() { len } else { rest };
         let (start, rest) =
             (base + offset as usize, (self.permissions.len - offset).min(rest.into()));
-        Ok(Stretch {
+        Ok(StagedRange {
             key: self.key,
             copier: Arc::clone(copier),
             rest: start..start + rest as usize,
@@ -35,12 +35,12 @@ pub(super) struct Walk {
     pub(super) access: ibv_access_flags,
     pub(super) offset: u32,
     pub(super) len: u32,
-    /// Whether what is written must have landed on return, even if the list goes on.
+    /// Whether what is written must be in the memory on return, even if the list goes on.
     pub(super) is_last: bool,
 }
 
 impl MrCache {
-    /// Lends `each` the bytes of `list` in parts, whose offsets it is told.
+    /// Gives `each` the bytes of `list` in parts, whose offsets it is told.
     pub(super) fn walk<E>(
         &mut self,
         list: &[Sge],
@@ -55,20 +55,19 @@ impl MrCache {
             let start = region.permissions.check((pd, 0), access, rest.addr, part.into())?;
             let outcome = match region.span(start, part, access) {
                 Err(AccessError::Indirect) if access == 0 => {
-                    let (stretch, is_first) =
-                        (region.stretch(start, part, rest.len)?, offset + done == 0);
-                    let read =
-                        self.staging.read(role, stretch, (part as usize, is_first), |span| {
-                            part = span.len() as u32;
-                            each(span, done)
-                        });
+                    let (staged, is_first) =
+                        (region.staged(start, part, rest.len)?, offset + done == 0);
+                    let read = self.staging.read(role, staged, (part as usize, is_first), |span| {
+                        part = span.len() as u32;
+                        each(span, done)
+                    });
                     read.map_err(failed)?
                 }
                 Err(AccessError::Indirect) => {
-                    let stretch = region.stretch(start, part, rest.len)?;
+                    let staged = region.staged(start, part, rest.len)?;
                     let fill = |span: Span, at| each(span, done + at);
                     self.staging
-                        .write(role, stretch, (part as usize, is_last), fill)
+                        .write(role, staged, (part as usize, is_last), fill)
                         .map_err(failed)?
                 }
                 span => each(span?, done),
@@ -81,7 +80,7 @@ impl MrCache {
         Ok(Ok(()))
     }
 
-    /// Lends `each` the `len` bytes at `offset` in a request's list, in parts whose offsets it is
+    /// Gives `each` the `len` bytes at `offset` in a request's list, in parts whose offsets it is
     /// told. This is for those of which [`Self::span`] says that they are indirect.
     pub(crate) fn stage<E>(
         &mut self,
@@ -93,9 +92,9 @@ impl MrCache {
         self.walk(list, Walk { role: Role::Requester, access, offset, len, is_last: false }, each)
     }
 
-    /// Has `fill` give the bytes of `piece`, which lies `offset` bytes into a receive's `list`.
-    /// It is told each part's offset in the piece, and the piece if the peer may help to fill it.
-    /// Unless they are `is_last`, the bytes may land only with those that follow.
+    /// Has `fill` give the bytes of `piece`, which lies `offset` bytes into a receive's `list`. It
+    /// is told each part's offset in the piece, and the piece if the peer may help to fill it.
+    /// Unless they are `is_last`, the bytes may reach the memory only with those that follow.
     #[inline(always)]
     pub(crate) fn fill_receive<E>(
         &mut self,
@@ -116,9 +115,9 @@ impl MrCache {
         }
     }
 
-    /// Lands the bytes of the peer's message that were waiting for more.
+    /// Writes out the staged bytes of the peer's message.
     pub(crate) fn flush_staged(&mut self) -> Result<(), AccessError> {
-        self.staging.land(Role::Responder).map_err(failed)
+        self.staging.flush(Role::Responder).map_err(failed)
     }
 
     /// Like [`Self::fill_receive`], for the `len` bytes at `offset` in the `range` of a WRITE.
@@ -133,10 +132,10 @@ impl MrCache {
         self.admit(range, access, (offset, len), |region, start, staging| {
             match region.span(start, len, access) {
                 Err(AccessError::Indirect) => {
-                    let stretch = region.stretch(start, len, range.len - offset)?;
+                    let staged = region.staged(start, len, range.len - offset)?;
                     let fill = |span: Span, at| fill(span, at, None);
                     staging
-                        .write(Role::Responder, stretch, (len as usize, is_last), fill)
+                        .write(Role::Responder, staged, (len as usize, is_last), fill)
                         .map_err(failed)
                 }
                 span => Ok(fill(span?, 0, None)),
@@ -144,7 +143,7 @@ impl MrCache {
         })
     }
 
-    /// Lends `work` the `len` bytes at `offset` in the `range` of the peer's READ, which are at
+    /// Gives `work` the `len` bytes at `offset` in the `range` of the peer's READ, which are at
     /// most a fragment, or the word of its atomic.
     pub(crate) fn remote<T>(
         &mut self,
@@ -156,8 +155,8 @@ impl MrCache {
         self.admit(range, access, (offset, len), |region, start, staging| {
             match region.span(start, len, access) {
                 Err(AccessError::Indirect) => {
-                    let stretch = region.stretch(start, len, range.len - offset)?;
-                    answer(staging, stretch, access, (offset, len), work)
+                    let staged = region.staged(start, len, range.len - offset)?;
+                    serve_staged(staging, staged, access, (offset, len), work)
                 }
                 span => span.map(work),
             }
@@ -166,9 +165,9 @@ impl MrCache {
 }
 
 #[cold]
-fn answer<T>(
+fn serve_staged<T>(
     staging: &mut Staging,
-    stretch: Stretch,
+    staged: StagedRange,
     access: ibv_access_flags,
     (offset, len): (u32, u32),
     work: impl FnOnce(Span) -> T,
@@ -177,10 +176,10 @@ fn answer<T>(
     static ATOMICS: PerProcess<Mutex<()>> = PerProcess::new();
     if access != IBV_ACCESS_REMOTE_READ {
         let _alone = unpoisoned(ATOMICS.get().lock());
-        return staging::update(stretch, work).map_err(failed);
+        return staging::update(staged, work).map_err(failed);
     }
     let len = len as usize;
     let whole = |span: Span| (span.len() == len).then(|| work(span));
-    let read = staging.read(Role::Responder, stretch, (len, offset == 0), whole);
+    let read = staging.read(Role::Responder, staged, (len, offset == 0), whole);
     read.map_err(failed)?.ok_or(AccessError::Bounds)
 }

@@ -1,4 +1,4 @@
-//! The process's table of MRs, and how access to them is taken back.
+//! The process's table of MRs, and how access to them is revoked.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering;
@@ -70,7 +70,7 @@ impl Memory {
         access: ibv_access_flags,
         fault: bool,
     ) -> Result<()> {
-        let refuse = |denial: AccessError| Error::new(Errno::FAULT, denial.local());
+        let refuse = |error: AccessError| Error::new(Errno::FAULT, error.local());
         let region = self.region(sge.key).ok_or_else(|| refuse(AccessError::Key))?;
         if region.permissions.pd != pd {
             return Err(Error::new(Errno::PERM, AccessError::Domain.local()));
@@ -93,7 +93,7 @@ impl Memory {
         Ok(self.adopt(Allocation::new(&self.host, size)?))
     }
 
-    /// Makes library memory of the regions that come to lie in `allocation`.
+    /// Makes `allocation` library memory, for the regions that are later registered in it.
     pub(super) fn adopt(&self, allocation: Allocation) -> Arc<Allocation> {
         let (address, allocation) = (allocation.as_ptr().addr() as u64, Arc::new(allocation));
         unpoisoned(self.allocations.write()).insert(address, Arc::clone(&allocation));
@@ -135,7 +135,7 @@ impl Memory {
         region
     }
 
-    /// Gives a region's key other memory or another permissions.
+    /// Gives a region's key other memory or other permissions.
     pub(crate) fn reregister(
         &self,
         old: &Region,
@@ -153,7 +153,7 @@ impl Memory {
         Ok(())
     }
 
-    /// Takes back all that a context has registered or bound.
+    /// Deregisters all that a context has registered or bound.
     pub(crate) fn deregister_all(&self, context: u64, evict: Evict) {
         let is_window = |region: &Region| region.context == context && region.window.is_some();
         let windows: Vec<u32> = self.regions.matching(is_window).iter().map(|it| it.key).collect();

@@ -71,7 +71,7 @@ impl Region {
         Ok(CHECK.at_most("length", len, MAX_MR_SIZE.min(u64::MAX - iova))?)
     }
 
-    /// The bytes of an access that the permissions has allowed.
+    /// The bytes of an access that the permissions have allowed.
     #[inline(always)]
     pub(super) fn span(
         &self,

@@ -1,4 +1,4 @@
-//! Memory windows: keys that lend a peer part of a region, and are quick to take back.
+//! Memory windows: keys that give a peer part of a region, and are quick to revoke.
 //!
 //! A window keeps its index in the table of regions, and the bits of its key above the last 8.
 
@@ -83,7 +83,7 @@ impl Memory {
     }
 }
 
-/// The caller of each of these holds no lane.
+/// The caller of each of these holds no access slot.
 impl Memory {
     /// Returns the new window's key.
     pub(crate) fn alloc_window(&self, context: u64, pd: u32, mw_type: ibv_mw_type) -> Result<u32> {
@@ -144,7 +144,7 @@ impl Memory {
         let of_qp = served.extract_if((qp_num, 0)..=(qp_num, u32::MAX), |_| true);
         for (_, key) in of_qp.collect::<Vec<_>>() {
             let Some(window) = self.window(key) else { continue };
-            // One that is dead has no memory, and serves nobody already.
+            // One that is dead has no memory, and so cannot be used anyway.
             let Some(memory) = window.memory.part(0, window.permissions.len as usize) else {
                 continue;
             };

@@ -50,7 +50,7 @@ impl Source {
         }
     }
 
-    /// Destruction waits here, so that an event in a thread's hands never names a freed object.
+    /// Destruction waits here, so that an event that a thread has taken never names a freed object.
     pub(crate) fn wait_for_acknowledgements(&self) {
         self.is_attached.store(false, Relaxed);
         let unacknowledged = unpoisoned(self.unacknowledged.lock());

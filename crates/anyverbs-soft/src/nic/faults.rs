@@ -19,26 +19,26 @@ pub(crate) struct Faults {
     calls: Mutex<HashMap<&'static str, Countdown<i32>>>,
 }
 
-/// Counts events, and has a verdict for some.
+/// Counts events, and has a fault for some.
 struct Countdown<T> {
     count: u64,
-    verdicts: HashMap<u64, T>,
+    faults: HashMap<u64, T>,
 }
 
 impl<T> Default for Countdown<T> {
     fn default() -> Self {
-        Self { count: 0, verdicts: HashMap::new() }
+        Self { count: 0, faults: HashMap::new() }
     }
 }
 
 impl<T> Countdown<T> {
-    fn add(&mut self, nth: u64, verdict: T) {
-        self.verdicts.insert(self.count.saturating_add(nth), verdict);
+    fn add(&mut self, nth: u64, fault: T) {
+        self.faults.insert(self.count.saturating_add(nth), fault);
     }
 
     fn next(&mut self) -> Option<T> {
         self.count += 1;
-        self.verdicts.remove(&self.count)
+        self.faults.remove(&self.count)
     }
 }
 
@@ -78,7 +78,7 @@ impl Faults {
         unpoisoned(self.calls.lock()).entry(verb).or_default().add(nth, errno);
     }
 
-    /// Counts a send request, and says what it is to fail of.
+    /// Counts a send request, and gives the cause with which it is to fail.
     pub(crate) fn next_request(&self) -> Option<Cause> {
         unpoisoned(self.requests.lock()).next()
     }

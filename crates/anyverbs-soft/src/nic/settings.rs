@@ -90,8 +90,8 @@ impl Settings {
         Ok(settings)
     }
 
-    /// Whether even the verbs that post and poll are to be watched.
-    pub(crate) fn watches_verbs(&self) -> bool {
+    /// Whether even the verbs that post and poll are to be traced.
+    pub(crate) fn traces_verbs(&self) -> bool {
         self.logs || self.is_strict || !self.faults.is_empty()
     }
 

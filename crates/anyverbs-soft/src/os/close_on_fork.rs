@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 /// A bit for each descriptor up to Linux's default limit. A lock could be held at the fork.
-static MARKS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; _];
+static BITMAP: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; _];
 static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
 
 /// A child must never drop one that it has inherited.
@@ -26,7 +26,7 @@ impl CloseOnFork {
         let this = Self(fd);
         let (word, bit) = this.place();
         WORDS_IN_USE.fetch_max(word + 1, AcqRel);
-        MARKS.get(word).map(|marks| marks.fetch_or(bit, AcqRel));
+        BITMAP.get(word).map(|bits| bits.fetch_or(bit, AcqRel));
         this
     }
 
@@ -39,7 +39,7 @@ impl CloseOnFork {
 impl Drop for CloseOnFork {
     fn drop(&mut self) {
         let (word, bit) = self.place();
-        MARKS.get(word).map(|marks| marks.fetch_and(!bit, AcqRel));
+        BITMAP.get(word).map(|bits| bits.fetch_and(!bit, AcqRel));
     }
 }
 
@@ -58,9 +58,9 @@ impl Borrow<OwnedFd> for CloseOnFork {
 }
 
 extern "C" fn close_all() {
-    for (word, marks) in MARKS.iter().enumerate().take(WORDS_IN_USE.load(Acquire)) {
-        let marks = marks.swap(0, AcqRel);
-        for bit in (0..64).filter(|bit| marks >> bit & 1 != 0) {
+    for (word, bits) in BITMAP.iter().enumerate().take(WORDS_IN_USE.load(Acquire)) {
+        let bits = bits.swap(0, AcqRel);
+        for bit in (0..64).filter(|bit| bits >> bit & 1 != 0) {
             // SAFETY: its owner is an inherited object, which the child neither uses nor drops.
             unsafe { rustix::io::close((word * 64 + bit) as i32) };
         }

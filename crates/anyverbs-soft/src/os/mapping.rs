@@ -88,7 +88,8 @@ impl Mapping {
     }
 
     /// After `mlockall` the kernel fills and locks each new mapping, however sparse it was meant to
-    /// be. It fills none that allows no access, so `reserve` makes such a one, to be unlocked first.
+    /// be. It fills none that allows no access, so `reserve` makes such a one, to be unlocked
+    /// first.
     fn unlocked(len: usize, reserve: impl Fn(usize) -> Result<*mut c_void>) -> Result<Self> {
         let reserve = |len| reserve(len).map(|base| Self::adopt(base.cast(), len));
         let mut this = match reserve(len) {

@@ -2,40 +2,40 @@
 #![allow(unsafe_code)]
 
 mod block;
-pub(crate) mod census;
 mod close_on_fork;
 pub(crate) mod epoll;
 pub(crate) mod filter;
-mod flag;
 pub(crate) mod fork;
-mod fragile;
 mod lines;
 mod lock;
 mod mapping;
 pub(crate) mod maps;
+mod netns_lock;
 mod placement;
 pub(crate) mod prefetch;
 pub(crate) mod process;
 mod registered;
 pub(crate) mod restartable;
 mod snapshot;
+pub(crate) mod sock_diag;
 mod span;
+mod staging;
 pub(crate) mod threads;
-mod tray;
 pub(crate) mod udp;
+mod unsealed;
 mod userfault;
 
 pub(crate) use block::{Allocator, Block};
 pub(crate) use close_on_fork::CloseOnFork;
-pub(crate) use flag::Flag;
-pub(crate) use fragile::Fragile;
 pub(crate) use lock::{Guard, Lock, lock_within, unpoisoned};
 pub(crate) use mapping::{Mapping, Shared, SharedPart, lock_limit, max_map_count};
+pub(crate) use netns_lock::NetnsLock;
 pub(crate) use placement::Placement;
 pub(crate) use registered::{Registered, suspend_accesses};
 pub(crate) use snapshot::CopiedOnFork;
 pub(crate) use span::Span;
-pub(crate) use tray::Tray;
+pub(crate) use staging::StagingBuffer;
+pub(crate) use unsealed::UnsealedMapping;
 pub(crate) use userfault::{Unmapped, Userfault};
 
 use rustix::rand::{GetRandomFlags, getrandom};

@@ -12,7 +12,7 @@ pub(crate) fn for_reading<T>(_line: &T) {
 #[inline(always)]
 pub(crate) fn for_writing<T>(_line: &T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: as above. Processors that lack the instruction skip it.
+    // SAFETY: a prefetch only affects timing. Processors that lack the instruction skip it.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
     }

@@ -19,7 +19,7 @@ pub(crate) enum Direction {
 /// Copies between each of `local` and the range of `pid` that `remote` gives for it, as address and
 /// length, in order. Returns the number of bytes moved, which is short if any range ends.
 ///
-/// The kernel reads `remote` when the call begins, so spoiling a length there cancels a copy that a
+/// The kernel reads `remote` when the call begins, so an invalid length there cancels a copy that a
 /// stopped process has yet to make.
 pub(crate) fn copy<const N: usize>(
     pid: Pid,
@@ -44,7 +44,7 @@ pub(crate) fn copy<const N: usize>(
 
 /// A shared word that says whether a thread lives.
 ///
-/// It poses as a robust futex that the thread holds, so the kernel itself marks it when the
+/// It is registered as a robust futex that the thread holds, so the kernel itself marks it when the
 /// process dies or calls `exec`, before anyone can wait for that process or reuse its id.
 #[derive(zerocopy::FromBytes)]
 #[repr(transparent)]
@@ -54,11 +54,11 @@ impl LivenessFutex {
     const OWNER_DIED: u32 = 1 << 30;
 
     #[inline]
-    pub(crate) fn is_cut(&self) -> bool {
+    pub(crate) fn has_died(&self) -> bool {
         self.0.load(Ordering::Relaxed) & Self::OWNER_DIED != 0
     }
 
-    pub(crate) fn cut(&self) {
+    pub(crate) fn mark_dead(&self) {
         self.0.store(Self::OWNER_DIED, Ordering::Release);
     }
 
@@ -68,7 +68,7 @@ impl LivenessFutex {
         struct Release<'a>(&'a LivenessFutex);
         impl Drop for Release<'_> {
             fn drop(&mut self) {
-                self.0.cut();
+                self.0.mark_dead();
                 set_robust_list(ptr::null());
             }
         }

@@ -1,4 +1,4 @@
-//! Memory that a program has lent to the device.
+//! Memory that a program has registered with the device.
 
 use std::ptr;
 use std::sync::atomic::AtomicUsize;
@@ -45,12 +45,13 @@ enum Paging {
     Pinned,
     /// The same, but out of peers' reach.
     Exported,
-    /// The program's own, which is dead once none is resident. A part has the whole's placement.
+    /// The program's own. `resident` becomes zero when any of it is unmapped. A part keeps the
+    /// placement of the whole.
     Private(Box<Placement>),
     /// Pages may come and go, so each access asks for its own. This is the length.
     OnDemand(usize),
-    /// Wherever it is read it gives this mapping's first half, and writes go to the second.
-    Void(Mapping),
+    /// A null MR. Reads come from this mapping's first half, and writes go to the second.
+    Null(Mapping),
     /// Only copies reach it. If `start` is not null, the kernel can make them.
     Copied(Box<Copied>),
 }
@@ -64,7 +65,7 @@ struct Copied {
 
 // SAFETY: the memory belongs to no thread, and is reached only by `Span`.
 unsafe impl Send for Registered {}
-// SAFETY: as above.
+// SAFETY: a `Span` allows access from several threads at once, and `resident` is atomic.
 unsafe impl Sync for Registered {}
 
 impl Registered {
@@ -101,9 +102,9 @@ impl Registered {
         Self { start, resident: 0.into(), paging: Paging::OnDemand(len) }
     }
 
-    /// Memory that reads as zeroes and forgets what is written.
-    pub(crate) fn void() -> Result<Self, Errno> {
-        Ok(Self { paging: Paging::Void(Mapping::blank(2 * CHUNK as usize)?), ..Self::empty() })
+    /// Memory that reads as zeroes and discards what is written.
+    pub(crate) fn null() -> Result<Self, Errno> {
+        Ok(Self { paging: Paging::Null(Mapping::blank(2 * CHUNK as usize)?), ..Self::empty() })
     }
 
     /// Memory that `copier` reaches, and the kernel too if it has an `address`.
@@ -128,7 +129,7 @@ impl Registered {
     pub(crate) fn has_address(&self) -> bool {
         match self.paging {
             Paging::Pinned | Paging::Private(_) | Paging::OnDemand(_) => true,
-            Paging::Void(_) | Paging::Exported => false,
+            Paging::Null(_) | Paging::Exported => false,
             Paging::Copied(_) => !self.start.is_null(),
         }
     }
@@ -149,7 +150,7 @@ impl Registered {
             Paging::Exported => (all, len, Paging::Exported),
             Paging::Private(placement) => (all, len, Paging::Private(placement.clone())),
             Paging::OnDemand(whole) => (*whole, 0, Paging::OnDemand(len)),
-            Paging::Void(_) => return None,
+            Paging::Null(_) => return None,
             Paging::Copied(whole) => {
                 let (copier, base) = (Arc::clone(&whole.copier), whole.base.checked_add(offset)?);
                 (whole.len, 0, Paging::Copied(Box::new(Copied { copier, base, len })))
@@ -192,7 +193,7 @@ impl Registered {
         }
     }
 
-    /// The bytes that can be accessed without asking.
+    /// The bytes that are known to be mapped.
     #[inline(always)]
     pub(crate) fn resident(&self) -> Span<'_> {
         let mask = RESIDENT_MASK.load(Acquire);
@@ -226,7 +227,7 @@ impl Registered {
                 // SAFETY: this span is only given to the kernel, which checks it.
                 unsafe { Span::new(start, len) }.populate(writes).then_some(start)
             }
-            Paging::Void(mapping) => {
+            Paging::Null(mapping) => {
                 let half = usize::from(writes) * CHUNK as usize;
                 (len <= CHUNK as usize).then(|| mapping.as_ptr().wrapping_add(half))
             }

@@ -15,7 +15,7 @@ use rustix::mm::{self, MprotectFlags, MremapFlags};
 
 use super::{Lock, Mapping};
 
-/// How much is copied between two looks for a hole.
+/// How much is copied between two checks for a hole.
 const STEP: usize = 1 << 20;
 
 /// It is locked from before a fork until after it.

@@ -43,7 +43,7 @@ pub(crate) enum Threads {
     Hidden,
 }
 
-/// One look at a thread.
+/// A thread's status at one moment.
 #[derive(Clone, Copy)]
 pub(crate) struct ThreadStatus {
     /// It is on a CPU, or waits for one.

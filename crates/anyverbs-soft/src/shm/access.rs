@@ -1,7 +1,7 @@
-//! How a peer shows that it is touching our memory, so that we can wait for it.
+//! Access slots, in which a peer announces that it is accessing our memory, so that we can wait.
 //!
-//! The peer enters a lane and then checks the key; the owner withdraws the key and then checks
-//! the lanes. One of them sees the other. A lane is no lock: the owner can revoke a turn in it.
+//! The peer takes a slot and then checks the key; the owner withdraws the key and then checks the
+//! slots. So at least one sees the other. A slot is not a lock: the owner can revoke an access.
 
 use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
@@ -12,10 +12,10 @@ const SLOTS: usize = 16;
 /// The most ranges that the kernel is given at once.
 pub(crate) const BATCH: usize = 16;
 
-/// The low bits of a lane's state. The rest count the turns.
+/// The low bits of a slot's state. The rest count the accesses.
 const FREE: u32 = 0;
 const HELD: u32 = 1;
-/// No access begins, and what is being read is void.
+/// No access begins, and the bytes that are being read are discarded.
 const REVOKED: u32 = 2;
 /// Revoked, and the holder is known to store nothing more.
 const FENCED: u32 = 3;
@@ -24,7 +24,7 @@ const PHASE: u32 = 3;
 /// Makes a range's length negative, for which the kernel refuses the whole copy.
 const CANCELLED: u64 = 1 << 63;
 
-/// One peer's lanes. Each of its threads that is copying holds one.
+/// One peer's access slots. Each of its threads that is copying holds one.
 #[derive(FromBytes)]
 #[repr(C)]
 pub(crate) struct AccessSlots(pub(crate) [AccessSlot; SLOTS]);
@@ -33,24 +33,24 @@ pub(crate) struct AccessSlots(pub(crate) [AccessSlot; SLOTS]);
 #[repr(C, align(128))]
 pub(crate) struct AccessSlot {
     state: AtomicU32,
-    /// The turn that is giving the kernel a copy, or zero.
+    /// The id of the access that is giving the kernel a copy, or zero.
     staged: AtomicU32,
-    /// The holder's thread id, below its turn.
+    /// The holder's thread id, with the access's id in the high half.
     thread: AtomicU64,
     target: AtomicU64,
     /// The addresses and lengths that the holder gives the kernel for a copy.
     ranges: [[AtomicU64; 2]; BATCH],
 }
 
-/// One stay in a lane.
+/// One access, from taking a slot to leaving it.
 #[derive(Clone, Copy)]
 pub(crate) struct Access {
-    lane: usize,
-    /// The lane's state until the turn is revoked.
+    index: usize,
+    /// Its id: the slot's state until the access is revoked.
     state: u32,
 }
 
-/// What a lane's holder is touching.
+/// What a slot's holder is accessing.
 #[derive(Clone, Copy)]
 pub(crate) struct AccessTarget {
     pub(crate) key: u32,
@@ -83,7 +83,7 @@ impl AccessSlots {
         if !cfg!(all(target_arch = "x86_64", not(loom))) {
             fence(SeqCst);
         }
-        Some(Access { lane: index, state: free | HELD })
+        Some(Access { index, state: free | HELD })
     }
 
     #[cold]
@@ -92,48 +92,48 @@ impl AccessSlots {
     }
 
     #[inline]
-    fn slot(&self, turn: Access) -> &AccessSlot {
-        &self.0[turn.lane % SLOTS]
+    fn slot(&self, access: Access) -> &AccessSlot {
+        &self.0[access.index % SLOTS]
     }
 
     #[inline]
-    pub(crate) fn leave(&self, turn: Access) {
-        self.slot(turn).state.store((turn.state | PHASE).wrapping_add(1), Release);
+    pub(crate) fn leave(&self, access: Access) {
+        self.slot(access).state.store((access.state | PHASE).wrapping_add(1), Release);
     }
 
     /// The word that a restartable store checks, and the value that lets it go ahead.
     #[inline]
-    pub(crate) fn permit(&self, turn: Access) -> (&AtomicU32, u32) {
-        (&self.slot(turn).state, turn.state)
+    pub(crate) fn permit(&self, access: Access) -> (&AtomicU32, u32) {
+        (&self.slot(access).state, access.state)
     }
 
-    /// Puts ranges where the owner can cancel them, unless the turn is revoked already.
-    pub(crate) fn stage(&self, turn: Access, ranges: &[[u64; 2]]) -> Option<&[[AtomicU64; 2]]> {
-        let staged = self.slot(turn).ranges.get(..ranges.len())?;
+    /// Puts ranges where the owner can cancel them, unless the access is revoked already.
+    pub(crate) fn stage(&self, access: Access, ranges: &[[u64; 2]]) -> Option<&[[AtomicU64; 2]]> {
+        let staged = self.slot(access).ranges.get(..ranges.len())?;
         for (word, &value) in staged.as_flattened().iter().zip(ranges.as_flattened()) {
             word.store(value, Relaxed);
         }
-        self.slot(turn).staged.store(turn.state, Release);
+        self.slot(access).staged.store(access.state, Release);
         fence(SeqCst);
-        (!self.is_revoked(turn)).then_some(staged)
+        (!self.is_revoked(access)).then_some(staged)
     }
 
     /// Says that the staged copy has ended, or will not be made.
-    pub(crate) fn unstage(&self, turn: Access) {
-        self.slot(turn).staged.store(0, Release);
+    pub(crate) fn unstage(&self, access: Access) {
+        self.slot(access).staged.store(0, Release);
     }
 
-    /// Whether the staged copy was cancelled. A slow owner can do that to a turn after the one
+    /// Whether the staged copy was cancelled. A slow owner can do that to an access after the one
     /// that it revoked.
-    pub(crate) fn is_cancelled(&self, turn: Access) -> bool {
-        self.slot(turn).ranges[0][1].load(Relaxed) & CANCELLED != 0
+    pub(crate) fn is_cancelled(&self, access: Access) -> bool {
+        self.slot(access).ranges[0][1].load(Relaxed) & CANCELLED != 0
     }
 
-    /// Whether what was read in this turn is void.
+    /// Whether the bytes that this access has read must be discarded.
     #[inline]
-    pub(crate) fn is_revoked(&self, turn: Access) -> bool {
+    pub(crate) fn is_revoked(&self, access: Access) -> bool {
         fence(Acquire);
-        self.slot(turn).state.load(Relaxed) != turn.state
+        self.slot(access).state.load(Relaxed) != access.state
     }
 }
 
@@ -146,9 +146,9 @@ impl AccessSlots {
     }
 }
 
-/// The owner's side, which names a turn by the state that it began with.
+/// The owner's side. An access's id is the state that the slot had when the access began.
 impl AccessSlot {
-    /// The turn in progress, unless it is fenced.
+    /// The id of the access in progress, unless it is fenced.
     pub(crate) fn holder(&self) -> Option<u32> {
         let state = self.state.load(Acquire);
         (![FREE, FENCED].contains(&(state & PHASE))).then_some(state & !PHASE | HELD)
@@ -163,36 +163,35 @@ impl AccessSlot {
         }
     }
 
-    /// The id of the thread that has `turn`. There is none until it is about to check a key.
-    pub(crate) fn thread(&self, turn: u32) -> Option<u32> {
+    /// The id of the thread that makes this access. There is none until it is about to check a key.
+    pub(crate) fn thread(&self, id: u32) -> Option<u32> {
         let word = self.thread.load(Relaxed);
-        (word >> 32 == turn.into()).then_some(word as u32)
+        (word >> 32 == id.into()).then_some(word as u32)
     }
 
-    /// Whether the kernel may be copying for `turn`.
-    pub(crate) fn is_staged(&self, turn: u32) -> bool {
-        self.staged.load(Acquire) == turn
+    /// Whether the kernel may be copying for this access.
+    pub(crate) fn is_staged(&self, id: u32) -> bool {
+        self.staged.load(Acquire) == id
     }
 
-    pub(crate) fn is_revoked(&self, turn: u32) -> bool {
-        self.state.load(Relaxed) != turn
+    pub(crate) fn is_revoked(&self, id: u32) -> bool {
+        self.state.load(Relaxed) != id
     }
 
-    /// Ends a turn's permit, and cancels a copy that has not yet entered the kernel. Returns
-    /// whether one is staged.
-    pub(crate) fn revoke(&self, turn: u32) -> bool {
-        let _ = self.state.compare_exchange(turn, turn & !PHASE | REVOKED, Relaxed, Relaxed);
+    /// Revokes an access, and cancels a copy that has not yet entered the kernel. Returns whether
+    /// one is staged.
+    pub(crate) fn revoke(&self, id: u32) -> bool {
+        let _ = self.state.compare_exchange(id, id & !PHASE | REVOKED, Relaxed, Relaxed);
         fence(SeqCst);
-        let is_staged = self.is_staged(turn);
+        let is_staged = self.is_staged(id);
         if is_staged {
             self.ranges[0][1].fetch_or(CANCELLED, SeqCst);
         }
         is_staged
     }
 
-    /// Notes that nobody need wait for a revoked turn.
-    pub(crate) fn mark_fenced(&self, turn: u32) {
-        let _ =
-            self.state.compare_exchange(turn & !PHASE | REVOKED, turn | FENCED, SeqCst, Relaxed);
+    /// Records that a revoked access can store nothing more, so that nobody waits for it.
+    pub(crate) fn mark_fenced(&self, id: u32) {
+        let _ = self.state.compare_exchange(id & !PHASE | REVOKED, id | FENCED, SeqCst, Relaxed);
     }
 }

@@ -1,8 +1,8 @@
 //! The one file that holds everything a process shares.
 //!
 //! The file is vast and sparse, so a peer needs just one descriptor. The owner hands out the first
-//! three quarters in order, and the rest is the [peer_heap](super::peer_heap). Only if `ulimit -f`
-//! makes the file small does the owner come round to an offset again, under a new name.
+//! three quarters in order, and the rest is the [peer heap](super::peer_heap). Only if `ulimit -f`
+//! makes the file small does the owner reuse an offset, under a new name.
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;
@@ -16,7 +16,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::free_log::FreeLog;
 use super::peer_heap::{Holder, PeerHeap, segment_len};
-use super::{ArenaFile, GuestArea, RxSegment};
+use super::{ArenaFile, InboundArea, RxSegment};
 use crate::error::{Error, Result};
 use crate::os::{CopiedOnFork, Shared, unpoisoned};
 
@@ -34,24 +34,24 @@ pub(crate) struct ArenaHeader {
 pub(crate) struct Arena {
     pub(crate) file: ArenaFile,
     header: Shared<ArenaHeader>,
-    ledger: Mutex<Ledger>,
+    allocations: Mutex<Allocations>,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct Allocations {
     /// The name at which the search for room begins.
     next: u64,
     /// The lengths of the extents in use, by offset.
     live: BTreeMap<u64, u64>,
-    guests: Vec<Arc<Shared<GuestArea>>>,
+    inbound: Vec<Arc<Shared<InboundArea>>>,
 }
 
-impl Ledger {
-    /// The segments that guests may write to, as offset and end.
+impl Allocations {
+    /// The segments that inbound peers may write to, as offset and end.
     fn held(&self, file: &ArenaFile) -> Vec<(u64, u64)> {
-        // A guest lists an inbox and then checks that it is not freed, so one of us sees the other.
+        // A peer lists a segment and then checks that it is not freed, so one of us sees the other.
         fence(Ordering::SeqCst);
-        let names = self.guests.iter().flat_map(|guest| guest.segments.entries());
+        let names = self.inbound.iter().flat_map(|peer| peer.segments.entries());
         let offsets =
             names.map(|[name]| file.offset(name) / page_size() as u64 * page_size() as u64);
         offsets.map(|offset| (offset, offset + segment_len())).collect()
@@ -94,25 +94,26 @@ impl Arena {
         if next > file.peer_heap() {
             return Err(no_room(&file, next));
         }
-        let ledger = Ledger { next, live: [(0, next)].into(), guests: Vec::new() }.into();
-        Ok(Arc::new(Self { header: file.map(0)?, file, ledger }))
+        let allocations =
+            Allocations { next, live: [(0, next)].into(), inbound: Vec::new() }.into();
+        Ok(Arc::new(Self { header: file.map(0)?, file, allocations }))
     }
 
     /// Takes `len` zero bytes.
     pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Extent> {
         let (file, len) = (&self.file, len.next_multiple_of(page_size()) as u64);
-        let mut ledger = unpoisoned(self.ledger.lock());
-        let name = ledger.find_room(file, len).ok_or_else(|| no_room(file, len))?;
-        ledger.next = name + len;
-        ledger.live.insert(file.offset(name), len);
+        let mut allocations = unpoisoned(self.allocations.lock());
+        let name = allocations.find_room(file, len).ok_or_else(|| no_room(file, len))?;
+        allocations.next = name + len;
+        allocations.live.insert(file.offset(name), len);
         if name >= file.lap() {
-            // A peer may have written to an inbox here after it was freed.
+            // A peer may have written to an RX segment here after it was freed.
             file.punch(file.offset(name), len);
         }
         Ok(Extent { arena: Arc::clone(self), name, len })
     }
 
-    /// Takes room for an inbox, and ip_fields it with its name.
+    /// Takes room for an RX segment, and writes its name into it.
     pub(crate) fn allocate_segment(self: &Arc<Self>) -> Result<Extent> {
         let extent = self.allocate(size_of::<RxSegment>())?;
         self.file
@@ -120,7 +121,7 @@ impl Arena {
         Ok(extent)
     }
 
-    /// Takes over the inbox that a peer says it has put in the peer_heap.
+    /// Takes ownership of the segment that a peer says it has put in the peer heap.
     pub(crate) fn adopt_segment(self: &Arc<Self>, name: u64) -> Option<Extent> {
         let extent = || Extent { arena: Arc::clone(self), name, len: segment_len() };
         self.header.peer_heap.contains(&self.file, name).then(extent)
@@ -128,18 +129,18 @@ impl Arena {
 
     /// Lets peers know that they can unmap the allocation called `name`.
     pub(crate) fn log_free(&self, name: u64) {
-        let _one_writer = unpoisoned(self.ledger.lock());
+        let _one_writer = unpoisoned(self.allocations.lock());
         self.header.freed.push(name);
     }
 
-    pub(crate) fn add_guest(&self, guest: Arc<Shared<GuestArea>>) {
-        unpoisoned(self.ledger.lock()).guests.push(guest);
+    pub(crate) fn add_inbound(&self, peer: Arc<Shared<InboundArea>>) {
+        unpoisoned(self.allocations.lock()).inbound.push(peer);
     }
 
-    /// Cleans up after a guest that has left, and may have been killed before it could.
-    pub(crate) fn remove_guest(&self, guest: &Arc<Shared<GuestArea>>) {
-        unpoisoned(self.ledger.lock()).guests.retain(|it| !Arc::ptr_eq(it, guest));
-        for [name] in guest.segments.entries() {
+    /// Cleans up after an inbound peer that has left, and may have been killed before it could.
+    pub(crate) fn remove_inbound(&self, peer: &Arc<Shared<InboundArea>>) {
+        unpoisoned(self.allocations.lock()).inbound.retain(|it| !Arc::ptr_eq(it, peer));
+        for [name] in peer.segments.entries() {
             self.header.peer_heap.release(&self.file, name, Holder::Sender);
             self.sweep(name, segment_len());
         }
@@ -149,9 +150,9 @@ impl Arena {
     pub(crate) fn sweep(&self, name: u64, len: u64) {
         let mut from = self.file.offset(name);
         let end = from.saturating_add(len).min(self.file.peer_heap());
-        let ledger = unpoisoned(self.ledger.lock());
-        let first = ledger.live.range(..=from).next_back().map_or(from, |(&at, _)| at);
-        for (&at, &len) in ledger.live.range(first.min(end)..end).chain([(&end, &0)]) {
+        let allocations = unpoisoned(self.allocations.lock());
+        let first = allocations.live.range(..=from).next_back().map_or(from, |(&at, _)| at);
+        for (&at, &len) in allocations.live.range(first.min(end)..end).chain([(&end, &0)]) {
             if at > from {
                 self.file.punch(from, at - from);
             }
@@ -167,7 +168,7 @@ fn no_room(file: &ArenaFile, len: u64) -> Error {
     Error::new(Errno::NOMEM, format_args!("{reason}; raise `ulimit -f`"))
 }
 
-/// Whether `name` still is an inbox in the owner's part of a peer's arena.
+/// Whether `name` still is an RX segment in the owner's part of a peer's arena.
 pub(crate) fn is_segment(file: &ArenaFile, name: u64) -> bool {
     let mut mark = 0_u64;
     let at = name.wrapping_add(offset_of!(RxSegment, name) as u64);
@@ -177,7 +178,7 @@ pub(crate) fn is_segment(file: &ArenaFile, name: u64) -> bool {
 /// A part of this process's arena. Dropping it frees the memory.
 pub(crate) struct Extent {
     arena: Arc<Arena>,
-    /// As [`ArenaFile`] knows it. No other extent that the owner hands out ever has it.
+    /// Its name, as [`ArenaFile`] defines that. The owner never uses a name twice.
     pub(crate) name: u64,
     pub(crate) len: u64,
 }
@@ -195,10 +196,10 @@ impl Extent {
 
 impl Drop for Extent {
     fn drop(&mut self) {
-        let Arena { file, header, ledger } = &*self.arena;
-        // This also closes an inbox, for a peer that still has it mapped.
+        let Arena { file, header, allocations } = &*self.arena;
+        // This also closes an RX segment, for a peer that still has it mapped.
         file.punch(file.offset(self.name), self.len);
-        unpoisoned(ledger.lock()).live.remove(&file.offset(self.name));
+        unpoisoned(allocations.lock()).live.remove(&file.offset(self.name));
         header.peer_heap.release(file, self.name, Holder::Owner);
     }
 }
@@ -216,44 +217,44 @@ mod tests {
         Arena::in_file(file, size_of::<ArenaHeader>()).unwrap()
     }
 
-    fn guest_of(arena: &Arena) -> Arc<Shared<GuestArea>> {
-        let guest = Arc::new(Shared::blank().unwrap());
-        arena.add_guest(Arc::clone(&guest));
-        guest
+    fn inbound_of(arena: &Arena) -> Arc<Shared<InboundArea>> {
+        let peer = Arc::new(Shared::blank().unwrap());
+        arena.add_inbound(Arc::clone(&peer));
+        peer
     }
 
     #[test]
-    fn a_departed_guests_freed_inboxes_are_swept_and_nothing_else() {
+    fn a_departed_peers_freed_segments_are_swept_and_nothing_else() {
         let arena = small_arena(16);
-        let (guest, [freed, live, other]) =
-            (guest_of(&arena), [(); 3].map(|()| arena.allocate_segment().unwrap()));
+        let (peer, [freed, live, other]) =
+            (inbound_of(&arena), [(); 3].map(|()| arena.allocate_segment().unwrap()));
         let names = [freed.name, live.name, other.name];
-        guest.segments.publish(0, [freed.name]);
-        guest.segments.publish(1, [live.name]);
+        peer.segments.publish(0, [freed.name]);
+        peer.segments.publish(1, [live.name]);
         drop((freed, other));
         let words = names.map(|name| arena.file.map::<AtomicU64>(name).unwrap());
         words.iter().for_each(|word| word.store(7, Ordering::Relaxed));
-        arena.remove_guest(&guest);
+        arena.remove_inbound(&peer);
         assert_eq!(words.map(|word| word.load(Ordering::Relaxed)), [0, 7, 7]);
     }
 
     #[test]
-    fn a_freed_inbox_keeps_its_place_while_a_guest_holds_it() {
+    fn a_freed_segment_keeps_its_place_while_a_peer_holds_it() {
         let arena = small_arena(3);
-        let (guest, inbox) = (guest_of(&arena), arena.allocate_segment().unwrap());
-        let (name, _other) = (inbox.name, arena.allocate_segment().unwrap());
-        guest.segments.publish(0, [name]);
+        let (peer, segment) = (inbound_of(&arena), arena.allocate_segment().unwrap());
+        let (name, _other) = (segment.name, arena.allocate_segment().unwrap());
+        peer.segments.publish(0, [name]);
         assert!(is_segment(&arena.file, name));
-        drop(inbox);
+        drop(segment);
         assert!(arena.allocate_segment().err().unwrap().0.reason.contains("ulimit -f"));
-        guest.segments.withdraw(0);
+        peer.segments.withdraw(0);
         let next = arena.allocate_segment().unwrap();
         assert_eq!(arena.file.offset(next.name), name);
         assert!(is_segment(&arena.file, next.name) && !is_segment(&arena.file, name));
     }
 
     #[test]
-    fn a_slot_of_the_commons_is_taken_again_once_both_holders_have_let_go() {
+    fn a_slot_of_the_peer_heap_is_reused_once_both_holders_have_released_it() {
         let arena = small_arena(5);
         let (peer_heap, file) = (&arena.header.peer_heap, &arena.file);
         for order in [[Holder::Sender, Holder::Owner], [Holder::Owner, Holder::Sender]].repeat(2) {

@@ -13,7 +13,7 @@ use crate::os::{Mapping, Shared};
 /// An arena, ours or a peer's, that is known not to shrink: touching it cannot raise `SIGBUS`.
 ///
 /// Its parts have *names*. The low bits of a name are the offset, and the rest count how often the
-/// owner has gone round the file.
+/// owner has wrapped around the file.
 pub(crate) struct ArenaFile {
     fd: OwnedFd,
     size: u64,
@@ -49,7 +49,7 @@ impl ArenaFile {
         name % self.lap()
     }
 
-    /// The offset at which the peer_heap begin.
+    /// The offset at which the peer heap begins.
     pub(super) fn peer_heap(&self) -> u64 {
         (self.size - self.size / 4).next_multiple_of(page_size() as u64)
     }
@@ -71,7 +71,7 @@ impl ArenaFile {
         Shared::map(self.as_fd(), self.locate(name, size_of::<T>())?)
     }
 
-    /// Has `shared` show another `T`, at the same address.
+    /// Maps another `T` at the address of `shared`.
     pub(crate) fn remap<T: FromBytes + Sync>(
         &self,
         shared: &Shared<T>,

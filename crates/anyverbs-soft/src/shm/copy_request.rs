@@ -1,4 +1,4 @@
-//! A part of a long message, which its receiver invites the sender to copy.
+//! A receiver's request that the sender copy a part of a long message.
 
 use super::atomic::AtomicU64;
 use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -7,7 +7,7 @@ use zerocopy::FromBytes;
 
 use crate::types::Sge;
 
-/// The low bits of the state. The rest count offers, so that a late sender changes no later one.
+/// The low bits of the state. The rest count requests, so that a late sender changes no later one.
 const CLOSED: u64 = 0;
 const OPEN: u64 = 1;
 const TAKEN: u64 = 2;
@@ -22,7 +22,7 @@ pub(crate) struct CopyRequest {
     ranges: [[AtomicU64; 2]; 2],
 }
 
-/// One offer.
+/// Identifies one request.
 #[derive(Clone, Copy)]
 pub(crate) struct CopyId(u64);
 

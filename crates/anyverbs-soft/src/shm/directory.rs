@@ -26,7 +26,7 @@ pub(crate) struct Directory {
     bells: [Doorbell; MAX_CQ],
     keys: [KeyEntry; KEY_INDICES],
     /// A checksum of where each key's region lies in its owner's address space.
-    seals: [AtomicU64; KEY_INDICES],
+    checksums: [AtomicU64; KEY_INDICES],
     /// Not zero while the owner finds out which of its regions have been unmapped.
     unmapping: CachePadded<AtomicU32>,
     targets: [XrcTarget; MAX_QP],
@@ -64,7 +64,7 @@ impl Directory {
         &self.udp_switch[qp_num as usize % MAX_QP]
     }
 
-    /// A bit for each group of a shared receiver's channels that wants to be looked at.
+    /// A bit for each group of a shared receiver's channels that may have new messages.
     #[inline(always)]
     pub(crate) fn active_senders(&self, qp_num: u32) -> &AtomicU64 {
         &self.active_senders[qp_num as usize % MAX_QP]
@@ -86,7 +86,8 @@ impl Directory {
 
     /// Lists a region whose first byte is at `address`.
     pub(crate) fn publish(&self, key: u32, entry: MrEntry, address: u64) {
-        self.seals[key_index(key)].store(seal(key, address, entry.permissions.len), Relaxed);
+        self.checksums[key_index(key)]
+            .store(checksum(key, address, entry.permissions.len), Relaxed);
         self.key(key).publish(key, entry, address);
     }
 
@@ -105,24 +106,25 @@ impl Directory {
     }
 
     /// The owner's address for `len` bytes at `offset` in a region, unless the entry is damaged.
-    /// The kernel would write wherever it is told to, and any guest can scribble here.
+    /// The kernel would write wherever it is told to, and any peer can overwrite this entry.
     pub(crate) fn address(&self, key: u32, offset: u64, len: usize) -> Option<u64> {
         let entry = self.key(key);
         let (address, whole) = (entry.address.load(Relaxed), entry.len.load(Relaxed));
-        let is_sound = self.seals[key_index(key)].load(Relaxed) == seal(key, address, whole);
+        let is_sound =
+            self.checksums[key_index(key)].load(Relaxed) == checksum(key, address, whole);
         (is_sound && len as u64 <= whole.checked_sub(offset)?).then(|| address.wrapping_add(offset))
     }
 }
 
-/// Changes if any one of the three does. It is no defence against a peer that means harm, but one
-/// that can use the address can write anywhere without it.
-fn seal(key: u32, address: u64, len: u64) -> u64 {
+/// Detects a damaged entry. It does not stop a hostile peer, but a peer that may use the address
+/// can write to any other anyway.
+fn checksum(key: u32, address: u64, len: u64) -> u64 {
     let mix =
         |sum: u64, word: u64| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32);
     [key.into(), address, len].into_iter().fold(0, mix)
 }
 
-/// An XRC receive queue pair, as those who would open it see it.
+/// What other processes need to open an XRC receive QP.
 #[derive(FromBytes)]
 #[repr(C)]
 pub(crate) struct XrcTarget {
@@ -263,7 +265,7 @@ mod tests {
         assert_eq!(directory.address(key, 0x10, 84), Some(0x7010));
         assert_eq!(directory.address(key, 0x10, 85), None);
         let entry = directory.key(key);
-        for word in [&entry.address, &entry.len, &directory.seals[key_index(key)]] {
+        for word in [&entry.address, &entry.len, &directory.checksums[key_index(key)]] {
             for bit in 0..64 {
                 word.fetch_xor(1 << bit, Relaxed);
                 assert_eq!(directory.address(key, 0, 1), None);

@@ -1,4 +1,4 @@
-//! A set of queue pairs that want attention, which is checked with one load.
+//! A set of QPs that have new work. One load shows whether it is empty.
 
 use super::atomic::Ordering::SeqCst;
 use super::atomic::{AtomicU32, AtomicU64, fence};
@@ -53,7 +53,8 @@ impl Doorbell {
             for word in (group * WORDS_PER_GROUP..).take(WORDS_PER_GROUP) {
                 if self.words[word].load(SeqCst) != 0 {
                     let bits = self.words[word].swap(0, SeqCst);
-                    // Whoever found its bit still set has not rung, so its news must be seen now.
+                    // A writer that found its bit still set has not rung again, so its stores must
+                    // be visible now.
                     fence(SeqCst);
                     ones(bits).for_each(|bit| each(word * 64 + bit));
                 }
@@ -91,7 +92,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_ringer_is_answered_once() {
+    fn each_qp_that_rang_is_drained_once() {
         let bell = Doorbell::new_zeroed();
         let ringers = [0, 63, 64, 255, 256, MAX_QP - 1];
         for index in ringers.iter().chain(&ringers) {

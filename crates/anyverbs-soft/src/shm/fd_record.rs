@@ -1,7 +1,7 @@
 //! How a peer finds a sealed file that we have registered.
 //!
-//! The note lies in our arena, and names a descriptor of ours that the peer opens through `/proc`.
-//! Unlike a copy by the kernel, that needs no permission to trace.
+//! The record lies in our arena, and names a descriptor of ours that the peer opens through
+//! `/proc`. Unlike a copy by the kernel, that needs no permission to trace.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use super::{ArenaFile, Extent};
 use crate::os::Mapping;
 
-/// Set in a note's name, which is otherwise that of its extent.
+/// Set in a record's name, which is otherwise that of its extent.
 const MARK: u64 = 1;
 
 /// It is all zeroes once the file is no longer registered.
@@ -39,14 +39,14 @@ impl FdRecord {
         Ok(extent.name | MARK)
     }
 
-    pub(crate) fn is_name(home_offset: u64) -> bool {
-        home_offset & MARK != 0
+    pub(crate) fn is_name(name: u64) -> bool {
+        name & MARK != 0
     }
 
     pub(crate) fn find(arena: &ArenaFile, name: u64) -> Option<Self> {
-        let mut note = Self::new_zeroed();
-        arena.read(name & !MARK, note.as_mut_bytes()).ok()?;
-        (note.is_open != 0).then_some(note)
+        let mut record = Self::new_zeroed();
+        arena.read(name & !MARK, record.as_mut_bytes()).ok()?;
+        (record.is_open != 0).then_some(record)
     }
 
     /// Maps `len` bytes of the file, if the process `pid` still has it and it cannot shrink.

@@ -19,7 +19,7 @@ impl FreeLog {
     /// One thread calls this at a time.
     pub(super) fn push(&self, name: u64) {
         let count = self.count.load(Relaxed);
-        // A reader that sees the new name must also see that the log has come round to it.
+        // A reader that sees the new name must also see that the log has wrapped around to it.
         fence(Release);
         self.names[(count % LEN) as usize].store(name, Relaxed);
         self.count.store(count.wrapping_add(1), Release);

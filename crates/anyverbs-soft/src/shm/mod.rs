@@ -11,7 +11,7 @@ mod directory;
 mod doorbell;
 mod fd_record;
 mod free_log;
-mod guest_area;
+mod inbound_area;
 mod notify;
 mod path;
 mod peer_heap;
@@ -32,7 +32,7 @@ pub(crate) use copy_request::CopyId;
 pub(crate) use directory::{ALL_SENDERS, Directory, MrEntry, ShmBacking, XrcTarget};
 pub(crate) use doorbell::Doorbell;
 pub(crate) use fd_record::FdRecord;
-pub(crate) use guest_area::{GuestArea, MAX_HELD_SEGMENTS};
+pub(crate) use inbound_area::{InboundArea, MAX_HELD_SEGMENTS};
 pub(crate) use notify::NotifyMode;
 pub(crate) use path::{DatagramHeader, PathEnd, pkeys_match, to_port};
 pub(crate) use peer_heap::Holder;
@@ -86,7 +86,7 @@ mod tests {
             size_of::<copy_request::CopyRequest>(),
             size_of::<ring::Ring>(),
             size_of::<Slot>(),
-            size_of::<GuestArea>(),
+            size_of::<InboundArea>(),
             size_of::<AccessSlot>(),
             size_of::<FdRecord>(),
         ];

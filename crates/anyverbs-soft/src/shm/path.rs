@@ -1,9 +1,9 @@
-//! What the headers of packets would say, and a port would check: addresses and partitions.
+//! The addresses and partitions that packet headers would carry, and a port's checks of them.
 
 use anyverbs_proto::Cause;
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-/// What stands in for a port's number in an address.
+/// Special values of a destination port number.
 pub(crate) mod to_port {
     /// A group, which has members on every port.
     pub(crate) const ANY: u8 = 0;
@@ -15,7 +15,7 @@ pub(crate) mod to_port {
     pub(crate) const ELSEWHERE: u8 = 0xff;
 }
 
-/// What goes with a datagram.
+/// The header fields of a datagram in shared memory.
 #[derive(Clone, Copy, Default, FromBytes, Immutable, IntoBytes)]
 #[repr(C, align(8))]
 pub(crate) struct DatagramHeader {
@@ -71,7 +71,7 @@ impl PathEnd {
         transmute!(self)
     }
 
-    /// Checks what comes with `pkey` for the port `to`.
+    /// Checks a message that has `pkey` and is addressed to the port `to`.
     pub(crate) fn admit(self, pkey: u16, to: u8, is_infiniband: bool) -> Result<(), Cause> {
         // On Ethernet, the first port has the addresses of those that the device lacks.
         let is_spare = !is_infiniband && to > self.ethernet_ports;
@@ -90,12 +90,12 @@ impl PathEnd {
         }
     }
 
-    /// Checks what comes from the other end.
+    /// Checks a message from the other end.
     pub(crate) fn admit_peer(self, other: Self) -> Result<(), Cause> {
         self.admit(other.pkey, other.to_port, other.ethernet_ports == 0)
     }
 
-    /// Whether the two ends hear each other.
+    /// Whether the two ends accept each other's messages.
     pub(crate) fn meets(self, other: Self) -> bool {
         self.admit_peer(other).and(other.admit_peer(self)).is_ok()
     }

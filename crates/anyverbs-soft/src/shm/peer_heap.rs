@@ -1,4 +1,4 @@
-//! The end of an arena, where callers take room for an inbox without having to ask.
+//! The end of an arena, where senders allocate RX segments without the owner's help.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicU8, AtomicU32};
@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32};
 use rustix::param::page_size;
 use zerocopy::FromBytes;
 
-use super::guest_area::MAX_HELD_SEGMENTS;
+use super::inbound_area::MAX_HELD_SEGMENTS;
 use super::{ArenaFile, RxSegment};
 
 /// Who still uses a slot.
@@ -21,7 +21,7 @@ pub(crate) enum Holder {
 pub(crate) struct PeerHeap {
     /// Where the search for a free slot begins.
     next: AtomicU32,
-    /// Each slot's [`Holder`]s. It is free once both have let go.
+    /// Each slot's [`Holder`]s. It is free once both have released it.
     slots: [AtomicU8; MAX_HELD_SEGMENTS],
 }
 
@@ -30,7 +30,7 @@ pub(super) fn segment_len() -> u64 {
 }
 
 impl PeerHeap {
-    /// Those for which the file has room.
+    /// The slots for which the file has room.
     fn slots(&self, file: &ArenaFile) -> &[AtomicU8] {
         let count = file.size().saturating_sub(file.peer_heap()) / segment_len();
         &self.slots[..self.slots.len().min(count as usize)]
@@ -57,7 +57,7 @@ impl PeerHeap {
         Some(name)
     }
 
-    /// Lets go of a slot. The last holder frees its pages, before anyone can take it again.
+    /// Releases a slot. The last holder frees its pages, before anyone can take it again.
     pub(crate) fn release(&self, file: &ArenaFile, name: u64, holder: Holder) {
         let Some(slot) = self.slot(file, name) else { return };
         let mask = holder as u8;

@@ -17,17 +17,17 @@ pub(crate) struct SharedTable<const WORDS: usize, const N: usize> {
 #[derive(FromBytes)]
 #[repr(C)]
 struct Place<const WORDS: usize> {
-    /// Counts the changes, and is odd while there is a notice.
+    /// Counts the changes, and is odd while there is an entry.
     version: AtomicU64,
     words: [AtomicU64; WORDS],
 }
 
 impl<const WORDS: usize, const N: usize> SharedTable<WORDS, N> {
-    pub(crate) fn publish(&self, index: usize, notice: [u64; WORDS]) {
+    pub(crate) fn publish(&self, index: usize, entry: [u64; WORDS]) {
         let place = &self.places[index];
-        // Whoever reads the new notice must also see that the old one is gone.
+        // Whoever reads the new entry must also see that the old one is gone.
         fence(Release);
-        place.words.iter().zip(notice).for_each(|(word, value)| word.store(value, Relaxed));
+        place.words.iter().zip(entry).for_each(|(word, value)| word.store(value, Relaxed));
         place.version.fetch_or(1, Release);
         self.len.fetch_max(index as u32 + 1, Release);
     }
@@ -40,9 +40,9 @@ impl<const WORDS: usize, const N: usize> SharedTable<WORDS, N> {
     pub(crate) fn entries(&self) -> impl Iterator<Item = [u64; WORDS]> {
         self.places.iter().take(self.len.load(Acquire) as usize).filter_map(|place| {
             let version = Some(place.version.load(Acquire)).filter(|version| version & 1 != 0)?;
-            let notice = place.words.each_ref().map(|word| word.load(Relaxed));
+            let entry = place.words.each_ref().map(|word| word.load(Relaxed));
             fence(Acquire);
-            (place.version.load(Relaxed) == version).then_some(notice)
+            (place.version.load(Relaxed) == version).then_some(entry)
         })
     }
 }

@@ -1,5 +1,5 @@
-//! The post of a program's thread that sleeps until a completion, and can be woken in place of the
-//! service thread. That saves one wake-up of two.
+//! The direct waiter: a program's thread that sleeps until a completion. Peers wake it in place of
+//! the service thread, which saves one wake-up of two.
 //!
 //! Nothing depends on the waiter: whoever fails to wake it wakes the service thread.
 
@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use rustix::thread::futex::{self, Flags};
 use zerocopy::FromBytes;
 
-/// In place of a token, which is odd: the waiter has been woken, and has yet to answer the bell.
+/// In place of a token, which is odd: the waiter has been woken, and has yet to drain the service
+/// doorbell.
 const WOKEN: u32 = 2;
 
 /// A futex that holds the waiter's token, or zero.
@@ -18,22 +19,23 @@ const WOKEN: u32 = 2;
 pub(crate) struct DirectWaiter(pub(crate) AtomicU32);
 
 impl DirectWaiter {
-    /// Takes the post if it is vacant. The caller may then sleep while the word holds `token`.
+    /// Registers the caller, unless there is a waiter. It may then sleep while the word holds
+    /// `token`.
     pub(crate) fn register(&self, token: u32) -> bool {
         self.replace(0, token)
     }
 
-    /// The caller answers the service bell next.
+    /// The caller drains the service doorbell next.
     pub(crate) fn unregister(&self, token: u32) {
         let _ = self.replace(token, 0) || self.replace(WOKEN, 0);
     }
 
-    /// Returns whether a thread will answer the service bell.
+    /// Returns whether a thread will drain the service doorbell.
     pub(crate) fn wake(&self) -> bool {
         match self.0.load(SeqCst) {
             0 => false,
-            // A reply often follows an acknowledgement. It is believed once, since the thread may
-            // have been cancelled.
+            // A reply often follows an ACK, and needs no second wake-up. This state is trusted only
+            // once, since the thread may have been cancelled.
             WOKEN => self.replace(WOKEN, 0),
             token => {
                 let has_woken = self.replace(token, WOKEN) && self.wake_futex();
@@ -45,7 +47,7 @@ impl DirectWaiter {
         }
     }
 
-    /// Ends any waiter's sleep, whatever a peer has made of the word.
+    /// Ends any waiter's sleep, whatever a peer has written to the word.
     pub(crate) fn cancel(&self) {
         self.0.store(0, SeqCst);
         self.wake_futex();

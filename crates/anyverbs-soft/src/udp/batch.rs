@@ -26,7 +26,7 @@ pub(crate) struct Path {
     pub(crate) ip_fields: IpFields,
 }
 
-/// The faults that a QP's packets meet.
+/// The faults that apply to a QP's packets.
 pub(crate) enum TxFaults {
     PortDown,
     Injector { injector: Arc<FaultInjector>, qp_num: u32, rng: Arc<Rng> },
@@ -77,8 +77,8 @@ impl<'a> TxBatch<'a> {
 
     /// Adds an ACK that the peer is to act on before the packets that follow.
     ///
-    /// The kernel segments a batch only if no packet but the last is short, so a leading ACK takes a
-    /// system call of its own. On one host a batch arrives whole, and the [parser](super::Parser)
+    /// The kernel segments a batch only if no packet but the last is short, so a leading ACK takes
+    /// a system call of its own. On one host a batch arrives whole, and the [parser](super::Parser)
     /// takes a trailing ACK first. So there the ACK goes last, if it fits.
     pub(crate) fn lead_with_ack(&mut self, ack: Header) {
         let is_near =

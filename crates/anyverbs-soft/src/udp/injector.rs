@@ -12,10 +12,10 @@ use super::{Path, Rng, UdpSocket};
 use crate::host::Host;
 use crate::os::unpoisoned;
 
-/// How long a packet waits to be overtaken.
-const PATIENCE: Duration = Duration::from_millis(5);
-/// How many packets can be on their way. More are lost.
-const LINE: usize = 1 << 16;
+/// How long a reordered packet waits for the next one.
+const REORDER_TIMEOUT: Duration = Duration::from_millis(5);
+/// How many packets can be delayed at once. More are lost.
+const MAX_DELAYED: usize = 1 << 16;
 /// A bit flipped in these bytes, which switches may change, would do no harm.
 const HARMLESS: usize = 4;
 
@@ -30,35 +30,35 @@ struct State {
     /// By [`PacketFault`].
     shares: [f64; 4],
     delay: Duration,
-    /// The packets on their way, and when each is due.
-    line: VecDeque<(Instant, Packet)>,
-    /// For each queue pair, one that waits for its next.
-    overtaken: HashMap<u32, (Instant, Packet)>,
+    /// The delayed packets, and when each is due.
+    delayed: VecDeque<(Instant, Packet)>,
+    /// For each QP, a packet that is to follow its next one.
+    reordered: HashMap<u32, (Instant, Packet)>,
     alarm: Option<Instant>,
 }
 
 #[derive(Clone)]
 struct Packet {
-    port: Arc<UdpSocket>,
+    socket: Arc<UdpSocket>,
     path: Path,
     bytes: Vec<u8>,
 }
 
 impl State {
-    fn launch(&mut self, packet: Packet, now: Instant) {
-        if self.line.len() < LINE {
-            self.line.push_back((now + self.delay, packet));
+    fn enqueue(&mut self, packet: Packet, now: Instant) {
+        if self.delayed.len() < MAX_DELAYED {
+            self.delayed.push_back((now + self.delay, packet));
         }
     }
 
     /// Sends what is due, and returns when more will be.
     fn advance(&mut self, now: Instant) -> Option<Instant> {
-        let tired: Vec<_> = self.overtaken.extract_if(|_, (until, _)| *until <= now).collect();
-        tired.into_iter().for_each(|(_, (_, packet))| self.launch(packet, now));
-        while let Some((_, packet)) = self.line.pop_front_if(|(due, _)| *due <= now) {
-            let _ = packet.port.send(packet.path, &packet.bytes, packet.bytes.len());
+        let expired: Vec<_> = self.reordered.extract_if(|_, (until, _)| *until <= now).collect();
+        expired.into_iter().for_each(|(_, (_, packet))| self.enqueue(packet, now));
+        while let Some((_, packet)) = self.delayed.pop_front_if(|(due, _)| *due <= now) {
+            let _ = packet.socket.send(packet.path, &packet.bytes, packet.bytes.len());
         }
-        self.line.front().into_iter().chain(self.overtaken.values()).map(|(at, _)| *at).min()
+        self.delayed.front().into_iter().chain(self.reordered.values()).map(|(at, _)| *at).min()
     }
 }
 
@@ -89,11 +89,11 @@ impl FaultInjector {
         if rng.hits(loss) || rng.hits(corrupt) { 0 } else { 1 + usize::from(rng.hits(duplicate)) }
     }
 
-    /// Sends a packet of the queue pair `qp_num`, as `rng` has it.
+    /// Sends a packet of the queue pair `qp_num`, with the faults that `rng` chooses.
     pub(crate) fn pass(
         self: &Arc<Self>,
         (qp_num, rng): (u32, &Rng),
-        (port, path): (&Arc<UdpSocket>, Path),
+        (socket, path): (&Arc<UdpSocket>, Path),
         bytes: &[u8],
     ) {
         let (state, now) = (&mut *unpoisoned(self.state.lock()), Instant::now());
@@ -101,20 +101,20 @@ impl FaultInjector {
         if rng.hits(loss) {
             return;
         }
-        let mut packet = Packet { port: Arc::clone(port), path, bytes: bytes.to_vec() };
+        let mut packet = Packet { socket: Arc::clone(socket), path, bytes: bytes.to_vec() };
         if rng.hits(corrupt) {
-            let roll = rng.roll() as usize;
-            let at = Some(roll / 8 % bytes.len()).filter(|&at| at != HARMLESS).unwrap_or(0);
-            packet.bytes[at] ^= 1 << (roll % 8);
+            let random = rng.random() as usize;
+            let at = Some(random / 8 % bytes.len()).filter(|&at| at != HARMLESS).unwrap_or(0);
+            packet.bytes[at] ^= 1 << (random % 8);
         }
         if rng.hits(duplicate) {
-            state.launch(packet.clone(), now);
+            state.enqueue(packet.clone(), now);
         }
-        match (rng.hits(reorder), state.overtaken.remove(&qp_num)) {
-            (true, None) => drop(state.overtaken.insert(qp_num, (now + PATIENCE, packet))),
+        match (rng.hits(reorder), state.reordered.remove(&qp_num)) {
+            (true, None) => drop(state.reordered.insert(qp_num, (now + REORDER_TIMEOUT, packet))),
             (_, earlier) => {
-                state.launch(packet, now);
-                earlier.into_iter().for_each(|(_, earlier)| state.launch(earlier, now));
+                state.enqueue(packet, now);
+                earlier.into_iter().for_each(|(_, earlier)| state.enqueue(earlier, now));
             }
         }
         self.advance(state, now);
@@ -135,7 +135,7 @@ impl FaultInjector {
         }
     }
 
-    /// Waits for the packets that are on their way, which would outlive their sender on a network.
+    /// Waits for the delayed packets, which would outlive their sender on a network.
     pub(crate) fn drain(&self) {
         let state = &mut *unpoisoned(self.state.lock());
         while let Some(due) = state.advance(Instant::now()) {

@@ -80,7 +80,7 @@ impl Parser {
         let decoded = Header::decode(packet).ok();
         let id = decoded.as_ref().and_then(|_| envelope.verify(packet, self.next_id));
         let id = id.filter(|&id| id < MAX_PACKETS || !is_from_soft0);
-        if id.is_none() && socket.steering().is_some_and(|steering| steering.hears(packet)) {
+        if id.is_none() && socket.steering().is_some_and(|steering| steering.take_probe(packet)) {
             return true;
         }
         if let Some(trace) = Trace::current() {

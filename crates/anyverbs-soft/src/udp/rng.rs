@@ -1,5 +1,5 @@
-//! The choices behind packet faults. Each queue pair has its own run of them, which depends only on
-//! the seed and on how many queue pairs its context made before it.
+//! The random numbers behind packet faults. Each QP has its own sequence, which depends only on the
+//! seed and on how many QPs its context made before it.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +15,7 @@ fn mix(word: u64) -> u64 {
 
 pub(crate) struct Rng {
     state: AtomicU64,
-    /// How many faults have befallen the queue pair.
+    /// How many faults were injected for the QP.
     pub(crate) hits: AtomicU64,
 }
 
@@ -24,13 +24,13 @@ impl Rng {
         Self { state: mix(mix(seed) ^ ordinal).into(), hits: 0.into() }
     }
 
-    pub(super) fn roll(&self) -> u64 {
+    pub(super) fn random(&self) -> u64 {
         mix(self.state.fetch_add(STEP, Relaxed).wrapping_add(STEP))
     }
 
     /// Returns true in this `share` of calls.
     pub(super) fn hits(&self, share: f64) -> bool {
-        let is_hit = ((self.roll() >> 11) as f64) < share * (1_u64 << 53) as f64;
+        let is_hit = ((self.random() >> 11) as f64) < share * (1_u64 << 53) as f64;
         self.hits.fetch_add(is_hit.into(), Relaxed);
         is_hit
     }

@@ -23,7 +23,7 @@ const BUFFER: usize = 4 << 20;
 /// More than this in flight no longer fits the processors' caches.
 const MAX_WINDOW: usize = 1 << 20;
 /// How long a sender waits for a link that is slower than it is, before it loses the batch.
-const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+const SEND_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 pub(crate) struct UdpSocket {
     /// Our range of queue pair numbers.
@@ -49,7 +49,7 @@ enum Socket {
 fn socket_address(gid: Ipv6Addr, port: u16, interface: u32) -> SocketAddr {
     match gid.to_canonical() {
         IpAddr::V4(ip) => (ip, port).into(),
-        // The kernel heeds the interface only where the address needs one.
+        // The kernel uses the interface only where the address needs one.
         IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, interface).into(),
     }
 }
@@ -82,14 +82,17 @@ impl UdpSocket {
                 }
             }
         })?;
-        let tend = move || {
-            weak.upgrade().as_deref().and_then(Self::steering).inspect(|steering| steering.tend());
+        let handle_events = move || {
+            weak.upgrade()
+                .as_deref()
+                .and_then(Self::steering)
+                .inspect(|steering| steering.handle_events());
         };
-        let news = socket
+        let events = socket
             .steering()
-            .map(|steering| host.service.listen(steering.news(), tend))
+            .map(|steering| host.service.listen(steering.events(), handle_events))
             .transpose()?;
-        socket.listening.get_or_init(|| (packets, news));
+        socket.listening.get_or_init(|| (packets, events));
         open.push(Arc::downgrade(&socket));
         Ok(socket)
     }
@@ -170,7 +173,7 @@ impl UdpSocket {
 
     /// Notes that a packet for another process has come here.
     pub(crate) fn note_stray_packet(&self) {
-        self.steering().inspect(|steering| steering.suspect());
+        self.steering().inspect(|steering| steering.note_stray_packet());
     }
 
     /// Readies it for UD queue pairs, whose receives show the IP header's fields.
@@ -183,7 +186,7 @@ impl UdpSocket {
         super::gid(self.local.ip())
     }
 
-    /// The way to `gid`, which listens on the same UDP port as we do.
+    /// The path to `gid`, which listens on the same UDP port as we do.
     pub(crate) fn path(&self, gid: Ipv6Addr, ip_fields: IpFields) -> Path {
         Path { to: socket_address(gid, self.local.port(), self.interface), ip_fields }
     }
@@ -196,8 +199,9 @@ impl UdpSocket {
         }
         let attempt = || udp::send(self.fd(), path.to, path.ip_fields, bytes, segment);
         attempt().or_else(|errno| {
-            let has_room =
-                || poll(&mut [PollFd::new(&self.fd(), PollFlags::OUT)], Some(&PATIENCE)) == Ok(1);
+            let has_room = || {
+                poll(&mut [PollFd::new(&self.fd(), PollFlags::OUT)], Some(&SEND_TIMEOUT)) == Ok(1)
+            };
             if errno == Errno::AGAIN && has_room() { attempt() } else { Err(errno) }
         })
     }

@@ -96,7 +96,7 @@ fn allocate<T>(value: T) -> Result<*mut T> {
 }
 
 impl Info {
-    fn hand_out(self) -> Result<*mut rdma_addrinfo> {
+    fn into_c(self) -> Result<*mut rdma_addrinfo> {
         let copy = |address: Option<SocketAddr>| -> Result<(*mut sockaddr, socklen_t)> {
             let (storage, length) = to_c(address);
             Ok((if length == 0 { null_mut() } else { allocate(storage)?.cast() }, length))
@@ -132,7 +132,7 @@ pub(super) unsafe extern "C" fn getaddrinfo(
     // SAFETY: the function's contract.
     let result = attempt("look up the address", || unsafe {
         let res = res.as_mut().ok_or_else(|| is_null("res"))?;
-        look_up(node, service, hints, &mut code)?.hand_out().map(|info| *res = info)
+        look_up(node, service, hints, &mut code)?.into_c().map(|info| *res = info)
     });
     if result.is_err() && code == 0 { -1 } else { code }
 }
@@ -166,7 +166,7 @@ pub(super) unsafe extern "C" fn resolve_addrinfo(
             let event = Event::new(RDMA_CM_EVENT_ADDRINFO_RESOLVED, Detail::None);
             let event = match found {
                 Ok(_) => event,
-                Err(error) if code != 0 => event.broken(RDMA_CM_EVENT_ADDRINFO_ERROR, error),
+                Err(error) if code != 0 => event.with_error(RDMA_CM_EVENT_ADDRINFO_ERROR, error),
                 Err(error) => return Err(error),
             };
             id.cm(|cm| cm.id(id.key).map(|id| id.post(event)))?;
@@ -185,7 +185,7 @@ pub(super) unsafe extern "C" fn query_addrinfo(
             let info = info.as_mut().ok_or_else(|| is_null("info"))?;
             let found = unpoisoned(id.info.lock())
                 .ok_or_else(|| Error::new(Errno::NOENT, "there is none"))?;
-            found.hand_out().map(|found| *info = found)
+            found.into_c().map(|found| *info = found)
         })
     }
 }

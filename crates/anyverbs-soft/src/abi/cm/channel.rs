@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyverbs_sys::*;
 
-use super::home::Home;
+use super::default_context::DefaultContext;
 use crate::abi::boundary::{pointer, status};
 use crate::abi::object::Object;
 use crate::cm::Channel;
@@ -15,26 +15,29 @@ use crate::nic::EventQueue;
 pub(super) type ChannelObject = Object<rdma_event_channel, ChannelState>;
 
 pub(super) struct ChannelState {
-    pub(super) home: Arc<Home>,
+    pub(super) defaults: Arc<DefaultContext>,
     pub(super) queue: Channel,
 }
 
 const CREATE: &str = "create an event channel";
 
-pub(super) fn create(home: Arc<Home>) -> Result<*mut rdma_event_channel> {
+pub(super) fn create(defaults: Arc<DefaultContext>) -> Result<*mut rdma_event_channel> {
     let queue = Arc::new(EventQueue::new()?);
-    Ok(ChannelObject::create(rdma_event_channel { fd: queue.fd() }, ChannelState { home, queue }))
+    Ok(ChannelObject::create(
+        rdma_event_channel { fd: queue.fd() },
+        ChannelState { defaults, queue },
+    ))
 }
 
 pub(super) extern "C" fn create_event_channel() -> *mut rdma_event_channel {
-    pointer(CREATE, || create(Home::standard()?))
+    pointer(CREATE, || create(DefaultContext::standard()?))
 }
 
 pub(in crate::abi) unsafe extern "C" fn create_event_channel_on(
     context: *mut ibv_context,
 ) -> *mut rdma_event_channel {
     // SAFETY: the extension's contract.
-    pointer(CREATE, || create(unsafe { Home::on(context)? }))
+    pointer(CREATE, || create(unsafe { DefaultContext::on(context)? }))
 }
 
 pub(super) unsafe extern "C" fn destroy_event_channel(channel: *mut rdma_event_channel) {

@@ -15,7 +15,7 @@ impl Handle<'_> {
     ///
     /// # Safety
     /// `param` is null, or valid along with its private data.
-    unsafe fn wishes(&self, param: *const rdma_conn_param) -> Result<Parameters> {
+    unsafe fn params(&self, param: *const rdma_conn_param) -> Result<Parameters> {
         // SAFETY: the caller's promise, and the id and its queue pair are live.
         unsafe {
             if param.is_null() && self.qp().is_none() && (*self.c).qp_type != IBV_QPT_UD {
@@ -48,8 +48,8 @@ pub(super) unsafe extern "C" fn connect(id: *mut rdma_cm_id, param: *mut rdma_co
     // SAFETY: the function's contract.
     unsafe {
         call("connect", id, |id| {
-            let wishes = id.wishes(param)?;
-            id.cm(|cm| cm.connect(id.key, &wishes))?;
+            let params = id.params(param)?;
+            id.cm(|cm| cm.connect(id.key, &params))?;
             id.complete()
         })
     }
@@ -59,13 +59,13 @@ pub(super) unsafe extern "C" fn accept(id: *mut rdma_cm_id, param: *mut rdma_con
     // SAFETY: the function's contract.
     unsafe {
         call("accept the connection", id, |id| {
-            let wishes = id.wishes(param)?;
+            let params = id.params(param)?;
             if (*id.c).qp_type == IBV_QPT_UD {
-                return id.cm(|cm| cm.accept(id.key, &wishes));
+                return id.cm(|cm| cm.accept(id.key, &params));
             }
-            id.cm(|cm| cm.prepare_accept(id.key, &wishes))?;
+            id.cm(|cm| cm.prepare_accept(id.key, &params))?;
             id.make_ready()?;
-            id.cm(|cm| cm.accept(id.key, &wishes)).inspect_err(|_| id.flush())?;
+            id.cm(|cm| cm.accept(id.key, &params)).inspect_err(|_| id.flush())?;
             id.complete()
         })
     }

@@ -43,7 +43,7 @@ impl Handle<'_> {
 
     /// The queue in `slot`, made if need be. Its context is the id, as `rdma_verbs.h` expects.
     pub(super) fn own_cq(&self, slot: CqSlot, entries: u32) -> Result<*mut ibv_cq> {
-        let (verbs, entries) = (self.home.verbs(), entries.clamp(1, i32::MAX as u32) as c_int);
+        let (verbs, entries) = (self.defaults.verbs(), entries.clamp(1, i32::MAX as u32) as c_int);
         // SAFETY: the id and its context are live.
         unsafe {
             if (*slot.0).is_null() {

@@ -44,7 +44,7 @@ impl Event {
         Some(if self.status == Reject::CONSUMER.into() { error.routine() } else { error })
     }
 
-    pub(super) fn broken(self, kind: rdma_cm_event_type, Error(error): Error) -> Self {
+    pub(super) fn with_error(self, kind: rdma_cm_event_type, Error(error): Error) -> Self {
         Self { kind, ..self }.failed(-error.errno.raw_os_error(), error.reason)
     }
 
@@ -54,16 +54,16 @@ impl Event {
         let start = |data: &[u8]| if data.is_empty() { ptr::null() } else { data.as_ptr().cast() };
         match self.detail {
             Detail::None => {}
-            Detail::Connection(ref heard) | Detail::Request(_, ref heard) => {
-                let Parameters { ref private_data, flow_control, srq, qp_num, .. } = *heard;
+            Detail::Connection(ref received) | Detail::Request(_, ref received) => {
+                let Parameters { ref private_data, flow_control, srq, qp_num, .. } = *received;
                 param.conn = rdma_conn_param {
                     private_data: start(private_data),
                     private_data_len: private_data.len() as u8,
-                    responder_resources: heard.responder_resources,
-                    initiator_depth: heard.initiator_depth,
+                    responder_resources: received.responder_resources,
+                    initiator_depth: received.initiator_depth,
                     flow_control: flow_control.into(),
-                    retry_count: heard.retry_count,
-                    rnr_retry_count: heard.rnr_retry_count,
+                    retry_count: received.retry_count,
+                    rnr_retry_count: received.rnr_retry_count,
                     srq: srq.into(),
                     qp_num,
                 };
@@ -103,10 +103,11 @@ pub(super) unsafe fn take(
         let mut c =
             rdma_cm_event { id: id.c, event: event.kind, status: event.status, ..<_>::default() };
         if let Detail::Request(child, _) = event.detail {
-            let (home, channel) =
-                (Arc::clone(&id.home), if id.is_sync.get() { null_mut() } else { channel });
+            let (defaults, channel) =
+                (Arc::clone(&id.defaults), if id.is_sync.get() { null_mut() } else { channel });
             // SAFETY: the listener and the channel are live.
-            let child = unsafe { Handle::wrap(home, child, channel, (*id.c).context, (*id.c).ps)? };
+            let child =
+                unsafe { Handle::wrap(defaults, child, channel, (*id.c).context, (*id.c).ps)? };
             (c.id, c.listen_id) = (child.c, id.c);
         }
         c.param = event.param();
@@ -125,7 +126,7 @@ impl Handle<'_> {
                     Ok(_) => Event { kind: RDMA_CM_EVENT_ESTABLISHED, ..event },
                     Err(error) => {
                         let _ = self.cm(|cm| cm.reject(self.key, Reject::CONSUMER, &[]));
-                        event.broken(RDMA_CM_EVENT_CONNECT_ERROR, error)
+                        event.with_error(RDMA_CM_EVENT_CONNECT_ERROR, error)
                     }
                 }
             }
@@ -135,7 +136,7 @@ impl Handle<'_> {
             }
             (_, &Detail::Group { group, .. }) => match self.attach(group) {
                 Ok(()) => event,
-                Err(error) => event.broken(RDMA_CM_EVENT_MULTICAST_ERROR, error),
+                Err(error) => event.with_error(RDMA_CM_EVENT_MULTICAST_ERROR, error),
             },
             _ => event,
         }

@@ -10,7 +10,7 @@ use anyverbs_sys::*;
 
 use super::addrinfo::Info;
 use super::channel::{self, ChannelObject};
-use super::home::Home;
+use super::default_context::DefaultContext;
 use crate::abi::boundary::{is_null, minus_one};
 use crate::abi::object::Object;
 use crate::cm::{Id, Key, State};
@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 type IdObject = Object<rdma_cm_id, IdState>;
 
 pub(super) struct IdState {
-    pub(super) home: Arc<Home>,
+    pub(super) defaults: Arc<DefaultContext>,
     pub(super) key: Key,
     /// Whether its calls wait for their events, on a channel that is its own.
     pub(super) is_sync: Cell<bool>,
@@ -95,16 +95,16 @@ impl Handle<'_> {
         }
         // SAFETY: the caller's promise.
         unsafe {
-            let home = match channel.is_null() {
-                true => Home::standard()?,
-                false => Arc::clone(&ChannelObject::get("channel", channel)?.state.home),
+            let defaults = match channel.is_null() {
+                true => DefaultContext::standard()?,
+                false => Arc::clone(&ChannelObject::get("channel", channel)?.state.defaults),
             };
-            let owner = &home.context;
+            let owner = &defaults.context;
             let key = owner
                 .device
                 .cm
                 .with(&owner.host, |cm| Ok(cm.create(&owner.nic, ps.0 as u16, qp_type)))?;
-            Self::wrap(home, key, channel, context, ps)
+            Self::wrap(defaults, key, channel, context, ps)
         }
     }
 
@@ -113,14 +113,14 @@ impl Handle<'_> {
     /// # Safety
     /// As for [`Self::create`].
     pub(super) unsafe fn wrap(
-        home: Arc<Home>,
+        defaults: Arc<DefaultContext>,
         key: Key,
         channel: *mut rdma_event_channel,
         context: *mut c_void,
         ps: rdma_port_space,
     ) -> Result<Self> {
         let (is_sync, path_rec, template, attached, info) = Default::default();
-        let state = IdState { home, key, is_sync, path_rec, template, attached, info };
+        let state = IdState { defaults, key, is_sync, path_rec, template, attached, info };
         let c = IdObject::create(rdma_cm_id { context, ps, ..Default::default() }, state);
         // SAFETY: it was just made, and the caller's promise.
         unsafe {
@@ -131,7 +131,7 @@ impl Handle<'_> {
     }
 
     pub(super) fn cm<T>(&self, call: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-        self.home.context.device.cm.with(&self.home.context.host, call)
+        self.defaults.context.device.cm.with(&self.defaults.context.host, call)
     }
 
     pub(super) fn with<T>(&self, call: impl FnOnce(&mut Id) -> Result<T>) -> Result<T> {
@@ -148,7 +148,8 @@ impl Handle<'_> {
             if was_sync && (is_sync || channel == old) {
                 return Err(Error::invalid("the id is synchronous already"));
             }
-            let channel = if is_sync { channel::create(Arc::clone(&self.home))? } else { channel };
+            let channel =
+                if is_sync { channel::create(Arc::clone(&self.defaults))? } else { channel };
             let queue = Arc::clone(&ChannelObject::get("channel", channel)?.state.queue);
             self.with(|id| {
                 (*self.c).channel = channel;

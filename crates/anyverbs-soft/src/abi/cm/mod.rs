@@ -6,9 +6,9 @@ mod addrinfo;
 mod channel;
 mod connection;
 mod cq;
+mod default_context;
 mod endpoint;
 mod event;
-mod home;
 mod id;
 mod multicast;
 mod options;
@@ -26,8 +26,8 @@ use crate::error::{Error, Result};
 
 pub(super) static CM: CmVerbs = {
     let mut cm = CmVerbs::UNSUPPORTED;
-    cm.rdma_get_devices = home::get_devices;
-    cm.rdma_free_devices = home::free_devices;
+    cm.rdma_get_devices = default_context::get_devices;
+    cm.rdma_free_devices = default_context::free_devices;
     cm.rdma_create_event_channel = channel::create_event_channel;
     cm.rdma_destroy_event_channel = channel::destroy_event_channel;
     cm.rdma_event_str = channel::event_str;
@@ -78,7 +78,7 @@ pub(super) static CM: CmVerbs = {
     cm
 };
 
-/// The failure of the verb that was just called, of which the listener has heard already.
+/// The failure of the verb that was just called, which the error listener has been given already.
 fn last_failure() -> Error {
     let (mut error, sentence) = (Error::from(io::Error::last_os_error()), take_last_error());
     if !sentence.is_null() {

@@ -20,7 +20,7 @@ const JOIN: &str = "join the group";
 impl Handle<'_> {
     pub(super) fn attach(&self, group: Ipv6Addr) -> Result<()> {
         let mut attached = unpoisoned(self.attached.lock());
-        let is_wanted = self.with(|id| Ok(id.hears(group)))?;
+        let is_wanted = self.with(|id| Ok(id.receives_from(group)))?;
         if let Some(qp) = self.qp().filter(|_| is_wanted) {
             // SAFETY: the id's queue pair is live.
             done(unsafe { attach_mcast(qp, &ibv_gid { raw: group.octets() }, 0) })?;

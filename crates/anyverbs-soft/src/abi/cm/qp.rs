@@ -8,7 +8,7 @@ use anyverbs_sys::*;
 use super::id::{Handle, call, tear_down};
 use super::{done, made};
 use crate::abi::boundary::{input, is_null, output};
-use crate::abi::watch::verbs as watched;
+use crate::abi::trace::verbs as traced;
 use crate::error::{Error, Result};
 
 const CREATE: &str = "create the id's queue pair";
@@ -23,11 +23,12 @@ impl Handle<'_> {
         states.iter().try_for_each(|&state| {
             let (mut attr, mask) = self.with(|id| id.qp_attr(state))?;
             // SAFETY: the id's queue pair is live.
-            done(unsafe { watched::ibv_modify_qp(qp, &mut attr, mask.cast_signed()) })
+            done(unsafe { traced::ibv_modify_qp(qp, &mut attr, mask.cast_signed()) })
         })
     }
 
-    /// Connects its queue pair, if it has one. Init comes again, since the terms set the access.
+    /// Connects its queue pair, if it has one. Init comes again, since the negotiated depths set
+    /// the access flags.
     pub(super) fn make_ready(&self) -> Result<()> {
         let states = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
         self.qp().map_or(Ok(()), |qp| self.advance(qp, &states)).inspect_err(|_| self.flush())
@@ -38,7 +39,7 @@ impl Handle<'_> {
         let mut attr = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
         // SAFETY: the id's queue pair is live.
         self.qp()
-            .map(|qp| unsafe { watched::ibv_modify_qp(qp, &mut attr, IBV_QP_STATE.cast_signed()) });
+            .map(|qp| unsafe { traced::ibv_modify_qp(qp, &mut attr, IBV_QP_STATE.cast_signed()) });
     }
 
     /// # Safety
@@ -59,7 +60,7 @@ impl Handle<'_> {
             if qp_type == IBV_QPT_XRC_RECV {
                 if mask & IBV_QP_INIT_ATTR_XRCD == 0 || (*attr).xrcd.is_null() {
                     ((*attr).xrcd, (*attr).comp_mask) =
-                        (self.home.xrcd()?, mask | IBV_QP_INIT_ATTR_XRCD);
+                        (self.defaults.xrcd()?, mask | IBV_QP_INIT_ATTR_XRCD);
                 }
             } else {
                 if mask & IBV_QP_INIT_ATTR_PD == 0 || (*attr).pd.is_null() {
@@ -77,12 +78,12 @@ impl Handle<'_> {
                         self.own_cq(receive, cap.max_recv_wr.max(self.srq_depth()))?;
                 }
             }
-            let new = made(watched::ibv_create_qp_ex(self.home.verbs(), attr))?;
+            let new = made(traced::ibv_create_qp_ex(self.defaults.verbs(), attr))?;
             // UC and XRC take the messages of RC's port space, and so set the id's type.
             self.cm(|cm| cm.id(self.key).map(|id| id.qp_type = qp_type))?;
             let states = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
             let states = if qp_type == IBV_QPT_UD { &states[..] } else { &states[..1] };
-            self.advance(new, states).inspect_err(|_| _ = watched::ibv_destroy_qp(new))?;
+            self.advance(new, states).inspect_err(|_| _ = traced::ibv_destroy_qp(new))?;
             ((*self.c).qp, (*self.c).qp_type) = (new, qp_type);
             if !(*new).pd.is_null() {
                 (*self.c).pd = (*new).pd;
@@ -116,7 +117,7 @@ impl Handle<'_> {
             self.detach(|_| true);
             // SAFETY: the id is live, and so far its queue pair.
             unsafe {
-                done(watched::ibv_destroy_qp(qp))?;
+                done(traced::ibv_destroy_qp(qp))?;
                 (*self.c).qp = null_mut();
             }
         }

@@ -9,7 +9,7 @@ use super::id::{Handle, call, tear_down};
 use super::{done, made};
 use crate::abi::boundary::{input, is_null};
 use crate::abi::srq;
-use crate::abi::watch::verbs as watched;
+use crate::abi::trace::verbs as traced;
 use crate::error::{Error, Result};
 
 const CREATE: &str = "create the id's shared receive queue";
@@ -44,7 +44,7 @@ impl Handle<'_> {
             attr.comp_mask |= IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD;
             if attr.srq_type == IBV_SRQT_XRC {
                 if lacks(IBV_SRQ_INIT_ATTR_XRCD, attr.xrcd.is_null()) {
-                    attr.xrcd = self.home.xrcd()?;
+                    attr.xrcd = self.defaults.xrcd()?;
                 }
                 if lacks(IBV_SRQ_INIT_ATTR_CQ, attr.cq.is_null()) {
                     attr.cq = self.own_cq(self.cq_slots()[1], attr.attr.max_wr)?;
@@ -52,7 +52,7 @@ impl Handle<'_> {
                 attr.comp_mask |= IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
             }
             ((*self.c).srq, (*self.c).pd) =
-                (made(watched::ibv_create_srq_ex(self.home.verbs(), attr))?, attr.pd);
+                (made(traced::ibv_create_srq_ex(self.defaults.verbs(), attr))?, attr.pd);
         }
         Ok(())
     }
@@ -61,7 +61,7 @@ impl Handle<'_> {
         // SAFETY: the id is live, and so far its queue.
         unsafe {
             if !(*self.c).srq.is_null() {
-                done(watched::ibv_destroy_srq((*self.c).srq))?;
+                done(traced::ibv_destroy_srq((*self.c).srq))?;
                 (*self.c).srq = null_mut();
             }
         }

@@ -13,7 +13,7 @@ use crate::extensions::Stage;
 const KEY: u32 = 7;
 
 #[derive(Default)]
-struct Ledger {
+struct State {
     bytes: Vec<u8>,
     copies: usize,
     in_flight: usize,
@@ -21,7 +21,7 @@ struct Ledger {
     fails: bool,
 }
 
-struct Lazy(Mutex<Ledger>);
+struct Lazy(Mutex<State>);
 
 struct LazyStage {
     device: Arc<Lazy>,
@@ -39,9 +39,9 @@ impl Copier for Lazy {
 impl LazyStage {
     fn start(&mut self, range: Range<usize>, writes: bool) -> io::Result<()> {
         assert!(self.copy.replace((range, writes)).is_none(), "a copy is in progress");
-        let leaks = &mut *self.device.0.lock().unwrap();
-        (leaks.copies, leaks.in_flight) = (leaks.copies + 1, leaks.in_flight + 1);
-        leaks.most_in_flight = leaks.most_in_flight.max(leaks.in_flight);
+        let state = &mut *self.device.0.lock().unwrap();
+        (state.copies, state.in_flight) = (state.copies + 1, state.in_flight + 1);
+        state.most_in_flight = state.most_in_flight.max(state.in_flight);
         Ok(())
     }
 }
@@ -61,35 +61,40 @@ unsafe impl Stage for LazyStage {
     }
 
     fn wait(&mut self) -> io::Result<()> {
-        let ((range, writes), mut leaks) =
+        let ((range, writes), mut state) =
             (self.copy.take().unwrap(), self.device.0.lock().unwrap());
-        leaks.in_flight -= 1;
+        state.in_flight -= 1;
         let staged = &mut self.bytes[..range.len()];
         match writes {
-            _ if leaks.fails => return Err(io::Error::other("the device is lost")),
-            true => leaks.bytes[range].copy_from_slice(staged),
-            false => staged.copy_from_slice(&leaks.bytes[range]),
+            _ if state.fails => return Err(io::Error::other("the device is lost")),
+            true => state.bytes[range].copy_from_slice(staged),
+            false => staged.copy_from_slice(&state.bytes[range]),
         }
         Ok(())
     }
 }
 
 fn device(len: usize) -> Arc<Lazy> {
-    Arc::new(Lazy(Mutex::new(Ledger { bytes: vec![0; len], ..Ledger::default() })))
+    Arc::new(Lazy(Mutex::new(State { bytes: vec![0; len], ..State::default() })))
 }
 
-fn stretch(device: &Arc<Lazy>, rest: Range<usize>) -> Stretch {
-    Stretch { key: KEY, copier: device.clone(), rest }
+fn staged(device: &Arc<Lazy>, rest: Range<usize>) -> StagedRange {
+    StagedRange { key: KEY, copier: device.clone(), rest }
 }
 
-fn write(staging: &mut Staging, to: Stretch, bytes: &mut [u8], is_last: bool) -> io::Result<()> {
+fn write(
+    staging: &mut Staging,
+    to: StagedRange,
+    bytes: &mut [u8],
+    is_last: bool,
+) -> io::Result<()> {
     let (len, source) = (bytes.len(), Span::of_bytes(bytes));
     let fill =
         |span: Span, at| source.get(at as usize, span.len()).map(|it| span.copy_from(it)).ok_or(());
     staging.write(Role::Responder, to, (len, is_last), fill).map(Result::unwrap)
 }
 
-fn read(staging: &mut Staging, from: Stretch, bytes: &mut [u8], is_first: bool) -> usize {
+fn read(staging: &mut Staging, from: StagedRange, bytes: &mut [u8], is_first: bool) -> usize {
     let (len, target) = (bytes.len(), Span::of_bytes(bytes));
     let take = |span: Span| {
         target.copy_from(span);
@@ -114,57 +119,57 @@ proptest! {
         let (device, mut staging, mut sent) = (device(len + 4), Staging::default(), pattern(len));
         for (index, part) in sent.chunks_mut(fragment).enumerate() {
             let (at, end) = (index * fragment, index * fragment + part.len());
-            write(&mut staging, stretch(&device, 3 + at..3 + len + spare), part, end == len).unwrap();
+            write(&mut staging, staged(&device, 3 + at..3 + len + spare), part, end == len).unwrap();
         }
         prop_assert!(device.0.lock().unwrap().bytes == [&[0; 3], &sent[..], &[0]].concat());
 
         let (mut back, mut done) = (vec![0; len], 0);
         while done < len {
             let part = &mut back[done..len.min(done + fragment)];
-            done += read(&mut staging, stretch(&device, 3 + done..3 + len), part, done == 0);
+            done += read(&mut staging, staged(&device, 3 + done..3 + len), part, done == 0);
         }
         prop_assert!(back == sent);
-        let (leaks, batches) = (device.0.lock().unwrap(), len.div_ceil(BATCH));
-        prop_assert_eq!((leaks.copies, leaks.in_flight), (2 * batches, 0));
-        prop_assert_eq!(leaks.most_in_flight, batches.min(2));
+        let (state, batches) = (device.0.lock().unwrap(), len.div_ceil(BATCH));
+        prop_assert_eq!((state.copies, state.in_flight), (2 * batches, 0));
+        prop_assert_eq!(state.most_in_flight, batches.min(2));
     }
 }
 
 #[test]
 fn new_message_reads_nothing_that_was_read_ahead() {
     let (device, mut staging, mut byte) = (device(8), Staging::default(), [9]);
-    read(&mut staging, stretch(&device, 0..8), &mut byte, true);
+    read(&mut staging, staged(&device, 0..8), &mut byte, true);
     device.0.lock().unwrap().bytes[1] = 5;
-    read(&mut staging, stretch(&device, 1..8), &mut byte, true);
+    read(&mut staging, staged(&device, 1..8), &mut byte, true);
     assert_eq!(byte, [5]);
 }
 
 #[test]
-fn leaving_a_region_lands_what_was_gathered_and_ends_every_copy() {
+fn leaving_a_region_flushes_what_was_gathered_and_ends_every_copy() {
     let (device, mut staging, mut sent) =
         (device(3 * BATCH), Staging::default(), pattern(BATCH + 5));
-    write(&mut staging, stretch(&device, 0..3 * BATCH), &mut sent, false).unwrap();
-    read(&mut staging, stretch(&device, 0..3 * BATCH), &mut [0], true);
+    write(&mut staging, staged(&device, 0..3 * BATCH), &mut sent, false).unwrap();
+    read(&mut staging, staged(&device, 0..3 * BATCH), &mut [0], true);
     assert_eq!(device.0.lock().unwrap().in_flight, 2);
     staging.leave(KEY);
-    let leaks = device.0.lock().unwrap();
-    assert!(leaks.in_flight == 0 && leaks.bytes.starts_with(&sent));
+    let state = device.0.lock().unwrap();
+    assert!(state.in_flight == 0 && state.bytes.starts_with(&sent));
 }
 
 #[test]
-fn message_that_ends_with_no_bytes_lands_the_earlier_ones() {
+fn message_that_ends_with_no_bytes_flushes_the_earlier_ones() {
     let (device, mut staging) = (device(4), Staging::default());
-    write(&mut staging, stretch(&device, 0..4), &mut [1; 2], false).unwrap();
-    staging.land(Role::Responder).unwrap();
+    write(&mut staging, staged(&device, 0..4), &mut [1; 2], false).unwrap();
+    staging.flush(Role::Responder).unwrap();
     assert_eq!(device.0.lock().unwrap().bytes, [1, 1, 0, 0]);
 }
 
 #[test]
 fn copy_that_fails_after_its_fragment_was_taken_fails_the_message() {
     let (device, mut staging) = (device(8), Staging::default());
-    write(&mut staging, stretch(&device, 0..8), &mut [1; 4], false).unwrap();
+    write(&mut staging, staged(&device, 0..8), &mut [1; 4], false).unwrap();
     device.0.lock().unwrap().fails = true;
     staging.leave(KEY);
     device.0.lock().unwrap().fails = false;
-    write(&mut staging, stretch(&device, 4..8), &mut [1; 4], true).unwrap_err();
+    write(&mut staging, staged(&device, 4..8), &mut [1; 4], true).unwrap_err();
 }

@@ -2,28 +2,28 @@
 //!
 //! The sockets form a `SO_REUSEPORT` group, in which a BPF program picks each packet's socket by
 //! *index*. The kernel appends a new socket, and moves the last one into the hole that a close
-//! leaves. It tells nobody, so each member finds its own index, claims it in public, and attaches
-//! a program made from all claims. No member depends on another to act.
+//! leaves. It tells nobody, so each member finds its own index, publishes it, and attaches a
+//! program made from all claims. No member depends on another to act.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `program` | The BPF program |
-//! | `register` | Who is a member, and which index each claims |
-//! | `watch` | Hearing that a member has come or gone |
+//! | `membership` | Who is a member, and which index each claims |
+//! | `liveness` | Detecting that a member has joined or ended |
 //! | `probe` | Finding our own index |
 //! | `table` | Keeping the attached program in step with the claims |
 //! | `member` | When to do which |
-//! | `turn` | Joining one at a time |
+//! | `join_lock` | Joining one at a time |
 
+mod join_lock;
+mod liveness;
 mod member;
+mod membership;
 mod probe;
 mod program;
-mod register;
 mod table;
 #[cfg(test)]
 mod tests;
-mod turn;
-mod watch;
 
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
@@ -49,13 +49,13 @@ use crate::os::unpoisoned;
 pub(crate) struct Steering {
     prober: Prober,
     member: Mutex<Member>,
-    is_suspicious: AtomicBool,
-    /// Holds `bell`, `timer` and the member's connections.
-    news: Arc<OwnedFd>,
-    bell: OwnedFd,
+    has_stray_packet: AtomicBool,
+    /// Holds `waker`, `timer` and the member's connections.
+    events: Arc<OwnedFd>,
+    waker: OwnedFd,
     timer: OwnedFd,
     /// Filled on drop, and closed last.
-    parcel: Option<OwnedFd>,
+    closer: Option<OwnedFd>,
 }
 
 impl Steering {
@@ -64,26 +64,26 @@ impl Steering {
     /// Fails with `ADDRINUSE` if the port is someone else's.
     pub(crate) fn bind(socket: OwnedFd, local: SocketAddr, range: u32) -> Result<Self, Errno> {
         net::sockopt::set_socket_reuseport(&socket, true)?;
-        let news = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let events = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
-        for fd in [&bell, &timer] {
-            epoll::add(&news, fd, watch::NOT_A_CONNECTION, epoll::EventFlags::IN)?;
+        for fd in [&waker, &timer] {
+            epoll::add(&events, fd, liveness::NOT_A_CONNECTION, epoll::EventFlags::IN)?;
         }
         let topic = format!("udp/{local}");
-        let turn = turn::wait(&topic)?;
+        let lock = join_lock::acquire(&topic)?;
         let steering = Self {
             prober: Prober::new(socket, local),
-            member: Member::new(&topic, range, Arc::clone(&news))?.into(),
-            is_suspicious: false.into(),
-            news,
-            bell,
+            member: Member::new(&topic, range, Arc::clone(&events))?.into(),
+            has_stray_packet: false.into(),
+            events,
+            waker,
             timer,
-            parcel: None,
+            closer: None,
         };
-        unpoisoned(steering.member.lock()).join(&steering.prober, turn)?;
-        steering.tend();
+        unpoisoned(steering.member.lock()).join(&steering.prober, lock)?;
+        steering.handle_events();
         Ok(steering)
     }
 
@@ -91,17 +91,17 @@ impl Steering {
         self.prober.socket()
     }
 
-    /// Readable while [`Self::tend`] has something to do.
-    pub(crate) fn news(&self) -> BorrowedFd<'_> {
-        self.news.as_fd()
+    /// Readable while [`Self::handle_events`] has something to do.
+    pub(crate) fn events(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
     }
 
     /// Follows changes in the group. It waits for nobody.
-    pub(crate) fn tend(&self) {
+    pub(crate) fn handle_events(&self) {
         let mut member = unpoisoned(self.member.lock());
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-        let due = member.tend(&self.prober, &self.is_suspicious);
-        // Setting the timer also silences it, and zero turns it off.
+        let _ = rustix::io::read(&self.waker, &mut [0; 8]);
+        let due = member.handle_events(&self.prober, &self.has_stray_packet);
+        // Setting the timer also clears its expirations, and zero turns it off.
         let pause = due.map_or(Duration::ZERO, |due| {
             due.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1))
         });
@@ -111,24 +111,24 @@ impl Steering {
     }
 
     /// Takes a datagram that is not a packet, and returns whether it is some member's probe.
-    pub(crate) fn hears(&self, datagram: &[u8]) -> bool {
-        if self.prober.hear(datagram) {
-            self.ring();
+    pub(crate) fn take_probe(&self, datagram: &[u8]) -> bool {
+        if self.prober.on_datagram(datagram) {
+            self.wake();
         }
         probe::is_probe(datagram)
     }
 
     /// Reports a packet for another range. Most calls cost one load.
-    pub(crate) fn suspect(&self) {
-        if !self.is_suspicious.load(Ordering::Relaxed)
-            && !self.is_suspicious.swap(true, Ordering::Relaxed)
+    pub(crate) fn note_stray_packet(&self) {
+        if !self.has_stray_packet.load(Ordering::Relaxed)
+            && !self.has_stray_packet.swap(true, Ordering::Relaxed)
         {
-            self.ring();
+            self.wake();
         }
     }
 
-    fn ring(&self) {
-        let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+    fn wake(&self) {
+        let _ = rustix::io::write(&self.waker, &1_u64.to_ne_bytes());
     }
 }
 
@@ -138,17 +138,17 @@ impl Drop for Steering {
     fn drop(&mut self) {
         let member = unpoisoned(self.member.get_mut());
         let fds: Vec<_> = member.names().chain([self.prober.socket()]).collect();
-        self.parcel = wrap(&fds).ok();
+        self.closer = wrap(&fds).ok();
     }
 }
 
 /// A descriptor that keeps `fds` open until it is closed.
 fn wrap(fds: &[BorrowedFd]) -> Result<OwnedFd, Errno> {
-    let (sender, parcel) =
+    let (sender, closer) =
         net::socketpair(AddressFamily::UNIX, SocketType::DGRAM, SOCKET_FLAGS, None)?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(5))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(fds));
     net::sendmsg(sender, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(parcel)
+    Ok(closer)
 }

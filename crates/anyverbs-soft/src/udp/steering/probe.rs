@@ -1,8 +1,8 @@
 //! Finding our socket's index, by sending ourselves datagrams that name one each.
 //!
 //! The program steers a probe to the index that it names. One that names no socket goes anywhere,
-//! but is above every real index, and an index never rises. So whatever we hear, whenever we hear
-//! it, is an upper bound, and the lowest of a sweep is the index.
+//! but is above every real index, and an index never rises. So the index in any probe that we
+//! receive is an upper bound, and the lowest of a sweep is the index.
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -27,7 +27,7 @@ const NOTHING: u32 = u32::MAX;
 struct Probe {
     magic: U32,
     index: U32,
-    /// Only the first datagram of a batch is steered, so a stranger's could name any index.
+    /// Only the first datagram of a batch is steered, so another sender's could name any index.
     secret: U64,
 }
 
@@ -39,7 +39,7 @@ pub(super) fn is_probe(datagram: &[u8]) -> bool {
     parse(datagram).is_some()
 }
 
-/// The UDP socket, and the lowest index that it has heard.
+/// The UDP socket, and the lowest index that it has received.
 pub(super) struct Prober {
     socket: OwnedFd,
     local: SocketAddr,
@@ -71,21 +71,21 @@ impl Prober {
     }
 
     /// Returns whether `datagram` lowers the bound.
-    pub(super) fn hear(&self, datagram: &[u8]) -> bool {
+    pub(super) fn on_datagram(&self, datagram: &[u8]) -> bool {
         parse(datagram).filter(|probe| probe.secret == self.secret).is_some_and(|probe| {
             self.lowest.fetch_min(probe.index.get(), Ordering::Relaxed) > probe.index.get()
         })
     }
 
     /// Reads the socket, while nobody else does and no queue pair can miss a packet.
-    pub(super) fn listen(&self) {
+    pub(super) fn read_probes(&self) {
         let mut datagram = [0; size_of::<Probe>() + 1];
         // A flood must not keep us here.
         for _ in 0..4096 {
             let Ok((len, _)) = net::recv(&self.socket, &mut datagram, RecvFlags::DONTWAIT) else {
                 return;
             };
-            self.hear(&datagram[..len]);
+            self.on_datagram(&datagram[..len]);
         }
     }
 

@@ -1,52 +1,59 @@
 //! Keeping the attached program in step with the members' claims.
 //!
-//! The last program attached wins, and a member may read the claims, attach much later, and be
-//! stopped before it can put that right. So it is marked busy meanwhile. Whoever changes its claim
-//! notes these *rivals*, and attaches again and again until it has seen each of them idle.
+//! The last program attached wins. A member may read the claims, attach a stale program much later,
+//! and be stopped before it can correct that, so it is marked busy meanwhile. A member that changes
+//! its claim records who is busy, and keeps attaching until it has seen each of them idle.
 
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
 
+use super::liveness::Liveness;
+use super::membership::{Claim, Membership};
 use super::program;
-use super::register::{Claim, Register};
-use super::watch::Watch;
 use crate::os::filter;
 
 /// The group as we last saw it.
 pub(super) struct Table {
-    pub(super) watch: Watch,
-    pub(super) register: Register,
-    /// The others', by seat.
+    pub(super) liveness: Liveness,
+    pub(super) membership: Membership,
+    /// The others', by member id.
     claims: BTreeMap<u32, Claim>,
     /// Who may yet attach a program without our claim. Anyone may, if this is unknown.
-    rivals: Option<Vec<u32>>,
+    busy_members: Option<Vec<u32>>,
     /// The most members that a program may be choosing among.
     peak: u32,
     is_outdated: bool,
 }
 
 impl Table {
-    pub(super) fn new(watch: Watch, register: Register) -> Self {
-        Self { watch, register, claims: BTreeMap::new(), rivals: None, peak: 0, is_outdated: true }
+    pub(super) fn new(liveness: Liveness, membership: Membership) -> Self {
+        Self {
+            liveness,
+            membership,
+            claims: BTreeMap::new(),
+            busy_members: None,
+            peak: 0,
+            is_outdated: true,
+        }
     }
 
     /// How many there are, with us.
     pub(super) fn members(&self) -> u32 {
-        self.watch.others().len() as u32 + 1
+        self.liveness.others().len() as u32 + 1
     }
 
     pub(super) fn index(&self) -> Option<u32> {
-        self.register.own_claim().map(|claim| claim.index)
+        self.membership.own_claim().map(|claim| claim.index)
     }
 
     pub(super) fn claim(&mut self, index: u32) -> Result<(), Errno> {
         if self.index() == Some(index) {
             return Ok(());
         }
-        self.rivals = None;
-        self.register.claim(index)
+        self.busy_members = None;
+        self.membership.claim(index)
     }
 
     /// The lowest index below ours that nobody claims.
@@ -71,12 +78,12 @@ impl Table {
     /// Reads the claims of the members that we watch, and returns whether they have changed.
     pub(super) fn read(&mut self) -> bool {
         let last = self.members() - 1;
-        let claim = |seat| {
-            let newcomer = Claim { index: last, range: seat, is_wanted: true };
-            let likely = self.claims.get(&seat).copied().unwrap_or(newcomer);
-            Some((seat, self.register.claim_of(seat, likely)?))
+        let claim = |id| {
+            let newcomer = Claim { index: last, range: id, is_wanted: true };
+            let likely = self.claims.get(&id).copied().unwrap_or(newcomer);
+            Some((id, self.membership.claim_of(id, likely)?))
         };
-        let claims = self.watch.others().filter_map(claim).collect();
+        let claims = self.liveness.others().filter_map(claim).collect();
         std::mem::replace(&mut self.claims, claims) != self.claims
     }
 
@@ -87,12 +94,13 @@ impl Table {
         self.is_outdated |= 4 * self.members() <= 3 * self.peak;
     }
 
-    pub(super) fn distrust(&mut self) {
+    pub(super) fn mark_outdated(&mut self) {
         self.is_outdated = true;
     }
 
     pub(super) fn needs_attaching(&self) -> bool {
-        self.is_outdated || self.rivals.as_ref().is_none_or(|rivals| !rivals.is_empty())
+        self.is_outdated
+            || self.busy_members.as_ref().is_none_or(|busy_members| !busy_members.is_empty())
     }
 
     /// Attaches a program for all present claims.
@@ -100,36 +108,39 @@ impl Table {
         self.attach_after(socket, || Ok(()))
     }
 
-    /// The same, running `prepare` once every member has been called.
+    /// The same, running `prepare` once every member has been connected to.
     pub(super) fn attach_after(
         &mut self,
         socket: BorrowedFd,
         prepare: impl FnOnce() -> Result<(), Errno>,
     ) -> Result<(), Errno> {
         self.is_outdated = true;
-        self.register.set_busy(true)?;
-        self.survey();
+        self.membership.set_busy(true)?;
+        self.read_members();
         let attached = prepare().and_then(|()| {
-            let claims = self.register.own_claim().into_iter().chain(self.claims.values().copied());
+            let claims =
+                self.membership.own_claim().into_iter().chain(self.claims.values().copied());
             let routes = claims.filter(|claim| claim.is_wanted).map(|it| (it.range, it.index));
             filter::steer(socket, &program::build(routes, self.members()))
         });
-        self.register.set_busy(false).and(attached)?;
+        self.membership.set_busy(false).and(attached)?;
         self.peak = self.members();
         // If we were slow, we can repair the damage sooner than those who wait for us.
-        self.watch.take_news();
+        self.liveness.read_events();
         self.is_outdated = self.read();
         Ok(())
     }
 
-    fn survey(&mut self) {
+    fn read_members(&mut self) {
         let mut busy = Vec::new();
-        for (seat, is_busy) in self.register.call() {
-            self.watch.add(seat);
-            busy.extend(is_busy.then_some(seat));
+        for (id, is_busy) in self.membership.list() {
+            self.liveness.add(id);
+            busy.extend(is_busy.then_some(id));
         }
-        busy.retain(|seat| self.rivals.as_ref().is_none_or(|rivals| rivals.contains(seat)));
-        self.rivals = Some(busy);
+        busy.retain(|id| {
+            self.busy_members.as_ref().is_none_or(|busy_members| busy_members.contains(id))
+        });
+        self.busy_members = Some(busy);
         self.read();
     }
 }

@@ -1,6 +1,6 @@
 //! Tests of a shared port, and what they have in common.
 
-mod crowd;
+mod children;
 mod packets;
 mod processes;
 
@@ -16,7 +16,7 @@ use crate::host::handshake::SOCKET_FLAGS;
 use crate::os;
 
 /// Far longer than anything takes, even on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const MOMENT: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 /// A free port on a loopback address that no other test uses.
@@ -44,7 +44,7 @@ fn sender(to: SocketAddr) -> UdpSocket {
 
 /// A SEND to a queue pair of `range`, which carries `tag`.
 fn packet(range: u32, tag: u32) -> Vec<u8> {
-    // The byte before the queue pair number holds congestion ip_fields.
+    // The byte before the queue pair number holds congestion marks.
     [0x0400_ffff, 0xc000_0000 | range << 14 | tag & 0x3fff, 0, tag].map(u32::to_be_bytes).concat()
 }
 
@@ -53,26 +53,26 @@ fn serve(steering: &Steering) -> Vec<Vec<u8>> {
     let mut buffer = [0; 512];
     let mut packets = Vec::new();
     while let Ok((len, _)) = net::recv(steering.socket(), &mut buffer, RecvFlags::empty()) {
-        if !steering.hears(&buffer[..len]) {
+        if !steering.take_probe(&buffer[..len]) {
             packets.push(buffer[..len].to_vec());
         }
     }
-    if has_news(steering) {
-        steering.tend();
+    if has_events(steering) {
+        steering.handle_events();
     }
     packets
 }
 
-fn has_news(steering: &Steering) -> bool {
-    let mut news = [PollFd::from_borrowed_fd(steering.news(), PollFlags::IN)];
-    poll(&mut news, Some(&Timespec::default())) == Ok(1)
+fn has_events(steering: &Steering) -> bool {
+    let mut events = [PollFd::from_borrowed_fd(steering.events(), PollFlags::IN)];
+    poll(&mut events, Some(&Timespec::default())) == Ok(1)
 }
 
 #[track_caller]
 fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE, "it never came true that {what}");
+        assert!(start.elapsed() < TIMEOUT, "it never came true that {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 
 use rustix::time::timerfd_gettime;
 
-use super::super::register::Register;
+use super::super::membership::Membership;
 use super::super::{probe, program};
 use super::*;
 use crate::os::udp;
@@ -39,7 +39,7 @@ impl Group {
 
     fn settle(&self) {
         let is_idle = |member: &Steering| {
-            !has_news(member)
+            !has_events(member)
                 && timerfd_gettime(&member.timer).unwrap().it_value == Timespec::default()
         };
         eventually("no member has news or a timer", || {
@@ -115,13 +115,13 @@ fn the_last_member_takes_the_place_of_one_that_leaves_and_all_fall_silent() {
 }
 
 #[test]
-fn suspicion_replaces_a_wrong_program() {
+fn a_stray_packet_replaces_a_wrong_program() {
     let group = Group::at(free_port());
     group.settle();
     let wrong = program::build(RANGES.into_iter().map(|range| (range, 0)), 1);
     os::filter::steer(group.members[0].socket(), &wrong).unwrap();
     assert_eq!(group.receiver(&packet(RANGES[2], 0)), 0);
-    group.members[0].suspect();
+    group.members[0].note_stray_packet();
     group.settle();
     group.assert_steers_by_range();
 }
@@ -130,12 +130,12 @@ fn suspicion_replaces_a_wrong_program() {
 fn a_newcomer_outlasts_a_member_that_attaches_an_old_program_and_stops() {
     let local = free_port();
     let slow = join(local, 7).unwrap();
-    let register = Register::sign(&format!("udp/{local}"), 8, 8).unwrap();
-    register.set_busy(true).unwrap();
+    let membership = Membership::publish(&format!("udp/{local}"), 8, 8).unwrap();
+    membership.set_busy(true).unwrap();
     let group = Group::at(local);
     let old = program::build(RANGES.into_iter().map(|range| (range, 0)), 1);
     os::filter::steer(slow.socket(), &old).unwrap();
-    register.set_busy(false).unwrap();
+    membership.set_busy(false).unwrap();
     group.settle();
     group.assert_steers_by_range();
 }
@@ -144,8 +144,10 @@ fn a_newcomer_outlasts_a_member_that_attaches_an_old_program_and_stops() {
 fn a_forged_probe_moves_nobody() {
     let group = Group::at(free_port());
     let forgery = [probe::MAGIC, 0, 0, 0].map(u32::to_be_bytes).concat();
-    assert!(group.members[2].hears(&forgery));
-    assert!(!group.members[2].hears(&forgery[..15]) && !group.members[2].hears(&packet(1, 0)));
+    assert!(group.members[2].take_probe(&forgery));
+    assert!(
+        !group.members[2].take_probe(&forgery[..15]) && !group.members[2].take_probe(&packet(1, 0))
+    );
     group.settle();
     group.assert_steers_by_range();
 }
@@ -177,7 +179,7 @@ fn a_range_can_return_while_a_forked_child_keeps_its_old_socket() {
     let _child: Vec<_> = inherited.collect();
     drop(member);
     drop(old);
-    // The first to join takes the seat of the second.
+    // The first to join takes the id of the second.
     Group::at(local).assert_steers_by_range();
 }
 

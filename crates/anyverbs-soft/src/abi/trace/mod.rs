@@ -1,7 +1,7 @@
-//! Watching a program's verbs: to log them, to fail one on demand, and to count what they make.
+//! Tracing a program's verbs: to log them, to fail one on demand, and to count what they make.
 //!
-//! Each watched verb is wrapped. Those that post and poll are wrapped only in a context that is
-//! opened with something to watch for, so that otherwise they cost nothing.
+//! Each traced verb is wrapped. Those that post and poll are wrapped only in a context that is
+//! opened with logging, strict mode or a fault, so that otherwise they cost nothing.
 
 pub(super) mod show;
 pub(super) mod verbs;
@@ -25,28 +25,28 @@ use crate::error::Error;
 use crate::error::say;
 use crate::extensions::Counters;
 
-/// Whether any context of the process has had something to watch for.
-static IS_ANY_WATCHED: AtomicBool = AtomicBool::new(false);
+/// Whether any context of the process has needed tracing.
+static IS_ANY_TRACED: AtomicBool = AtomicBool::new(false);
 
 /// The verbs that are wrapped only if the context asks for it as it opens.
 const DATA_PATH: [&str; 5] =
     ["ibv_post_send", "ibv_post_recv", "ibv_post_srq_recv", "ibv_poll_cq", "ibv_req_notify_cq"];
 
 pub(super) fn start() {
-    IS_ANY_WATCHED.store(true, Relaxed);
+    IS_ANY_TRACED.store(true, Relaxed);
 }
 
 /// What a verb does, besides its work.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
     /// It makes an object of this type.
-    Makes(&'static str),
+    Creates(&'static str),
     /// It destroys the object at this address.
-    Ends(usize),
+    Destroys(usize),
     /// It needs a device that works.
-    Asks,
+    NeedsDevice,
     /// It works on a device that has failed too.
-    Runs,
+    Always,
 }
 
 /// A verb's first argument.
@@ -80,9 +80,9 @@ owned!(ibv_xrcd => context);
 
 /// # Safety
 /// `object` is null or live.
-unsafe fn watcher(object: impl Owned) -> Option<Arc<Context>> {
+unsafe fn tracing_context(object: impl Owned) -> Option<Arc<Context>> {
     // SAFETY: the caller's promise, and an object's context outlives it.
-    IS_ANY_WATCHED.load(Relaxed).then(|| unsafe { context_of(object.context()).ok().cloned() })?
+    IS_ANY_TRACED.load(Relaxed).then(|| unsafe { context_of(object.context()).ok().cloned() })?
 }
 
 /// How a verb tells of success and failure.
@@ -145,16 +145,16 @@ impl Call<'_> {
         let arguments = context.settings.logs.then(before);
         // An object's address may be another's as soon as it is destroyed.
         let ended =
-            if let Role::Ends(address) = role { context.leaks.remove(address) } else { None };
+            if let Role::Destroys(address) = role { context.leaks.remove(address) } else { None };
         let result = self
             .refusal()
             .map_or_else(verb, |error| fail(status(&format!("call {name}"), || Err(error))));
         let (error, has_failed) = (io::Error::last_os_error(), result.has_failed(name));
         match (role, ended) {
-            (Role::Makes(kind), _) if !has_failed && context.settings.is_strict => {
+            (Role::Creates(kind), _) if !has_failed && context.settings.is_strict => {
                 context.leaks.add(result.address(), kind);
             }
-            (Role::Ends(address), Some(kind)) if has_failed => context.leaks.add(address, kind),
+            (Role::Destroys(address), Some(kind)) if has_failed => context.leaks.add(address, kind),
             _ => {}
         }
         if let Some(arguments) = arguments
@@ -172,11 +172,10 @@ impl Call<'_> {
             Some(errno) => {
                 Some(Error::new(Errno::from_raw_os_error(errno), "a fault asked for it"))
             }
-            None => {
-                (faults.is_dead() && matches!(self.role, Role::Makes(_) | Role::Asks)).then(|| {
+            None => (faults.is_dead() && matches!(self.role, Role::Creates(_) | Role::NeedsDevice))
+                .then(|| {
                     Error::new(Errno::IO, "the device has failed; close it, and open it again")
-                })
-            }
+                }),
         }
     }
 }
@@ -185,7 +184,7 @@ pub(super) unsafe fn inject_faults(context: *mut ibv_context, faults: &[Fault]) 
     status("inject a fault", || {
         // SAFETY: the extension's contract.
         let context = unsafe { context_of(context)? };
-        for fault in faults.iter().filter(|_| !context.settings.watches_verbs()) {
+        for fault in faults.iter().filter(|_| !context.settings.traces_verbs()) {
             if let Fault::Call(verb, ..) = fault
                 && DATA_PATH.contains(verb)
             {

@@ -1,4 +1,4 @@
-//! Host memory that carries bytes to and from memory which the processor cannot touch.
+//! Host memory through which bytes are copied to and from memory that the processor cannot access.
 
 use std::io;
 use std::ops::Range;
@@ -7,13 +7,13 @@ use std::sync::Arc;
 use super::Span;
 use crate::extensions::{Copier, Stage};
 
-/// A [`Stage`] whose bytes can be had only while no copy is in progress.
-pub(crate) struct Tray {
+/// A [`Stage`] whose bytes are accessible only while no copy is in progress.
+pub(crate) struct StagingBuffer {
     stage: Box<dyn Stage>,
     is_busy: bool,
 }
 
-impl Tray {
+impl StagingBuffer {
     pub(crate) fn new(copier: &Arc<dyn Copier>, len: usize) -> io::Result<Self> {
         Ok(Self { stage: Arc::clone(copier).stage(len)?, is_busy: false })
     }
@@ -36,13 +36,14 @@ impl Tray {
     pub(crate) fn get(&mut self, offset: usize, len: usize) -> io::Result<Span<'_>> {
         self.wait()?;
         let bytes = self.stage.bytes();
-        // SAFETY: the promise of `Stage`, and the borrow keeps another copy from starting.
+        // SAFETY: a `Stage`'s bytes are initialized and stay in place. No copy is in progress, and
+        // the borrow keeps another copy from starting.
         let whole = unsafe { Span::new(bytes.as_ptr().cast(), bytes.len()) };
         whole.get(offset, len).ok_or_else(|| io::Error::other("the stage is too short"))
     }
 }
 
-impl Drop for Tray {
+impl Drop for StagingBuffer {
     fn drop(&mut self) {
         let _ = self.wait();
     }

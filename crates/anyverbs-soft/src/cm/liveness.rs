@@ -23,7 +23,7 @@ impl Id {
     }
 
     /// Returns its exchange, if the peer has ended. That is reported once.
-    pub(super) fn take_loss(&mut self) -> Option<u32> {
+    pub(super) fn take_death(&mut self) -> Option<u32> {
         let has_ended = |watch: &mut Watch| watch.contact.as_ref().is_ok_and(|it| it.has_ended());
         self.watch.take_if(has_ended).and(self.exchange)
     }
@@ -38,7 +38,7 @@ impl State {
         if !id.watch.as_ref().is_some_and(|watch| watch.contact.as_ref().is_ok_and(is_good)) {
             let host = &id.nic.host;
             match host.peers.contact(host, range) {
-                Err(Errno::CONNREFUSED) => self.bereaved.push(exchange),
+                Err(Errno::CONNREFUSED) => self.orphaned.push(exchange),
                 contact => id.watch = Some(Watch { range, contact }),
             }
         }

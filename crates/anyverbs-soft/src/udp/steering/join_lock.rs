@@ -1,6 +1,6 @@
 //! Joining one at a time, so that a newcomer's index is the number of members before it.
 //!
-//! Only where probes are lost does anything depend on that, so nobody waits long for its turn.
+//! Only where probes are lost does anything depend on that, so nobody waits long for the lock.
 
 use std::os::fd::OwnedFd;
 use std::thread;
@@ -12,27 +12,27 @@ use rustix::net::{self, SocketType};
 
 use crate::host::{handshake, names};
 
-/// A turn that lasts this long belongs to a stopped process.
-const ONE_TURN: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
-const ALL_TURNS: Duration = Duration::from_secs(5);
+/// A lock that is held this long belongs to a stopped process.
+const LONGEST_HOLD: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// How often a holder may be found not yet listening, a millisecond apart.
 const REFUSALS: u32 = 200;
 
-/// Returns the turn, which lasts until it is closed, or nothing if its holder is stuck.
-pub(super) fn wait(topic: &str) -> Result<Option<OwnedFd>, Errno> {
+/// Returns the lock, which is held until it is closed, or nothing if its holder is stuck.
+pub(super) fn acquire(topic: &str) -> Result<Option<OwnedFd>, Errno> {
     let name = format!("{topic}/turn");
     let (start, mut refusals) = (Instant::now(), 0);
-    while start.elapsed() < ALL_TURNS && refusals < REFUSALS {
+    while start.elapsed() < LONGEST_WAIT && refusals < REFUSALS {
         match names::bind(SocketType::SEQPACKET, handshake::socket, &name) {
             Err(Errno::ADDRINUSE) => {}
-            bound => return bound.and_then(|turn| net::listen(&turn, 4096).map(|()| Some(turn))),
+            bound => return bound.and_then(|lock| net::listen(&lock, 4096).map(|()| Some(lock))),
         }
-        let Ok(socket) = names::call(handshake::socket, &names::own(&name)) else {
+        let Ok(socket) = names::connect(handshake::socket, &names::own(&name)) else {
             refusals += 1;
             thread::sleep(Duration::from_millis(1));
             continue;
         };
-        if poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&ONE_TURN)) == Ok(0) {
+        if poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&LONGEST_HOLD)) == Ok(0) {
             break;
         }
     }

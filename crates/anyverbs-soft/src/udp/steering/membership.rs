@@ -1,14 +1,14 @@
 //! What members publish, as abstract socket names that can be read while their owner is stopped.
 //!
-//! A member has a *seat*, which is its range's number unless that seat is taken. Each name also
+//! A member's id is the number of its range of QP numbers, or the next free one. Each name also
 //! carries a mark: a socket that is connected to itself refuses others with `EPERM`. Unlike a
 //! close, that works while a forked child has the socket too.
 //!
 //! | Name | Says that the member | Marked |
 //! |---|---|---|
-//! | `TOPIC/SEAT` | exists | It is busy |
-//! | `TOPIC/SEAT/for/RANGE` | wants these packets | It has left |
-//! | `TOPIC/SEAT/INDEX` | claims this index | It has moved |
+//! | `TOPIC/ID` | exists | It is busy |
+//! | `TOPIC/ID/for/RANGE` | wants these packets | It has left |
+//! | `TOPIC/ID/INDEX` | claims this index | It has moved |
 
 use std::fmt::Display;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -51,9 +51,9 @@ pub(super) struct Claim {
 }
 
 /// Our entries, and the means to read the others'.
-pub(super) struct Register {
+pub(super) struct Membership {
     topic: String,
-    seat: u32,
+    id: u32,
     range: (u32, Name),
     presence: Name,
     index: Option<(u32, Name)>,
@@ -61,13 +61,13 @@ pub(super) struct Register {
     owner: Pid,
 }
 
-impl Register {
-    pub(super) fn sign(topic: &str, seat: u32, range: u32) -> Result<Self, Errno> {
+impl Membership {
+    pub(super) fn publish(topic: &str, id: u32, range: u32) -> Result<Self, Errno> {
         Ok(Self {
             topic: topic.into(),
-            seat,
-            range: (range, Name::take(format_args!("{topic}/{seat}/for/{range}"))?),
-            presence: Name::take(format_args!("{topic}/{seat}"))?,
+            id,
+            range: (range, Name::take(format_args!("{topic}/{id}/for/{range}"))?),
+            presence: Name::take(format_args!("{topic}/{id}"))?,
             index: None,
             reader: socket(KIND)?,
             owner: getpid(),
@@ -89,7 +89,7 @@ impl Register {
     }
 
     pub(super) fn claim(&mut self, index: u32) -> Result<(), Errno> {
-        let name = Name::take(format_args!("{}/{}/{index}", self.topic, self.seat))?;
+        let name = Name::take(format_args!("{}/{}/{index}", self.topic, self.id))?;
         self.index.replace((index, name)).map_or(Ok(()), |(_, old)| old.mark(true))
     }
 
@@ -103,27 +103,28 @@ impl Register {
         }
     }
 
-    /// The other members' seats, and whether each is busy. This takes a millisecond or two.
-    pub(super) fn call(&self) -> impl Iterator<Item = (u32, bool)> {
-        let others = (1..=RANGES).filter(|&seat| seat != self.seat);
+    /// The other members' ids, and whether each is busy. This takes a millisecond or two.
+    pub(super) fn list(&self) -> impl Iterator<Item = (u32, bool)> {
+        let others = (1..=RANGES).filter(|&id| id != self.id);
         let names = Names::current(KIND).unwrap_or_default();
-        others.filter_map(move |seat| Some((seat, self.read(&names, seat)?)))
+        others.filter_map(move |id| Some((id, self.read(&names, id)?)))
     }
 
-    /// What `seat` claims. It is found soonest if it is `likely`, or has a slightly lower index.
-    pub(super) fn claim_of(&self, seat: u32, likely: Claim) -> Option<Claim> {
+    /// What the member `id` claims. It is found soonest if it is `likely`, or has a slightly lower
+    /// index.
+    pub(super) fn claim_of(&self, id: u32, likely: Claim) -> Option<Claim> {
         let near = |hint: u32| (0..=hint).rev().chain(hint + 1..=RANGES);
         let names = Names::current(KIND).unwrap_or_default();
         let index = near(likely.index)
-            .find(|index| self.read(&names, format_args!("{seat}/{index}")) == Some(false))?;
+            .find(|index| self.read(&names, format_args!("{id}/{index}")) == Some(false))?;
         near(likely.range).find_map(|range| {
-            let has_left = self.read(&names, format_args!("{seat}/for/{range}"))?;
+            let has_left = self.read(&names, format_args!("{id}/for/{range}"))?;
             Some(Claim { index, range, is_wanted: !has_left })
         })
     }
 }
 
-impl Drop for Register {
+impl Drop for Membership {
     /// Frees the range for a new socket, even if a forked child keeps this one.
     fn drop(&mut self) {
         if self.owner == getpid() {

@@ -10,13 +10,13 @@ use super::process::{self, Direction};
 use super::{Mapping, Span};
 use crate::extensions::{Copier, Stage};
 
-pub(crate) struct Fragile {
+pub(crate) struct UnsealedMapping {
     pub(crate) mapping: Mapping,
     /// Where the region starts in the mapping.
     pub(crate) start: usize,
 }
 
-impl Fragile {
+impl UnsealedMapping {
     pub(crate) fn address(&self) -> u64 {
         (self.mapping.as_ptr().addr() + self.start) as u64
     }
@@ -33,7 +33,7 @@ impl Fragile {
     }
 }
 
-impl Copier for Fragile {
+impl Copier for UnsealedMapping {
     fn stage(self: Arc<Self>, len: usize) -> io::Result<Box<dyn Stage>> {
         Ok(Box::new(Bounce { file: self, bytes: vec![0; len] }))
     }
@@ -41,7 +41,7 @@ impl Copier for Fragile {
 
 /// Its copies end before they return.
 struct Bounce {
-    file: Arc<Fragile>,
+    file: Arc<UnsealedMapping>,
     bytes: Vec<u8>,
 }
 

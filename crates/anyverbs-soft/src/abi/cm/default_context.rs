@@ -1,4 +1,4 @@
-//! The context that ids live on, with the domains that they use unless given others.
+//! The default context of ids, with its default PD and XRC domain.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::os::fork::PerProcess;
 use crate::os::unpoisoned;
 
-pub(super) struct Home {
+pub(super) struct DefaultContext {
     pub(super) context: Arc<Context>,
     verbs: AtomicPtr<ibv_context>,
     pd: AtomicPtr<ibv_pd>,
@@ -41,7 +41,7 @@ static AT_EXIT: extern "C" fn() = {
     disconnect_all
 };
 
-impl Home {
+impl DefaultContext {
     /// # Safety
     /// `verbs` is null, or a context of ours that outlives the result.
     pub(super) unsafe fn on(verbs: *mut ibv_context) -> Result<Arc<Self>> {
@@ -55,9 +55,9 @@ impl Home {
 
     /// The process's own, which is opened with the environment's settings and stays open.
     pub(super) fn standard() -> Result<Arc<Self>> {
-        static STANDARD: PerProcess<Mutex<Option<Arc<Home>>>> = PerProcess::new();
+        static STANDARD: PerProcess<Mutex<Option<Arc<DefaultContext>>>> = PerProcess::new();
         Ok(Arc::clone(match &mut *unpoisoned(STANDARD.get().lock()) {
-            Some(home) => home,
+            Some(defaults) => defaults,
             none => {
                 let verbs = made(context::open_device(context::device()))?;
                 // SAFETY: it is never closed.
@@ -86,7 +86,7 @@ impl Home {
     }
 }
 
-impl Drop for Home {
+impl Drop for DefaultContext {
     fn drop(&mut self) {
         let xrcd = *unpoisoned(self.xrcd.get_mut()).get_mut();
         // SAFETY: both are ours. One that the program's objects still use is refused, and leaks.
@@ -101,7 +101,7 @@ impl Drop for Home {
 
 pub(super) unsafe extern "C" fn get_devices(num_devices: *mut c_int) -> *mut *mut ibv_context {
     let list = pointer("list the connection manager's devices", || {
-        Ok(Box::into_raw(Box::new([Home::standard()?.verbs(), null_mut()])))
+        Ok(Box::into_raw(Box::new([DefaultContext::standard()?.verbs(), null_mut()])))
     });
     // SAFETY: the count is optional.
     let _ = unsafe { output("num_devices", num_devices, (!list.is_null()).into()) };

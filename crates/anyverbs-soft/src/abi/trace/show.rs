@@ -38,7 +38,8 @@ macro_rules! pointees {
         impl Show for $type {
             #[allow(unused_unsafe)]
             unsafe fn show(&self) -> String {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller passes pointers that are null, or valid as the verb's
+                // arguments.
                 unsafe { self.as_ref().map_or("null".into(), |$it| $text) }
             }
         }
@@ -60,7 +61,7 @@ impl Show for () {
 /// Only `ibv_wr_complete` is given one.
 impl Show for *mut ibv_qp_ex {
     unsafe fn show(&self) -> String {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes pointers that are null, or valid as the verb's arguments.
         unsafe {
             format!("{}, wr={}", self.cast::<ibv_qp>().show(), post_ex::describe(*self, LONGEST))
         }
@@ -133,7 +134,7 @@ unsafe fn entries(list: *const ibv_sge, count: c_int) -> String {
     if list.is_null() || !(0..=LONGEST as c_int).contains(&count) {
         return format!("[{count} at {list:p}]");
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes pointers that are null, or valid as the verb's arguments.
     let list = unsafe { std::slice::from_raw_parts(list, count as usize) }.iter();
     let shown = list.map(|sge| format!("{:#x}+{} lkey={:#x}", sge.addr, sge.length, sge.lkey));
     format!("[{}]", shown.collect::<Vec<_>>().join(", "))
@@ -152,7 +153,7 @@ pub(super) struct Masked(pub(super) *mut ibv_qp_attr, pub(super) c_int);
 
 impl Show for Masked {
     unsafe fn show(&self) -> String {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes pointers that are null, or valid as the verb's arguments.
         let Some(attr) = (unsafe { self.0.as_ref() }) else { return "null".into() };
         let (mask, mut fields) = (self.1.cast_unsigned(), Vec::new());
         macro_rules! fields {
@@ -192,8 +193,8 @@ impl Show for Masked {
 
 /// # Safety
 /// As for [`Show::show`].
-pub(super) unsafe fn gave(value: impl Show) -> Option<String> {
-    // SAFETY: the caller's promise.
+pub(super) unsafe fn output(value: impl Show) -> Option<String> {
+    // SAFETY: the caller passes pointers that are null, or valid as the verb's arguments.
     Some(format!(" -> {}", unsafe { value.show() }))
 }
 
@@ -206,7 +207,7 @@ fn completion(wc: &ibv_wc) -> String {
 /// # Safety
 /// `wc` holds `count` completions.
 pub(super) unsafe fn polled(wc: *const ibv_wc, count: c_int) -> Option<String> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes pointers that are null, or valid as the verb's arguments.
     let shown = (0..count as usize).map(|index| completion(unsafe { &*wc.add(index) }));
     (count > 0).then(|| format!(" -> [{}]", shown.collect::<Vec<_>>().join(", ")))
 }

@@ -1,4 +1,4 @@
-//! A message's arrival, and the id that a new request gets.
+//! Receiving a message, and creating the id for a new request.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,12 +10,12 @@ use super::address::Path;
 use super::compose::TRANSPORTS;
 use super::id::Stage;
 use super::route::Route;
-use super::{Detail, Event, Id, Key, Parameters, RANGE_SHIFT, State, claim};
+use super::{Detail, Event, Id, Key, Parameters, RANGE_SHIFT, State, reservation};
 use crate::error::Result;
 use crate::udp::gid;
 
 /// What is known of a request that a listener can take.
-struct Guest {
+struct IncomingRequest {
     listener: Key,
     service: Service,
     header: IpHeader,
@@ -25,12 +25,12 @@ struct Guest {
 
 impl State {
     pub(super) fn receive(&mut self, route: Route, mad: &Mad) {
-        let guest = self.screen(route, mad);
-        let admit = || guest.as_ref().map_or_else(|refusal| *refusal, |_| Admission::Admit);
+        let incoming = self.check_incoming(route, mad);
+        let admit = || incoming.as_ref().map_or_else(|refusal| *refusal, |_| Admission::Admit);
         let opened = self.manager.receive(Instant::now(), route, mad, admit);
-        if let Some((exchange, guest)) = opened.zip(guest.ok()) {
+        if let Some((exchange, incoming)) = opened.zip(incoming.ok()) {
             // The listener was found a moment ago, under the same lock.
-            let _ = self.welcome(exchange, &guest, mad);
+            let _ = self.create_passive(exchange, &incoming, mad);
         }
         let exchange = match (mad.message, mad.destination()) {
             (Message::Request(_), _) => opened,
@@ -43,24 +43,26 @@ impl State {
         }
     }
 
-    fn screen(&self, route: Route, mad: &Mad) -> Result<Guest, Admission> {
+    fn check_incoming(&self, route: Route, mad: &Mad) -> Result<IncomingRequest, Admission> {
         let refuse = Admission::Refuse;
-        let nobody = refuse(Reject::NO_LISTENER);
-        let Destination::Listener(service, header) = mad.destination() else { return Err(nobody) };
-        let names = claim::serving(service, header.destination);
+        let no_listener = refuse(Reject::NO_LISTENER);
+        let Destination::Listener(service, header) = mad.destination() else {
+            return Err(no_listener);
+        };
+        let names = reservation::serving(service, header.destination);
         let key = names.iter().find_map(|name| self.listeners.get(name));
-        let listener = key.and_then(|key| self.ids.all.get(key)).ok_or(nobody)?;
+        let listener = key.and_then(|key| self.ids.all.get(key)).ok_or(no_listener)?;
         let (own, peer) = match route {
             Route::Local => (gid(header.destination), gid(header.source)),
-            Route::Udp { local, remote } if listener.reception.ports.contains(&local) => {
+            Route::Udp { local, remote } if listener.listen_state.ports.contains(&local) => {
                 (*local.ip(), remote)
             }
-            Route::Udp { .. } => return Err(nobody),
+            Route::Udp { .. } => return Err(no_listener),
         };
         if !listener.nic.gids.is_local(gid(header.destination)) {
-            return Err(nobody);
+            return Err(no_listener);
         }
-        let mut path = Path::new(&listener.nic, own, peer).map_err(|_| nobody)?;
+        let mut path = Path::new(&listener.nic, own, peer).map_err(|_| no_listener)?;
         let qp_type = match &mad.message {
             Message::Request(request) => {
                 // A queue pair must not be aimed at a third host.
@@ -83,40 +85,46 @@ impl State {
         let qp_type =
             qp_type.filter(|&it| is_mixed || (it == IBV_QPT_UD) == listener.is_datagram());
         let qp_type = qp_type.ok_or(refuse(Reject::INVALID_TRANSPORT))?;
-        if listener.pending.len() >= listener.reception.backlog {
+        if listener.pending.len() >= listener.listen_state.backlog {
             return Err(Admission::Defer);
         }
-        Ok(Guest { listener: listener.key, service, header, path, qp_type })
+        Ok(IncomingRequest { listener: listener.key, service, header, path, qp_type })
     }
 
-    fn welcome(&mut self, exchange: u32, guest: &Guest, mad: &Mad) -> Result<()> {
-        let Guest { service, header, .. } = *guest;
-        let listener = self.id(guest.listener)?;
-        let (nic, options, doors) =
-            (Arc::clone(&listener.nic), listener.options, listener.doors.clone());
-        let key = self.create(&nic, service.space, guest.qp_type);
+    fn create_passive(
+        &mut self,
+        exchange: u32,
+        incoming: &IncomingRequest,
+        mad: &Mad,
+    ) -> Result<()> {
+        let IncomingRequest { service, header, .. } = *incoming;
+        let listener = self.id(incoming.listener)?;
+        let (nic, options, mad_sockets) =
+            (Arc::clone(&listener.nic), listener.options, listener.mad_sockets.clone());
+        let key = self.create(&nic, service.space, incoming.qp_type);
         self.owners.insert(exchange, key);
         let id = self.id(key)?;
-        (id.stage, id.exchange, id.path) = (Stage::Passive, Some(exchange), Some(guest.path));
-        (id.options, id.doors, id.terms.service_id) = (options, doors, service.id());
+        (id.stage, id.exchange, id.path) = (Stage::Passive, Some(exchange), Some(incoming.path));
+        (id.options, id.mad_sockets, id.negotiated.service_id) =
+            (options, mad_sockets, service.id());
         id.local = Some((header.destination, service.port).into());
         id.remote = Some((header.source, header.source_port).into());
         let parameters = match &mad.message {
-            Message::Request(request) => id.hear_request(request, mad.modifier),
+            Message::Request(request) => id.on_request(request, mad.modifier),
             Message::Lookup(lookup) => Parameters::of_data(&lookup.private_data[IpHeader::LEN..]),
             _ => Parameters::default(),
         };
         let event = Event::new(RDMA_CM_EVENT_CONNECT_REQUEST, Detail::Request(key, parameters));
-        self.id(guest.listener)?.post(event);
+        self.id(incoming.listener)?.post(event);
         Ok(())
     }
 }
 
 impl Id {
-    fn hear_request(&mut self, request: &Request, options: u32) -> Parameters {
+    fn on_request(&mut self, request: &Request, options: u32) -> Parameters {
         self.remote_ece = ibv_ece { vendor_id: request.vendor_id, options, comp_mask: 0 };
-        self.terms.retry_count = request.retry_count;
-        let heard = Parameters {
+        self.negotiated.retry_count = request.retry_count;
+        let received = Parameters {
             private_data: request.private_data[IpHeader::LEN..].into(),
             responder_resources: request.initiator_depth,
             initiator_depth: request.responder_resources,
@@ -126,7 +134,7 @@ impl Id {
             srq: request.srq,
             qp_num: request.qp_num,
         };
-        self.terms.hear(&heard, request.psn);
-        heard
+        self.negotiated.on_received(&received, request.psn);
+        received
     }
 }

@@ -1,7 +1,7 @@
-//! Flags that any number of processes in a network namespace can raise, and none can hold down.
+//! A lock that any number of processes in a network namespace can share, and that none can block.
 //!
-//! A flag is a shared lock on one byte of the namespace's own file. Only an exclusive lock could
-//! keep it away, and that takes opening the file for writing, which the kernel allows nobody.
+//! It is a shared OFD lock on one byte of the namespace's own file. An exclusive lock would need
+//! the file to be open for writing, which the kernel allows nobody.
 
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -11,29 +11,29 @@ use rustix::io::Errno;
 
 use super::process::last_errno;
 
-pub(crate) struct Flag {
+pub(crate) struct NetnsLock {
     namespace: OwnedFd,
     number: u32,
 }
 
-impl Flag {
+impl NetnsLock {
     pub(crate) fn open(number: u32) -> Result<Self, Errno> {
         let flags = OFlags::RDONLY | OFlags::CLOEXEC;
         Ok(Self { namespace: fs::open(c"/proc/thread-self/ns/net", flags, Mode::empty())?, number })
     }
 
-    /// Tells it from the flags of other numbers and namespaces.
+    /// Distinguishes it from the locks of other numbers and namespaces.
     pub(crate) fn id(&self) -> Result<(u64, u32), Errno> {
         Ok((fs::fstat(&self.namespace)?.st_ino, self.number))
     }
 
-    /// Keeps it up until this is dropped.
-    pub(crate) fn raise(&self) -> Result<(), Errno> {
+    /// Holds it until this is dropped.
+    pub(crate) fn acquire(&self) -> Result<(), Errno> {
         self.lock(libc::F_OFD_SETLK, libc::F_RDLCK).map(drop)
     }
 
-    /// Whether anyone keeps it up, other than through this handle.
-    pub(crate) fn is_raised(&self) -> Result<bool, Errno> {
+    /// Whether anyone holds it, other than through this handle.
+    pub(crate) fn is_held(&self) -> Result<bool, Errno> {
         Ok(self.lock(libc::F_OFD_GETLK, libc::F_WRLCK)? != libc::F_UNLCK)
     }
 

@@ -1,7 +1,7 @@
 //! Owning a port without a daemon, by binding abstract sockets that are named after it.
 //!
 //! A bound id holds datagram sockets, which others can test without disturbing it. A listener also
-//! takes letters under the same names, as each type of socket has names of its own.
+//! takes MADs under the same names, as each type of socket has names of its own.
 
 use std::fmt::Display;
 use std::net::IpAddr;
@@ -47,14 +47,14 @@ fn is_any_taken(wanted: &[String]) -> Result<bool, Errno> {
 
 /// The addresses and the port that an id asks for.
 #[derive(Clone, Copy)]
-pub(super) struct Extent {
+pub(super) struct PortRequest {
     pub(super) service: Service,
     pub(super) ip: IpAddr,
     /// Whether IPv6's wildcard leaves IPv4 alone.
     pub(super) is_family_only: bool,
 }
 
-impl Extent {
+impl PortRequest {
     pub(super) fn covers(&self, ip: IpAddr) -> bool {
         let (own, ip) = (self.ip.to_canonical(), ip.to_canonical());
         let is_dual = own.is_ipv6() && !self.is_family_only;
@@ -70,17 +70,17 @@ impl Extent {
     }
 
     /// Takes the port for as long as the sockets are open, or fails with `ADDRINUSE`.
-    pub(super) fn claim(&self, gids: &GidTable) -> Result<Vec<CloseOnFork>, Errno> {
+    pub(super) fn reserve(&self, gids: &GidTable) -> Result<Vec<CloseOnFork>, Errno> {
         let bind = |name| names::bind(SocketType::DGRAM, close_on_fork_socket, name);
-        let claim = self.names().into_iter().map(bind).collect::<Result<_, _>>()?;
-        // Looking after binding, two who race cannot both win.
+        let reservation = self.names().into_iter().map(bind).collect::<Result<_, _>>()?;
+        // Conflicts are checked after binding, so that two processes cannot both win a race.
         let ip = self.ip.to_canonical();
-        let rivals = if ip.is_unspecified() {
+        let conflicts = if ip.is_unspecified() {
             let own = gids.entries().iter().map(|gid| gid.address.to_canonical());
             own.filter(|&ip| self.covers(ip)).map(|ip| name(self.service, ip)).collect()
         } else {
             vec![wildcard(self.service, ip.is_ipv4())]
         };
-        if is_any_taken(&rivals)? { Err(Errno::ADDRINUSE) } else { Ok(claim) }
+        if is_any_taken(&conflicts)? { Err(Errno::ADDRINUSE) } else { Ok(reservation) }
     }
 }

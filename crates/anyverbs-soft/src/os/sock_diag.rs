@@ -1,4 +1,5 @@
-//! Listing the abstract Unix sockets of a network namespace with their owners, as `ss` does.
+//! Listing a network namespace's abstract Unix sockets and their owners through `sock_diag`, as
+//! `ss` does.
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
@@ -43,7 +44,7 @@ pub(crate) struct Holder<'a> {
 /// Visits each holder. One that comes or goes meanwhile can make the kernel pass over another.
 ///
 /// Linux before 5.3 names no owners, and so none is visited.
-pub(crate) fn take(mut visit: impl FnMut(Holder)) -> Result<(), Errno> {
+pub(crate) fn for_each_holder(mut visit: impl FnMut(Holder)) -> Result<(), Errno> {
     let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
     let socket = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?;
     let header = Header {

@@ -13,7 +13,7 @@ use super::*;
 const ROLE: &str = "ANYVERBS_TEST_MEMBER";
 const LEAVE: u8 = 0;
 const FORK: u8 = 1;
-/// The tag that says an order is carried out.
+/// The tag that says a command is carried out.
 const DONE: u32 = u32::MAX;
 const BURST: u32 = 4;
 
@@ -23,29 +23,29 @@ pub(super) fn this_test() -> [String; 3] {
     [name, "--exact".into(), "--include-ignored".into()]
 }
 
-/// In a process that a [`Crowd`] started, plays the member and never returns.
-pub(super) fn play_member() {
+/// In a process that a [`Children`] started, runs the member and never returns.
+pub(super) fn run_member_if_child() {
     let Ok(role) = env::var(ROLE) else { return };
     let (local, range) = role.split_once(' ').unwrap();
     let limit = Rlimit { current: Some(1024), ..getrlimit(Resource::Nofile) };
     setrlimit(Resource::Nofile, limit).unwrap();
     let steering = join(local.parse().unwrap(), range.parse().unwrap()).unwrap();
-    let line = io::stdin();
-    let report = |packet: &[u8]| _ = net::send(&line, packet, SendFlags::NOSIGNAL);
+    let socket = io::stdin();
+    let report = |packet: &[u8]| _ = net::send(&socket, packet, SendFlags::NOSIGNAL);
     report(&packet(0, DONE));
     loop {
-        let fds = [steering.socket(), steering.news(), line.as_fd()];
+        let fds = [steering.socket(), steering.events(), socket.as_fd()];
         let _ = poll(&mut fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)), None);
-        // It never calls `suspect`, which could hide a fault in the rest.
+        // It never calls `note_stray_packet`, which could hide a fault in the rest.
         serve(&steering).iter().for_each(|packet| report(packet));
-        let mut order = [LEAVE];
-        match (net::recv(&line, &mut order, RecvFlags::DONTWAIT), order) {
+        let mut command = [LEAVE];
+        match (net::recv(&socket, &mut command, RecvFlags::DONTWAIT), command) {
             (Err(Errno::AGAIN), _) => {}
             (_, [FORK]) => {
                 for fd in steering.member.lock().unwrap().names().chain([steering.socket()]) {
                     fcntl_setfd(fd, FdFlags::empty()).unwrap();
                 }
-                // It lives until the line is closed.
+                // It lives until the socket is closed.
                 drop(Command::new("cat").spawn());
                 report(&packet(0, DONE));
             }
@@ -59,7 +59,7 @@ pub(super) fn play_member() {
 pub(super) struct Process {
     range: u32,
     child: Child,
-    line: OwnedFd,
+    socket: OwnedFd,
     pub(super) is_stopped: bool,
 }
 
@@ -71,12 +71,12 @@ impl Process {
     }
 
     pub(super) fn ask_to_leave(&self) {
-        net::send(&self.line, &[LEAVE], SendFlags::NOSIGNAL).unwrap();
+        net::send(&self.socket, &[LEAVE], SendFlags::NOSIGNAL).unwrap();
     }
 
     /// Has a child keep the member's socket and names until this is dropped.
     pub(super) fn fork(&self) {
-        net::send(&self.line, &[FORK], SendFlags::NOSIGNAL).unwrap();
+        net::send(&self.socket, &[FORK], SendFlags::NOSIGNAL).unwrap();
         self.wait_until_done();
     }
 
@@ -92,8 +92,8 @@ impl Process {
     /// Skips what else it has to report.
     fn reports(&self, expected: &[u8]) -> bool {
         let mut report = [0; 16];
-        while poll(&mut [PollFd::new(&self.line, PollFlags::IN)], Some(&MOMENT)) == Ok(1) {
-            let (len, _) = net::recv(&self.line, &mut report, RecvFlags::empty()).unwrap();
+        while poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&MOMENT)) == Ok(1) {
+            let (len, _) = net::recv(&self.socket, &mut report, RecvFlags::empty()).unwrap();
             assert_ne!(len, 0, "the member for range {} has ended", self.range);
             if report == expected {
                 return true;
@@ -109,26 +109,26 @@ impl Drop for Process {
     }
 }
 
-pub(super) struct Crowd {
+pub(super) struct Children {
     local: SocketAddr,
     pub(super) members: Vec<Process>,
     started: u32,
     tag: u32,
 }
 
-impl Crowd {
+impl Children {
     /// Starts `count` members at once, and waits until they have joined.
     pub(super) fn new(local: SocketAddr, count: usize) -> Self {
-        let mut crowd = Self { local, members: Vec::new(), started: 0, tag: 0 };
-        (0..count).for_each(|_| _ = crowd.start());
-        crowd.members.iter().for_each(Process::wait_until_done);
-        crowd
+        let mut children = Self { local, members: Vec::new(), started: 0, tag: 0 };
+        (0..count).for_each(|_| _ = children.start());
+        children.members.iter().for_each(Process::wait_until_done);
+        children
     }
 
     pub(super) fn start(&mut self) -> &Process {
         self.started += 1;
         let range = 1 + self.started * 389 % 1022;
-        let (line, theirs) =
+        let (socket, theirs) =
             net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
                 .unwrap();
         let child = Command::new(env::current_exe().unwrap())
@@ -139,7 +139,7 @@ impl Crowd {
             .stdout(Stdio::null())
             .spawn()
             .unwrap();
-        self.members.push(Process { range, child, line, is_stopped: false });
+        self.members.push(Process { range, child, socket, is_stopped: false });
         &self.members[self.members.len() - 1]
     }
 
