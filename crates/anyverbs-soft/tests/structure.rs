@@ -1,7 +1,10 @@
-//! The shape of the source: its modules are layers.
+//! The shape of the source: its modules are layers, and no type is spread over many files.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+
+const MAX_IMPL_FILES: usize = 6;
 
 fn source() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("src")
@@ -55,4 +58,23 @@ fn each_module_uses_only_lower_layers() {
         }
     }
     assert!(uses > 500, "only {uses} paths were found");
+}
+
+#[test]
+fn no_type_is_implemented_in_more_than_six_files() {
+    let mut places = BTreeMap::<String, BTreeSet<PathBuf>>::new();
+    for (path, code) in files(&source()) {
+        for header in code.lines().filter_map(|line| line.strip_prefix("impl")) {
+            let after_generics =
+                if header.starts_with('<') { header.split_once("> ").unwrap().1 } else { header };
+            let name = first_word(after_generics.rsplit(" for ").next().unwrap().trim_start());
+            // Private types of one name in different layers are different types.
+            let layer = path.strip_prefix(source()).unwrap().iter().next().unwrap().to_owned();
+            let key = if name == "State" { format!("{layer:?}::State") } else { name.to_owned() };
+            places.entry(key).or_default().insert(path.clone());
+        }
+    }
+    assert!(places.contains_key("QpCore"));
+    places.retain(|_, files| files.len() > MAX_IMPL_FILES);
+    assert!(places.is_empty(), "{places:#?}");
 }

@@ -9,8 +9,7 @@ use super::boundary::{is_null, output, pointer, status};
 use super::domain::PdObject;
 use super::object::Object;
 use crate::error::{Error, Result};
-use crate::mr::Allocation;
-use crate::mr::Memory;
+use crate::mr::{Allocation, Memory};
 
 type BufObject = Object<(), Buf>;
 

@@ -11,8 +11,7 @@ use super::object::{Leftover, Object, Usage};
 use super::qp::QpObject;
 use crate::error::{Error, Result, known_bits};
 use crate::limits::CHECK;
-use crate::mr::Binding;
-use crate::mr::Memory;
+use crate::mr::{Binding, Memory};
 
 type MwObject = Object<ibv_mw, Mw>;
 

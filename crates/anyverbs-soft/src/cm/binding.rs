@@ -70,7 +70,7 @@ impl Id {
     pub(crate) fn resolve_route(&mut self) -> Result<()> {
         self.expect(&[Stage::AddressResolved])?;
         self.stage = Stage::RouteResolved;
-        self.announce(RDMA_CM_EVENT_ROUTE_RESOLVED);
+        self.events.push(Event::new(RDMA_CM_EVENT_ROUTE_RESOLVED, Detail::None));
         Ok(())
     }
 
@@ -198,11 +198,11 @@ impl State {
             Ok((local, path)) => {
                 (id.local, id.remote, id.path) = (Some(local), Some(remote), Some(path));
                 id.stage = Stage::AddressResolved;
-                id.announce(RDMA_CM_EVENT_ADDR_RESOLVED);
+                id.events.push(Event::new(RDMA_CM_EVENT_ADDR_RESOLVED, Detail::None));
             }
             Err(Error(error)) => {
                 let event = Event::new(RDMA_CM_EVENT_ADDR_ERROR, Detail::None);
-                id.post(event.failed(-error.errno.raw_os_error(), error.reason));
+                id.events.push(event.failed(-error.errno.raw_os_error(), error.reason));
             }
         }
         Ok(())

@@ -7,22 +7,15 @@ use anyverbs_proto::cm::*;
 use anyverbs_sys::*;
 use rustix::io::Errno;
 
-use super::compose::{PKEY, padded};
 use super::id::Stage;
+use super::negotiation::{PKEY, padded};
 use super::route::Route;
-use super::{Id, Key, Parameters, State};
+use super::{Key, Parameters, State};
 use crate::error::{Error, Result};
 
 impl From<WrongState> for Error {
     fn from(state: WrongState) -> Self {
         Self::invalid(state)
-    }
-}
-
-impl Id {
-    fn exchange(&self, stages: &[Stage]) -> Result<u32> {
-        self.expect(stages)?;
-        Ok(self.exchange.ok_or(Errno::INVAL)?)
     }
 }
 
@@ -43,12 +36,11 @@ impl State {
                 Lookup { local_id: 0, pkey: PKEY, service_id, private_data },
             )
         } else {
-            let request = id.request(service_id, &header, params)?;
-            self.manager.connect(now, route, request, id.local_ece.options)
+            let path = id.chosen_path().ok_or(Errno::INVAL)?;
+            let request = id.negotiated.request((id.qp_type, path), service_id, &header, params)?;
+            self.manager.connect(now, route, request, id.negotiated.local_ece.options)
         };
-        (id.stage, id.exchange) = (Stage::Active, Some(exchange));
-        self.owners.insert(exchange, key);
-        Ok(())
+        self.ids.begin_exchange(key, exchange, Stage::Active).map(drop)
     }
 
     fn choose_route(&mut self, key: Key) -> Result<Route> {
@@ -75,9 +67,11 @@ impl State {
         let exchange = id.exchange(&[Stage::Passive])?;
         if !id.is_datagram() {
             self.manager.check_request(exchange)?;
-            id.reply(params)?;
-            self.renew_watch(exchange);
-            if self.id(key)?.lacks_descriptors() {
+            id.negotiated.reply(id.qp_type, params)?;
+            if !id.liveness.retry(&id.nic.host) {
+                self.orphaned.push(exchange);
+            }
+            if id.liveness.lacks_descriptors() {
                 self.reject_for_descriptors(exchange);
                 return Err(Errno::MFILE.into());
             }
@@ -95,21 +89,21 @@ impl State {
         let id = self.ids.find(key)?;
         let exchange = id.exchange(&[Stage::Passive])?;
         if id.is_datagram() {
-            let reply = id.lookup_reply(0, params.qp_num, &params.private_data)?;
+            let reply = id.negotiated.lookup_reply(0, params.qp_num, &params.private_data)?;
             id.mad_sockets.clear();
             return Ok(self.manager.answer(Instant::now(), exchange, reply)?);
         }
-        let reply = id.reply(params)?;
-        Ok(self.manager.accept(Instant::now(), exchange, reply, id.local_ece.options)?)
+        let reply = id.negotiated.reply(id.qp_type, params)?;
+        Ok(self.manager.accept(Instant::now(), exchange, reply, id.negotiated.local_ece.options)?)
     }
 
     pub(crate) fn reject(&mut self, key: Key, reason: u16, data: &[u8]) -> Result<()> {
         let id = self.ids.find(key)?;
         let exchange = id.exchange(&[Stage::Passive, Stage::Active])?;
         if id.is_datagram() {
-            let reply = id.lookup_reply(LookupReply::REJECTED, 0, data)?;
+            let reply = id.negotiated.lookup_reply(LookupReply::REJECTED, 0, data)?;
             self.manager.answer(Instant::now(), exchange, reply)?;
-        } else if id.lacks_descriptors() && (reason, data.len()) == (Reject::CONSUMER, 0) {
+        } else if id.liveness.lacks_descriptors() && (reason, data.len()) == (Reject::CONSUMER, 0) {
             // A failed `accept` may have done this already.
             id.mad_sockets.clear();
             self.reject_for_descriptors(exchange);
@@ -123,15 +117,18 @@ impl State {
     }
 
     pub(crate) fn establish(&mut self, key: Key) -> Result<()> {
-        let exchange = self.id(key)?.exchange(&[Stage::Active])?;
-        self.renew_watch(exchange);
+        let id = self.ids.find(key)?;
+        let exchange = id.exchange(&[Stage::Active])?;
+        if !id.liveness.retry(&id.nic.host) {
+            self.orphaned.push(exchange);
+        }
         Ok(self.manager.establish(Instant::now(), exchange)?)
     }
 
     pub(crate) fn notify(&mut self, key: Key) -> Result<()> {
         let exchange = self.id(key)?.exchange(&[Stage::Passive, Stage::Active])?;
-        let is_news = self.manager.notify(Instant::now(), exchange)?;
-        is_news.then_some(()).ok_or_else(|| Error::new(Errno::ISCONN, "it is connected").routine())
+        let is_new = self.manager.notify(Instant::now(), exchange)?;
+        is_new.then_some(()).ok_or_else(|| Error::new(Errno::ISCONN, "it is connected").routine())
     }
 
     /// Returns whether the program has yet to take the event that says so.
@@ -145,7 +142,8 @@ impl State {
         self.manager
             .disconnect(Instant::now(), exchange)
             .map_err(|it| Error::from(it).routine())?;
-        let is_told = id.pending.iter().any(|event| event.kind == RDMA_CM_EVENT_DISCONNECTED);
-        Ok(is_told || self.manager.awaits_answer(exchange))
+        let is_pending =
+            id.events.pending().iter().any(|event| event.kind == RDMA_CM_EVENT_DISCONNECTED);
+        Ok(is_pending || self.manager.awaits_answer(exchange))
     }
 }

@@ -3,13 +3,14 @@
 //! An event waits in its id, and the id's channel holds only a token for it. So an id can change
 //! channels, or have none until the program has taken the request that made it.
 
+use std::collections::VecDeque;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 
 use anyverbs_sys::*;
 
-use super::{Id, Key, State};
-use crate::nic::EventQueue;
+use super::Key;
+use crate::nic::{EventQueue, Source};
 
 pub(crate) type Channel = Arc<EventQueue<Key>>;
 
@@ -70,28 +71,60 @@ impl Event {
     }
 }
 
-impl Id {
-    pub(crate) fn post(&mut self, event: Event) {
+/// An id's events that the program has yet to take. Its channel has one token for each.
+pub(crate) struct Events {
+    key: Key,
+    source: Arc<Source>,
+    channel: Option<Channel>,
+    pending: VecDeque<Event>,
+}
+
+impl Events {
+    pub(super) fn new(key: Key) -> Self {
+        Self { key, source: Arc::default(), channel: None, pending: VecDeque::new() }
+    }
+
+    pub(crate) fn source(&self) -> &Arc<Source> {
+        &self.source
+    }
+
+    pub(super) fn pending(&self) -> &VecDeque<Event> {
+        &self.pending
+    }
+
+    pub(crate) fn push(&mut self, event: Event) {
         self.pending.push_back(event);
         self.channel.iter().for_each(|channel| channel.push(&self.source, self.key));
     }
 
-    pub(super) fn announce(&mut self, kind: rdma_cm_event_type) {
-        self.post(Event::new(kind, Detail::None));
+    /// The event for a token, unless it has been cancelled meanwhile.
+    pub(crate) fn pop(&mut self) -> Option<Event> {
+        self.pending.pop_front()
     }
 
-    /// Has the events, those that wait included, go to `channel` and name the C structure `handle`.
+    /// Has the events, pending ones included, go to `channel` and name the C structure `handle`.
     pub(crate) fn attach<C>(&mut self, channel: Channel, handle: *mut C) {
-        self.channel.take().inspect(|old| old.purge(&self.source));
+        self.detach();
         self.source.attach(handle);
         self.pending.iter().for_each(|_| channel.push(&self.source, self.key));
         self.channel = Some(channel);
     }
-}
 
-impl State {
-    /// The event for a token, unless it has been cancelled meanwhile.
-    pub(crate) fn take_event(&mut self, key: Key) -> Option<Event> {
-        self.ids.all.get_mut(&key)?.pending.pop_front()
+    fn detach(&mut self) -> Option<Channel> {
+        self.channel.take().inspect(|channel| channel.purge(&self.source))
+    }
+
+    /// Removes events with their tokens, so that the channel does not stay readable for them.
+    pub(super) fn cancel(&mut self, is_cancelled: impl Fn(&Event) -> bool) {
+        self.pending.retain(|event| !is_cancelled(event));
+        if let Some(channel) = self.detach() {
+            self.attach(channel, self.source.handle::<()>());
+        }
+    }
+
+    /// Removes all tokens, and returns the events.
+    pub(super) fn close(mut self) -> VecDeque<Event> {
+        self.detach();
+        self.pending
     }
 }

@@ -29,23 +29,20 @@ impl Id {
         let traffic_class = self.options.tos.unwrap_or(0);
         let ah_attr = Path { traffic_class, ..Path::new(&self.nic, source, group)? }.ah_attr();
         self.groups.push((group, only_sends));
-        self.post(Event::new(
+        self.events.push(Event::new(
             RDMA_CM_EVENT_MULTICAST_JOIN,
             Detail::Group { ah_attr, group, context },
         ));
         Ok(())
     }
 
-    /// Also cancels a join that the program has yet to take the event of.
+    /// Also cancels the event of a join, if the program has yet to take it.
     pub(crate) fn leave(&mut self, ip: IpAddr) -> Result<()> {
         let left = gid(ip);
         self.groups.extract_if(.., |(group, _)| *group == left).next().ok_or_else(|| {
             Error::new(Errno::ADDRNOTAVAIL, format_args!("the id has not joined {ip}"))
         })?;
-        self.pending
-            .retain(|it| !matches!(it.detail, Detail::Group { group, .. } if group == left));
-        // The channel must not stay readable for an event that is gone.
-        self.channel.clone().inspect(|it| self.attach(it.clone(), self.source.handle::<()>()));
+        self.events.cancel(|it| matches!(it.detail, Detail::Group { group, .. } if group == left));
         Ok(())
     }
 

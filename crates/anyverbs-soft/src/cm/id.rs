@@ -1,22 +1,24 @@
 //! An id's state, from its creation to its destruction.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use anyverbs_sys::*;
+use rustix::io::Errno;
 
 use super::State;
 use super::address::Path;
-use super::attributes::Negotiated;
-use super::event::{Channel, Detail, Event};
-use super::liveness::Watch;
+use super::event::{Detail, Events};
+use super::liveness::Liveness;
+use super::negotiation::Negotiated;
 use super::sockets::Socket;
 use crate::error::{Error, Result};
-use crate::nic::{Nic, Source};
+use crate::nic::Nic;
 use crate::os::CloseOnFork;
+use crate::udp::gid;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Key(u64);
@@ -61,20 +63,15 @@ pub(crate) struct Id {
     pub(crate) remote: Option<SocketAddr>,
     pub(crate) path: Option<Path>,
     pub(super) reservation: Vec<CloseOnFork>,
-    /// A listener's. Its requests keep them until they are answered, since their duplicates come
-    /// there.
+    /// A listener's. An unanswered request holds them too, since its duplicates come there.
     pub(super) mad_sockets: Vec<Arc<Socket>>,
     pub(super) listen_state: ListenState,
     pub(super) exchange: Option<u32>,
-    pub(super) watch: Option<Watch>,
-    pub(super) negotiated: Negotiated,
-    pub(crate) local_ece: ibv_ece,
-    pub(crate) remote_ece: ibv_ece,
+    pub(super) liveness: Liveness,
+    pub(crate) negotiated: Negotiated,
     /// The groups that it has joined, and whether only to send.
     pub(super) groups: Vec<(Ipv6Addr, bool)>,
-    pub(super) channel: Option<Channel>,
-    pub(crate) source: Arc<Source>,
-    pub(super) pending: VecDeque<Event>,
+    pub(crate) events: Events,
 }
 
 impl Id {
@@ -90,6 +87,32 @@ impl Id {
         let ip = self.local.map(|local| local.ip().to_canonical());
         self.path.is_some()
             || ip.is_some_and(|ip| !(ip.is_unspecified() || (ip.is_loopback() && is_elsewhere)))
+    }
+
+    /// Its path, with the program's options.
+    pub(crate) fn chosen_path(&self) -> Option<Path> {
+        self.path.map(|path| Path {
+            traffic_class: self.options.tos.unwrap_or(path.traffic_class),
+            ack_timeout: self.options.ack_timeout.unwrap_or(path.ack_timeout),
+            ..path
+        })
+    }
+
+    /// For an id that is only bound: a path with its GID, to nowhere.
+    pub(crate) fn stub_path(&self) -> Option<Path> {
+        let own = gid(self.local.filter(|_| self.is_on_device())?.ip());
+        Path::new(&self.nic, own, Ipv6Addr::UNSPECIFIED).ok()
+    }
+
+    pub(crate) fn check_on_device(&self) -> Result<()> {
+        let reason = "the id has no device yet; resolve an address, or bind to one of the device's";
+        if self.is_on_device() { Ok(()) } else { Err(Error::invalid(reason)) }
+    }
+
+    /// What moves its QP to `state`, and the mask that selects it.
+    pub(crate) fn qp_attr(&self, state: ibv_qp_state) -> Result<(ibv_qp_attr, ibv_qp_attr_mask)> {
+        self.check_on_device()?;
+        self.negotiated.qp_attr((self.qp_type, self.chosen_path()), state)
     }
 
     pub(crate) fn has_route(&self) -> bool {
@@ -109,6 +132,11 @@ impl Id {
             Stage::Active => "the id has asked for a connection already",
             Stage::Passive => "the id came with a connection request",
         }))
+    }
+
+    pub(super) fn exchange(&self, stages: &[Stage]) -> Result<u32> {
+        self.expect(stages)?;
+        Ok(self.exchange.ok_or(Errno::INVAL)?)
     }
 
     pub(crate) fn check_listening(&self) -> Result<()> {
@@ -133,11 +161,33 @@ impl Id {
 #[derive(Default)]
 pub(super) struct Ids {
     pub(super) all: HashMap<Key, Id>,
+    /// By the communication ID of each id's exchange.
+    by_exchange: HashMap<u32, Key>,
 }
 
 impl Ids {
     pub(super) fn find(&mut self, key: Key) -> Result<&mut Id> {
         self.all.get_mut(&key).ok_or_else(|| Error::invalid("the id's device has been closed"))
+    }
+
+    pub(super) fn of_exchange(&mut self, exchange: u32) -> Option<&mut Id> {
+        self.all.get_mut(self.by_exchange.get(&exchange)?)
+    }
+
+    pub(super) fn exchanges(&self) -> impl Iterator<Item = u32> {
+        self.by_exchange.keys().copied()
+    }
+
+    pub(super) fn begin_exchange(
+        &mut self,
+        key: Key,
+        exchange: u32,
+        stage: Stage,
+    ) -> Result<&mut Id> {
+        self.by_exchange.insert(exchange, key);
+        let id = self.find(key)?;
+        (id.stage, id.exchange) = (stage, Some(exchange));
+        Ok(id)
     }
 }
 
@@ -159,34 +209,30 @@ impl State {
             mad_sockets: Vec::new(),
             listen_state: ListenState::default(),
             exchange: None,
-            watch: None,
+            liveness: Liveness::default(),
             negotiated: Negotiated::new(),
-            local_ece: ibv_ece::default(),
-            remote_ece: ibv_ece::default(),
             groups: Vec::new(),
-            channel: None,
-            source: Arc::default(),
-            pending: VecDeque::new(),
+            events: Events::new(key),
         };
         self.ids.all.insert(key, id);
         key
     }
 
-    /// Also turns down the requests that the program has not taken.
+    /// Also rejects the requests that the program has not taken.
     pub(crate) fn destroy(&mut self, key: Key) {
         let Some(id) = self.ids.all.remove(&key) else { return };
-        id.channel.as_ref().inspect(|channel| channel.purge(&id.source));
+        let pending = id.events.close();
         if id.stage == Stage::Listening {
             self.listeners.retain(|_, listener| *listener != key);
         }
         if let Some(exchange) = id.exchange {
-            self.owners.remove(&exchange);
-            if id.lacks_descriptors() {
+            self.ids.by_exchange.remove(&exchange);
+            if id.liveness.lacks_descriptors() {
                 self.reject_for_descriptors(exchange);
             }
             self.manager.close(Instant::now(), exchange);
         }
-        for event in id.pending {
+        for event in pending {
             if let Detail::Request(child, _) = event.detail {
                 self.destroy(child);
             }

@@ -7,15 +7,14 @@
 //! process reads it from the shared port [`relay`]s it.
 
 mod address;
-mod attributes;
 mod binding;
-mod compose;
 mod connection;
 mod event;
 mod groups;
 mod id;
 mod liveness;
 mod local;
+mod negotiation;
 mod outcome;
 mod probe;
 mod receive;
@@ -53,8 +52,6 @@ pub(crate) struct State {
     range: u32,
     manager: Manager<Route>,
     ids: Ids,
-    /// The ids by their exchanges' communication IDs.
-    owners: HashMap<u32, Key>,
     /// The listening ids by the names of their sockets.
     listeners: HashMap<String, Key>,
     /// Counts through the source ports of ids that were never bound.
@@ -81,7 +78,8 @@ impl Cm {
     /// Ends the exchanges whose peers' processes have ended.
     pub(crate) fn handle_peer_deaths(&self) {
         if let Some(state) = &mut *unpoisoned(self.0.lock()) {
-            state.orphaned.extend(state.ids.all.values_mut().filter_map(Id::take_death));
+            let orphan = |id: &mut Id| id.liveness.take_death().then_some(id.exchange)?;
+            state.orphaned.extend(state.ids.all.values_mut().filter_map(orphan));
             state.end_orphaned();
             state.flush();
         }
@@ -132,7 +130,6 @@ impl State {
             range,
             manager: Manager::new(draw_id),
             ids: Ids::default(),
-            owners: HashMap::new(),
             listeners: HashMap::new(),
             source_ports: os::random() as u16,
             orphaned: Vec::new(),
@@ -145,7 +142,7 @@ impl State {
     }
 
     fn close_all(&mut self) {
-        self.owners.keys().for_each(|&id| self.manager.close(Instant::now(), id));
+        self.ids.exchanges().for_each(|id| self.manager.close(Instant::now(), id));
         self.flush();
     }
 
@@ -177,7 +174,9 @@ impl State {
                     self.manager.receive(Instant::now(), route, &answer, || Admission::Defer);
                 }
             } else if let Some((exchange, event)) = self.manager.next_event() {
-                self.report(exchange, event);
+                if let Some(id) = self.ids.of_exchange(exchange) {
+                    outcome::report(id, event);
+                }
             } else {
                 let deadline = self.manager.next_deadline();
                 self.probes.trim(deadline);

@@ -7,10 +7,10 @@ use anyverbs_proto::cm::*;
 use anyverbs_sys::*;
 
 use super::address::Path;
-use super::compose::TRANSPORTS;
 use super::id::Stage;
+use super::negotiation::TRANSPORTS;
 use super::route::Route;
-use super::{Detail, Event, Id, Key, Parameters, RANGE_SHIFT, State, reservation};
+use super::{Detail, Event, Key, Parameters, RANGE_SHIFT, State, reservation};
 use crate::error::Result;
 use crate::udp::gid;
 
@@ -38,8 +38,11 @@ impl State {
             _ => None,
         };
         let range = mad.sender() >> RANGE_SHIFT;
-        if let Some(exchange) = exchange.filter(|_| route.is_near() && range != self.range) {
-            self.watch_peer(exchange, range);
+        if let Some(exchange) = exchange.filter(|_| route.is_near() && range != self.range)
+            && let Some(id) = self.ids.of_exchange(exchange)
+            && !id.liveness.watch(&id.nic.host, range)
+        {
+            self.orphaned.push(exchange);
         }
     }
 
@@ -85,7 +88,7 @@ impl State {
         let qp_type =
             qp_type.filter(|&it| is_mixed || (it == IBV_QPT_UD) == listener.is_datagram());
         let qp_type = qp_type.ok_or(refuse(Reject::INVALID_TRANSPORT))?;
-        if listener.pending.len() >= listener.listen_state.backlog {
+        if listener.events.pending().len() >= listener.listen_state.backlog {
             return Err(Admission::Defer);
         }
         Ok(IncomingRequest { listener: listener.key, service, header, path, qp_type })
@@ -102,39 +105,19 @@ impl State {
         let (nic, options, mad_sockets) =
             (Arc::clone(&listener.nic), listener.options, listener.mad_sockets.clone());
         let key = self.create(&nic, service.space, incoming.qp_type);
-        self.owners.insert(exchange, key);
-        let id = self.id(key)?;
-        (id.stage, id.exchange, id.path) = (Stage::Passive, Some(exchange), Some(incoming.path));
+        let id = self.ids.begin_exchange(key, exchange, Stage::Passive)?;
+        id.path = Some(incoming.path);
         (id.options, id.mad_sockets, id.negotiated.service_id) =
             (options, mad_sockets, service.id());
         id.local = Some((header.destination, service.port).into());
         id.remote = Some((header.source, header.source_port).into());
         let parameters = match &mad.message {
-            Message::Request(request) => id.on_request(request, mad.modifier),
+            Message::Request(request) => id.negotiated.on_request(request, mad.modifier),
             Message::Lookup(lookup) => Parameters::of_data(&lookup.private_data[IpHeader::LEN..]),
             _ => Parameters::default(),
         };
         let event = Event::new(RDMA_CM_EVENT_CONNECT_REQUEST, Detail::Request(key, parameters));
-        self.id(incoming.listener)?.post(event);
+        self.id(incoming.listener)?.events.push(event);
         Ok(())
-    }
-}
-
-impl Id {
-    fn on_request(&mut self, request: &Request, options: u32) -> Parameters {
-        self.remote_ece = ibv_ece { vendor_id: request.vendor_id, options, comp_mask: 0 };
-        self.negotiated.retry_count = request.retry_count;
-        let received = Parameters {
-            private_data: request.private_data[IpHeader::LEN..].into(),
-            responder_resources: request.initiator_depth,
-            initiator_depth: request.responder_resources,
-            flow_control: request.flow_control,
-            retry_count: request.retry_count,
-            rnr_retry_count: request.rnr_retry_count,
-            srq: request.srq,
-            qp_num: request.qp_num,
-        };
-        self.negotiated.on_received(&received, request.psn);
-        received
     }
 }

@@ -11,13 +11,12 @@ use anyverbs_proto::cm::Mad;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{self, SocketType};
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use super::local;
 use super::route::Route;
 use crate::host::handshake::{SOCKET_FLAGS, close_on_fork_socket, identify};
 use crate::host::{Reserve, names};
-use crate::os::CloseOnFork;
+use crate::os::{CloseOnFork, fd};
 
 /// The backlog of a listening socket.
 const QUEUE: usize = 4096;
@@ -68,10 +67,9 @@ pub(super) struct Sockets {
 
 impl Sockets {
     pub(super) fn new(own: &str, reserve: &Arc<Reserve>) -> Result<Self, Errno> {
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let mut this = Self {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?.into(),
-            timer: time::timerfd_create(TimerfdClockId::Monotonic, flags)?,
+            timer: fd::timerfd()?,
             deadline: None,
             by_fd: HashMap::new(),
             by_name: HashMap::new(),
@@ -98,11 +96,7 @@ impl Sockets {
 
     pub(super) fn set_timer(&mut self, deadline: Option<Instant>) {
         if std::mem::replace(&mut self.deadline, deadline) != deadline {
-            // Zero stops the timer.
-            let wait = deadline.map(|at| (at - Instant::now()).max(Duration::from_nanos(1)));
-            let it_value = wait.and_then(|wait| wait.try_into().ok()).unwrap_or_default();
-            let setting = Itimerspec { it_interval: Timespec::default(), it_value };
-            let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting);
+            fd::set_timer(&self.timer, deadline);
         }
     }
 

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 
 use super::Peer;
 use crate::error::Error;
+use crate::os::fd;
 use crate::shm::layout_version;
 
 /// The first layout version whose processes reach those of other versions over UDP.
@@ -115,7 +116,7 @@ impl ScanRequest {
 
     pub(super) fn request(&self) {
         if !self.is_due.swap(true, SeqCst) {
-            super::service::signal(&self.waker);
+            fd::signal(&self.waker);
         }
     }
 

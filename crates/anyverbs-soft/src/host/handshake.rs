@@ -2,8 +2,9 @@
 //! numbers, and both check that the other is the same user.
 
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, geteuid};
@@ -68,6 +69,6 @@ pub(crate) fn identify(socket: &OwnedFd) -> Result<Option<Pid>, Errno> {
 
 /// Whether the other end is closed, whatever there is left to read.
 pub(super) fn has_hung_up(socket: &OwnedFd) -> bool {
-    let mut fds = [PollFd::new(socket, PollFlags::empty())];
-    poll(&mut fds, Some(&Timespec::default())).is_ok() && fds[0].revents().contains(PollFlags::HUP)
+    os::fd::poll(socket, PollFlags::empty(), Duration::ZERO)
+        .is_ok_and(|it| it.contains(PollFlags::HUP))
 }

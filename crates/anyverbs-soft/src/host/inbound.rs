@@ -4,8 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
@@ -15,7 +16,7 @@ use super::message::{self, Descriptors, Hello, Message};
 use super::quiesce::InboundAccess;
 use crate::error::Result;
 use crate::os::threads::Threads;
-use crate::os::{CloseOnFork, unpoisoned};
+use crate::os::{CloseOnFork, fd, unpoisoned};
 
 pub(super) struct InboundPeer {
     socket: Arc<CloseOnFork>,
@@ -37,15 +38,14 @@ impl InboundPeer {
 
     /// A socket stops being writable when it is a quarter full.
     fn has_room(&self) -> bool {
-        let mut fds = [PollFd::new(&**self.socket, PollFlags::OUT)];
-        poll(&mut fds, Some(&Timespec::default())) != Ok(0)
+        fd::poll(&**self.socket, PollFlags::OUT, Duration::ZERO) != Ok(PollFlags::empty())
     }
 }
 
 /// Gives false if the process id has been reused.
 fn has_exited(pid: Pid) -> bool {
     let is_readable =
-        |fd| poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
+        |fd| fd::poll(fd, PollFlags::IN, Duration::ZERO).is_ok_and(|it| !it.is_empty());
     pidfd_open(pid, PidfdFlags::empty()).map_or_else(|errno| errno == Errno::SRCH, is_readable)
 }
 

@@ -123,7 +123,7 @@ impl Host {
     /// Has our own service thread look at one of our queue pairs.
     pub(crate) fn wake(&self, qp_num: u32) {
         if self.directory.request_service(qp_num) {
-            service::signal(&self.service.waker);
+            os::fd::signal(&self.service.waker);
         }
     }
 

@@ -10,10 +10,10 @@ use rustix::process::Pid;
 use super::contact::ScanOnDrop;
 use super::message::{Hello, Message};
 use super::peer_memory::PeerMemory;
-use super::{Host, PeerMapping, Share, service};
+use super::{Host, PeerMapping, Share};
 use crate::os::process::{self, Direction};
 use crate::os::threads::Threads;
-use crate::os::{CloseOnFork, Shared, Span};
+use crate::os::{CloseOnFork, Shared, Span, fd};
 use crate::shm::{AccessSlots, ArenaFile, Directory, ShmBacking};
 
 pub(crate) struct Peer {
@@ -99,7 +99,7 @@ impl Peer {
     pub(crate) fn wake(&self, qp_num: u32) {
         match &self.waker {
             _ if !self.directory.request_service(qp_num) => {}
-            Some((eventfd, _)) => service::signal(eventfd),
+            Some((eventfd, _)) => _ = fd::signal(eventfd),
             // If the socket is full, the peer has yet to read it anyway.
             None => drop(Message::Wake.send(&self.socket, &[])),
         }

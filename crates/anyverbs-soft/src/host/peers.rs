@@ -20,7 +20,7 @@ use super::message::{self, Hello, Message};
 use super::service::Service;
 use super::{Host, Peer, Quota};
 use crate::error::{Error, announce};
-use crate::os::{CloseOnFork, unpoisoned};
+use crate::os::{CloseOnFork, fd, unpoisoned};
 
 /// How many peers are woken through an eventfd, which takes a third descriptor. The socket takes
 /// about a microsecond longer.
@@ -93,7 +93,7 @@ impl Peers {
             self.changed.notify_all();
         }
         if !state.events.is_empty() {
-            super::service::signal(&host.service.waker);
+            fd::signal(&host.service.waker);
         }
     }
 
@@ -221,7 +221,7 @@ impl State {
     fn scan_by(&mut self, host: &Host, at: Instant) {
         if self.deadline.is_none_or(|deadline| at < deadline) {
             self.deadline = Some(at);
-            super::service::signal(&host.service.waker);
+            fd::signal(&host.service.waker);
         }
     }
 

@@ -10,13 +10,11 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, eventfd};
-
-use super::Host;
-use super::ServiceEvents;
 use super::acceptor::Acceptor;
 use super::listeners::{Listeners, Listening};
+use super::{Host, ServiceEvents};
 use crate::error::{Error, Result};
+use crate::os::fd::{eventfd, signal};
 use crate::os::{process, unpoisoned};
 
 thread_local! {
@@ -44,7 +42,7 @@ pub(crate) struct Service {
 impl Service {
     pub(super) fn new() -> Result<Self> {
         Ok(Self {
-            waker: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into(),
+            waker: eventfd()?.into(),
             tick_requests: Mutex::default(),
             ticking: false.into(),
             alarms: Mutex::default(),
@@ -94,10 +92,6 @@ impl Service {
         due.into_iter().for_each(|(_, action)| action());
         unpoisoned(self.alarms.lock()).iter().map(|(at, _)| at.saturating_duration_since(now)).min()
     }
-}
-
-pub(super) fn signal(eventfd: &OwnedFd) {
-    let _ = rustix::io::write(eventfd, &1_u64.to_ne_bytes());
 }
 
 /// The part of the service thread's work that belongs to higher layers.

@@ -11,7 +11,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{Errno, ReadWriteFlags};
 
 use crate::error::{Error, Result};
-use crate::os::unpoisoned;
+use crate::os::{fd, unpoisoned};
 
 /// The object that an event is about.
 #[derive(Default)]
@@ -103,7 +103,7 @@ impl<T> EventQueue<T> {
 
     pub(crate) fn count(&self) {
         if let Some(semaphore) = self.semaphore() {
-            let _ = rustix::io::write(semaphore, &1_u64.to_ne_bytes());
+            fd::signal(&semaphore);
         }
     }
 

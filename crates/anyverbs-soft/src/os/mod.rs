@@ -4,6 +4,7 @@
 mod block;
 mod close_on_fork;
 pub(crate) mod epoll;
+pub(crate) mod fd;
 pub(crate) mod filter;
 pub(crate) mod fork;
 mod lines;

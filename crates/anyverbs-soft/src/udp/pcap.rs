@@ -12,8 +12,7 @@ use anyverbs_proto::packet::{Envelope, PORT};
 use rustix::fs::Access;
 use zerocopy::IntoBytes;
 
-use crate::error::say;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, say};
 use crate::os::fork::PerProcess;
 use crate::os::udp::IpFields;
 use crate::os::unpoisoned;

@@ -4,9 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Once, OnceLock, Weak};
+use std::time::Duration;
 
 use anyverbs_proto::packet::{Envelope, Header, Service};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
@@ -16,14 +17,14 @@ use crate::error::{Error, Result};
 use crate::host::{Host, Listening};
 use crate::limits::MAX_QP;
 use crate::os::udp::{self, IpFields};
-use crate::os::unpoisoned;
+use crate::os::{fd, unpoisoned};
 
 /// What is asked for each of a socket's buffers. The host may grant less.
 const BUFFER: usize = 4 << 20;
 /// More than this in flight no longer fits the processors' caches.
 const MAX_WINDOW: usize = 1 << 20;
 /// How long a sender waits for a link that is slower than it is, before it loses the batch.
-const SEND_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+const SEND_TIMEOUT: Duration = Duration::from_millis(20);
 
 pub(crate) struct UdpSocket {
     /// Our range of queue pair numbers.
@@ -199,10 +200,9 @@ impl UdpSocket {
         }
         let attempt = || udp::send(self.fd(), path.to, path.ip_fields, bytes, segment);
         attempt().or_else(|errno| {
-            let has_room = || {
-                poll(&mut [PollFd::new(&self.fd(), PollFlags::OUT)], Some(&SEND_TIMEOUT)) == Ok(1)
-            };
-            if errno == Errno::AGAIN && has_room() { attempt() } else { Err(errno) }
+            let wait = || fd::poll(self.fd(), PollFlags::OUT, SEND_TIMEOUT);
+            let may_retry = errno == Errno::AGAIN && wait().is_ok_and(|it| !it.is_empty());
+            if may_retry { attempt() } else { Err(errno) }
         })
     }
 

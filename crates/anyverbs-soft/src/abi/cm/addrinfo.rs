@@ -169,7 +169,7 @@ pub(super) unsafe extern "C" fn resolve_addrinfo(
                 Err(error) if code != 0 => event.with_error(RDMA_CM_EVENT_ADDRINFO_ERROR, error),
                 Err(error) => return Err(error),
             };
-            id.cm(|cm| cm.id(id.key).map(|id| id.post(event)))?;
+            id.cm(|cm| cm.id(id.key).map(|id| id.events.push(event)))?;
             id.complete()
         })
     }

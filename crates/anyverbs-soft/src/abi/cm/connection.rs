@@ -10,37 +10,35 @@ use crate::abi::boundary::array;
 use crate::cm::Parameters;
 use crate::error::{Error, Result};
 
-impl Handle<'_> {
-    /// What the program asks for, with the numbers of the id's own queue pair if it has one.
-    ///
-    /// # Safety
-    /// `param` is null, or valid along with its private data.
-    unsafe fn params(&self, param: *const rdma_conn_param) -> Result<Parameters> {
-        // SAFETY: the caller's promise, and the id and its queue pair are live.
-        unsafe {
-            if param.is_null() && self.qp().is_none() && (*self.c).qp_type != IBV_QPT_UD {
-                return Err(Error::invalid("conn_param is null, and the id has no queue pair"));
-            }
-            let param = param.as_ref().copied().unwrap_or(rdma_conn_param {
-                responder_resources: RDMA_MAX_RESP_RES as u8,
-                initiator_depth: RDMA_MAX_INIT_DEPTH as u8,
-                retry_count: 7,
-                rnr_retry_count: 7,
-                ..Default::default()
-            });
-            let data = param.private_data.cast();
-            let length = if param.private_data.is_null() { 0 } else { param.private_data_len };
-            Ok(Parameters {
-                private_data: array("private_data", data, length.into())?.into(),
-                responder_resources: param.responder_resources,
-                initiator_depth: param.initiator_depth,
-                flow_control: param.flow_control != 0,
-                retry_count: param.retry_count,
-                rnr_retry_count: param.rnr_retry_count,
-                srq: self.qp().map_or(param.srq != 0, |qp| !(*qp).srq.is_null()),
-                qp_num: self.qp().map_or(param.qp_num, |qp| (*qp).qp_num),
-            })
+/// What the program asks for, with the numbers of the id's own queue pair if it has one.
+///
+/// # Safety
+/// `param` is null, or valid along with its private data.
+unsafe fn parameters(id: Handle, param: *const rdma_conn_param) -> Result<Parameters> {
+    // SAFETY: the caller's promise, and the id and its queue pair are live.
+    unsafe {
+        if param.is_null() && id.qp().is_none() && (*id.c).qp_type != IBV_QPT_UD {
+            return Err(Error::invalid("conn_param is null, and the id has no queue pair"));
         }
+        let param = param.as_ref().copied().unwrap_or(rdma_conn_param {
+            responder_resources: RDMA_MAX_RESP_RES as u8,
+            initiator_depth: RDMA_MAX_INIT_DEPTH as u8,
+            retry_count: 7,
+            rnr_retry_count: 7,
+            ..Default::default()
+        });
+        let data = param.private_data.cast();
+        let length = if param.private_data.is_null() { 0 } else { param.private_data_len };
+        Ok(Parameters {
+            private_data: array("private_data", data, length.into())?.into(),
+            responder_resources: param.responder_resources,
+            initiator_depth: param.initiator_depth,
+            flow_control: param.flow_control != 0,
+            retry_count: param.retry_count,
+            rnr_retry_count: param.rnr_retry_count,
+            srq: id.qp().map_or(param.srq != 0, |qp| !(*qp).srq.is_null()),
+            qp_num: id.qp().map_or(param.qp_num, |qp| (*qp).qp_num),
+        })
     }
 }
 
@@ -48,7 +46,7 @@ pub(super) unsafe extern "C" fn connect(id: *mut rdma_cm_id, param: *mut rdma_co
     // SAFETY: the function's contract.
     unsafe {
         call("connect", id, |id| {
-            let params = id.params(param)?;
+            let params = parameters(id, param)?;
             id.cm(|cm| cm.connect(id.key, &params))?;
             id.complete()
         })
@@ -59,7 +57,7 @@ pub(super) unsafe extern "C" fn accept(id: *mut rdma_cm_id, param: *mut rdma_con
     // SAFETY: the function's contract.
     unsafe {
         call("accept the connection", id, |id| {
-            let params = id.params(param)?;
+            let params = parameters(id, param)?;
             if (*id.c).qp_type == IBV_QPT_UD {
                 return id.cm(|cm| cm.accept(id.key, &params));
             }

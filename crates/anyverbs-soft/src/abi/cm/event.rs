@@ -98,7 +98,9 @@ pub(super) unsafe fn take(
         let hold = Hold(source);
         // SAFETY: the hold keeps the id from being freed.
         let id = unsafe { Handle::get(hold.0.handle())? };
-        let Some(event) = id.cm(|cm| Ok(cm.take_event(key)))? else { continue };
+        let Some(event) = id.cm(|cm| Ok(cm.id(key).ok().and_then(|id| id.events.pop())))? else {
+            continue;
+        };
         let event = id.act_on(event);
         let mut c =
             rdma_cm_event { id: id.c, event: event.kind, status: event.status, ..<_>::default() };
@@ -134,7 +136,7 @@ impl Handle<'_> {
                 self.flush();
                 event
             }
-            (_, &Detail::Group { group, .. }) => match self.attach(group) {
+            (_, &Detail::Group { group, .. }) => match self.attached.attach(*self, group) {
                 Ok(()) => event,
                 Err(error) => event.with_error(RDMA_CM_EVENT_MULTICAST_ERROR, error),
             },

@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::net::Ipv6Addr;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 
@@ -11,6 +10,7 @@ use anyverbs_sys::*;
 use super::addrinfo::Info;
 use super::channel::{self, ChannelObject};
 use super::default_context::DefaultContext;
+use super::multicast::Attachments;
 use crate::abi::boundary::{is_null, minus_one};
 use crate::abi::object::Object;
 use crate::cm::{Id, Key, State};
@@ -26,8 +26,7 @@ pub(super) struct IdState {
     pub(super) path_rec: Cell<ibv_sa_path_rec>,
     /// What a listening endpoint makes each request's queue pair from.
     pub(super) template: Cell<Option<ibv_qp_init_attr>>,
-    /// The groups that its queue pair is attached to.
-    pub(super) attached: Mutex<Vec<Ipv6Addr>>,
+    pub(super) attached: Attachments,
     pub(super) info: Mutex<Option<Info>>,
 }
 
@@ -154,7 +153,7 @@ impl Handle<'_> {
             self.with(|id| {
                 (*self.c).channel = channel;
                 self.is_sync.set(is_sync);
-                id.attach(queue, self.c);
+                id.events.attach(queue, self.c);
                 Ok(())
             })?;
             if was_sync {
@@ -168,7 +167,7 @@ impl Handle<'_> {
     /// # Safety
     /// The id is not used again.
     pub(super) unsafe fn destroy(self) -> Result<()> {
-        let source = self.with(|id| Ok(Arc::clone(&id.source)));
+        let source = self.with(|id| Ok(Arc::clone(id.events.source())));
         self.cm(|cm| {
             cm.destroy(self.key);
             Ok(())

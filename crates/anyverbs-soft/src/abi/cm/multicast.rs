@@ -1,7 +1,8 @@
 //! Joining and leaving groups, and attaching the id's queue pair to them.
 
 use std::ffi::{c_int, c_void};
-use std::net::Ipv6Addr;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::sync::Mutex;
 
 use anyverbs_sys::*;
 use libc::sockaddr;
@@ -17,11 +18,16 @@ use crate::udp::gid;
 
 const JOIN: &str = "join the group";
 
-impl Handle<'_> {
-    pub(super) fn attach(&self, group: Ipv6Addr) -> Result<()> {
-        let mut attached = unpoisoned(self.attached.lock());
-        let is_wanted = self.with(|id| Ok(id.receives_from(group)))?;
-        if let Some(qp) = self.qp().filter(|_| is_wanted) {
+/// The groups that an id's QP is attached to.
+#[derive(Default)]
+pub(super) struct Attachments(Mutex<Vec<Ipv6Addr>>);
+
+impl Attachments {
+    /// Attaches the QP of `id`, if it has one and is to receive from `group`.
+    pub(super) fn attach(&self, id: Handle, group: Ipv6Addr) -> Result<()> {
+        let mut attached = unpoisoned(self.0.lock());
+        let is_wanted = id.with(|id| Ok(id.receives_from(group)))?;
+        if let Some(qp) = id.qp().filter(|_| is_wanted) {
             // SAFETY: the id's queue pair is live.
             done(unsafe { attach_mcast(qp, &ibv_gid { raw: group.octets() }, 0) })?;
             attached.push(group);
@@ -29,26 +35,17 @@ impl Handle<'_> {
         Ok(())
     }
 
-    pub(super) fn detach(&self, is_left: impl Fn(Ipv6Addr) -> bool) {
-        for group in unpoisoned(self.attached.lock()).extract_if(.., |group| is_left(*group)) {
+    pub(super) fn detach(&self, id: Handle, is_left: impl Fn(Ipv6Addr) -> bool) {
+        for group in unpoisoned(self.0.lock()).extract_if(.., |group| is_left(*group)) {
             // SAFETY: the id's queue pair is live.
-            self.qp().map(|qp| unsafe { detach_mcast(qp, &ibv_gid { raw: group.octets() }, 0) });
+            id.qp().map(|qp| unsafe { detach_mcast(qp, &ibv_gid { raw: group.octets() }, 0) });
         }
     }
+}
 
-    /// # Safety
-    /// `addr` is null or an address.
-    unsafe fn join(
-        &self,
-        addr: *mut sockaddr,
-        only_sends: bool,
-        context: *mut c_void,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let ip = unsafe { required("addr", addr)? }.ip();
-        self.with(|id| id.join(ip, only_sends, context.expose_provenance()))?;
-        self.complete()
-    }
+fn join(id: Handle, group: SocketAddr, only_sends: bool, context: *mut c_void) -> Result<()> {
+    id.with(|id| id.join(group.ip(), only_sends, context.expose_provenance()))?;
+    id.complete()
 }
 
 pub(super) unsafe extern "C" fn join_multicast(
@@ -57,7 +54,7 @@ pub(super) unsafe extern "C" fn join_multicast(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the function's contract.
-    unsafe { call(JOIN, id, |id| id.join(addr, false, context)) }
+    unsafe { call(JOIN, id, |id| join(id, required("addr", addr)?, false, context)) }
 }
 
 pub(super) unsafe extern "C" fn join_multicast_ex(
@@ -78,7 +75,12 @@ pub(super) unsafe extern "C" fn join_multicast_ex(
                     "join_flags is {join_flags}, which is unknown"
                 )));
             }
-            id.join(addr, join_flags == RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, context)
+            join(
+                id,
+                required("addr", addr)?,
+                join_flags == RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER,
+                context,
+            )
         })
     }
 }
@@ -89,7 +91,7 @@ pub(super) unsafe extern "C" fn leave_multicast(id: *mut rdma_cm_id, addr: *mut 
         tear_down("leave the group", id, |id| {
             let ip = required("addr", addr)?.ip();
             id.with(|id| id.leave(ip))?;
-            id.detach(|group| group == gid(ip));
+            id.attached.detach(id, |group| group == gid(ip));
             Ok(())
         })
     }

@@ -62,10 +62,8 @@ pub(super) unsafe extern "C" fn set_option(
     }
 }
 
-impl Handle<'_> {
-    fn check_external(&self) -> Result<()> {
-        self.qp().map_or(Ok(()), |_| Err(Error::invalid("they are for an id without a queue pair")))
-    }
+fn check_no_qp(id: Handle) -> Result<()> {
+    id.qp().map_or(Ok(()), |_| Err(Error::invalid("they are for an id without a queue pair")))
 }
 
 pub(super) unsafe extern "C" fn set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int {
@@ -73,10 +71,10 @@ pub(super) unsafe extern "C" fn set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv
     unsafe {
         call("set the ECE options", id, |id| {
             let ece = *input("ece", ece)?;
-            id.check_external()?;
+            check_no_qp(id)?;
             known_bits("comp_mask", ece.comp_mask, 0)?;
             CHECK.within("vendor_id", ece.vendor_id, 1..=0xff_ffff)?;
-            id.cm(|cm| cm.id(id.key).map(|id| id.local_ece = ece))
+            id.cm(|cm| cm.id(id.key).map(|id| id.negotiated.local_ece = ece))
         })
     }
 }
@@ -85,8 +83,8 @@ pub(super) unsafe extern "C" fn get_remote_ece(id: *mut rdma_cm_id, ece: *mut ib
     // SAFETY: the function's contract.
     unsafe {
         call("get the peer's ECE options", id, |id| {
-            id.check_external()?;
-            output("ece", ece, id.with(|id| Ok(id.remote_ece))?)
+            check_no_qp(id)?;
+            output("ece", ece, id.with(|id| Ok(id.negotiated.remote_ece))?)
         })
     }
 }
@@ -107,7 +105,7 @@ pub(super) unsafe extern "C" fn write_cm_event(
                 )));
             }
             let event = Event { status, ..Event::new(kind, Detail::Argument(arg)) };
-            id.cm(|cm| cm.id(id.key).map(|id| id.post(event)))
+            id.cm(|cm| cm.id(id.key).map(|id| id.events.push(event)))
         })
     }
 }

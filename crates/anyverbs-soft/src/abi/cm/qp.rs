@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use anyverbs_sys::*;
 
+use super::cq::{CqSlot, release_cqs};
 use super::id::{Handle, call, tear_down};
 use super::{done, made};
 use crate::abi::boundary::{input, is_null, output};
@@ -66,16 +67,15 @@ impl Handle<'_> {
                 if mask & IBV_QP_INIT_ATTR_PD == 0 || (*attr).pd.is_null() {
                     ((*attr).pd, (*attr).comp_mask) = ((*self.c).pd, mask | IBV_QP_INIT_ATTR_PD);
                 }
-                let [send, receive] = self.cq_slots();
                 if send_cq.is_null() {
-                    (*attr).send_cq = self.own_cq(send, cap.max_send_wr)?;
+                    (*attr).send_cq = CqSlot::send(*self).get_or_create(cap.max_send_wr)?;
                 }
                 if srq.is_null() && qp_type != IBV_QPT_XRC_SEND {
                     (*attr).srq = (*self.c).srq;
                 }
                 if recv_cq.is_null() && qp_type != IBV_QPT_XRC_SEND {
                     (*attr).recv_cq =
-                        self.own_cq(receive, cap.max_recv_wr.max(self.srq_depth()))?;
+                        CqSlot::recv(*self).get_or_create(cap.max_recv_wr.max(self.srq_depth()))?;
                 }
             }
             let new = made(traced::ibv_create_qp_ex(self.defaults.verbs(), attr))?;
@@ -90,7 +90,7 @@ impl Handle<'_> {
             }
             Ok(())
         };
-        create().inspect_err(|_| self.release_cqs())
+        create().inspect_err(|_| release_cqs(*self))
     }
 
     /// # Safety
@@ -114,14 +114,14 @@ impl Handle<'_> {
 
     pub(super) fn destroy_qp(&self) -> Result<()> {
         if let Some(qp) = self.qp() {
-            self.detach(|_| true);
+            self.attached.detach(*self, |_| true);
             // SAFETY: the id is live, and so far its queue pair.
             unsafe {
                 done(traced::ibv_destroy_qp(qp))?;
                 (*self.c).qp = null_mut();
             }
         }
-        self.release_cqs();
+        release_cqs(*self);
         Ok(())
     }
 }

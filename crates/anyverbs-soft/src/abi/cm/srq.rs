@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use anyverbs_sys::*;
 
+use super::cq::{CqSlot, release_cqs};
 use super::id::{Handle, call, tear_down};
 use super::{done, made};
 use crate::abi::boundary::{input, is_null};
@@ -47,7 +48,7 @@ impl Handle<'_> {
                     attr.xrcd = self.defaults.xrcd()?;
                 }
                 if lacks(IBV_SRQ_INIT_ATTR_CQ, attr.cq.is_null()) {
-                    attr.cq = self.own_cq(self.cq_slots()[1], attr.attr.max_wr)?;
+                    attr.cq = CqSlot::recv(*self).get_or_create(attr.attr.max_wr)?;
                 }
                 attr.comp_mask |= IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
             }
@@ -65,7 +66,7 @@ impl Handle<'_> {
                 (*self.c).srq = null_mut();
             }
         }
-        self.release_cqs();
+        release_cqs(*self);
         Ok(())
     }
 }
@@ -82,7 +83,7 @@ pub(super) unsafe extern "C" fn create_srq(
             let comp_mask = IBV_SRQ_INIT_ATTR_PD;
             let mut extended =
                 ibv_srq_init_attr_ex { srq_context, attr: sizes, comp_mask, pd, ..<_>::default() };
-            id.create_srq(&mut extended).inspect_err(|_| id.release_cqs())?;
+            id.create_srq(&mut extended).inspect_err(|_| release_cqs(id))?;
             (*attr).attr = extended.attr;
             Ok(())
         })
@@ -97,7 +98,7 @@ pub(super) unsafe extern "C" fn create_srq_ex(
     unsafe {
         call(CREATE, id, |id| {
             id.create_srq(attr.as_mut().ok_or_else(|| is_null("attr"))?)
-                .inspect_err(|_| id.release_cqs())
+                .inspect_err(|_| release_cqs(id))
         })
     }
 }

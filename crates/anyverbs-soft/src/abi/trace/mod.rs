@@ -21,8 +21,7 @@ use super::boundary::status;
 use super::context::context_of;
 use super::qp::QpObject;
 use crate::device::Context;
-use crate::error::Error;
-use crate::error::say;
+use crate::error::{Error, say};
 use crate::extensions::Counters;
 
 /// Whether any context of the process has needed tracing.

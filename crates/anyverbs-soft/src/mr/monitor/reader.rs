@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io;
 
 use super::{State, state};
@@ -30,7 +30,7 @@ struct Shared {
 impl Reader {
     pub(super) fn start(host: &Arc<Host>, userfault: Userfault) -> Result<Self> {
         let userfault = Arc::new(userfault);
-        let stop = CloseOnFork::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let stop = CloseOnFork::new(os::fd::eventfd()?);
         let shared = Arc::new(Shared { is_ready: false.into(), stop });
         let thread = process::spawn_without_signals("soft0-unmap", {
             let (host, userfault, shared) = (host.clone(), userfault.clone(), shared.clone());
@@ -56,7 +56,7 @@ impl Reader {
 
     /// The caller has dropped the state's hold on the userfaultfd.
     pub(super) fn stop(self) {
-        if io::write(&*self.shared.stop, &1_u64.to_ne_bytes()).is_ok() {
+        if os::fd::signal(&self.shared.stop) {
             let _ = self.thread.join();
         }
     }

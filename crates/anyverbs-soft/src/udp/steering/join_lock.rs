@@ -6,14 +6,15 @@ use std::os::fd::OwnedFd;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, SocketType};
 
 use crate::host::{handshake, names};
+use crate::os::fd;
 
 /// A lock that is held this long belongs to a stopped process.
-const LONGEST_HOLD: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
+const LONGEST_HOLD: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// How often a holder may be found not yet listening, a millisecond apart.
 const REFUSALS: u32 = 200;
@@ -32,7 +33,7 @@ pub(super) fn acquire(topic: &str) -> Result<Option<OwnedFd>, Errno> {
             thread::sleep(Duration::from_millis(1));
             continue;
         };
-        if poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&LONGEST_HOLD)) == Ok(0) {
+        if fd::poll(&socket, PollFlags::IN, LONGEST_HOLD) == Ok(PollFlags::empty()) {
             break;
         }
     }

@@ -31,19 +31,17 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use member::Member;
 use probe::Prober;
-use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
+use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketType,
 };
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use crate::host::handshake::SOCKET_FLAGS;
-use crate::os::unpoisoned;
+use crate::os::{fd, unpoisoned};
 
 /// A socket that gets the packets for one range of queue pair numbers, on a shared port.
 pub(crate) struct Steering {
@@ -65,9 +63,7 @@ impl Steering {
     pub(crate) fn bind(socket: OwnedFd, local: SocketAddr, range: u32) -> Result<Self, Errno> {
         net::sockopt::set_socket_reuseport(&socket, true)?;
         let events = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
+        let (waker, timer) = (fd::eventfd()?, fd::timerfd()?);
         for fd in [&waker, &timer] {
             epoll::add(&events, fd, liveness::NOT_A_CONNECTION, epoll::EventFlags::IN)?;
         }
@@ -100,20 +96,13 @@ impl Steering {
     pub(crate) fn handle_events(&self) {
         let mut member = unpoisoned(self.member.lock());
         let _ = rustix::io::read(&self.waker, &mut [0; 8]);
-        let due = member.handle_events(&self.prober, &self.has_stray_packet);
-        // Setting the timer also clears its expirations, and zero turns it off.
-        let pause = due.map_or(Duration::ZERO, |due| {
-            due.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1))
-        });
-        let it_value = Timespec::try_from(pause).unwrap_or_default();
-        let once = Itimerspec { it_interval: Timespec::default(), it_value };
-        let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
+        fd::set_timer(&self.timer, member.handle_events(&self.prober, &self.has_stray_packet));
     }
 
     /// Takes a datagram that is not a packet, and returns whether it is some member's probe.
     pub(crate) fn take_probe(&self, datagram: &[u8]) -> bool {
         if self.prober.on_datagram(datagram) {
-            self.wake();
+            fd::signal(&self.waker);
         }
         probe::is_probe(datagram)
     }
@@ -123,12 +112,8 @@ impl Steering {
         if !self.has_stray_packet.load(Ordering::Relaxed)
             && !self.has_stray_packet.swap(true, Ordering::Relaxed)
         {
-            self.wake();
+            fd::signal(&self.waker);
         }
-    }
-
-    fn wake(&self) {
-        let _ = rustix::io::write(&self.waker, &1_u64.to_ne_bytes());
     }
 }
 
