@@ -17,9 +17,9 @@ const FIRST_WITH_FALLBACK: u32 = 7;
 /// The last layout version whose processes close a connection of another version without a reply.
 const LAST_SILENT: u32 = 5;
 
-/// How many connections a request tries. Simultaneous connects, or a close for idleness, cost at
-/// most three.
-const MAX_ATTEMPTS: u8 = 8;
+/// How many connections a request tries. A close for idleness costs one. A simultaneous connect
+/// costs one for each batch of the backlog that comes before the other's connection.
+const MAX_ATTEMPTS: u8 = 32;
 
 /// A request for the process that has a range. The handshake goes on, and the peer that it yields
 /// is kept, for as long as somebody holds this.
@@ -88,7 +88,7 @@ impl Contact {
         let older = if *theirs == LAST_SILENT { " or older," } else { "" };
         let reason = format_args!(
             "the peer's soft0 has shared-memory layout {theirs}{older} and this one has {ours}, \
-             and they cannot fall back to UDP; build both with the same scan_on_drop"
+             and they cannot fall back to UDP; build both with the same release"
         );
         Some(Error::new(Self::OLD_LAYOUT, reason))
     }

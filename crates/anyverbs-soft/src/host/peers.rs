@@ -288,6 +288,10 @@ impl State {
         if !self.at(range).is_some_and(is_usable) {
             // The process may have connected to us already.
             self.accept_incoming(host);
+            // If so, it closes our own connections until we have read its hello.
+            let is_unnamed = |it: &&Connection| it.range.is_none();
+            let unnamed = self.connections.values().filter(is_unnamed).map(|it| it.token);
+            Vec::from_iter(unnamed).into_iter().for_each(|token| self.serve(host, token));
         }
         let token = self.at(range).filter(|it| is_usable(it)).map(|it| it.token);
         let mut connection = match token.and_then(|token| self.connections.remove(&token)) {

@@ -232,6 +232,7 @@ fn assert_names_versions<E: Into<Error>>(connect: impl FnOnce() -> Result<QueueP
     let (ours, start) = (own_layout().1, Instant::now());
     let error = connect().map_err(Into::into).unwrap_err().to_string();
     assert!(error.contains(&format!("layout {TOO_OLD} and this one has {ours}")), "{error}");
+    assert!(error.ends_with("build both with the same release"), "{error}");
     assert!(start.elapsed() < Duration::from_secs(5), "it took {:?}", start.elapsed());
 }
 
