@@ -30,7 +30,7 @@ impl Leftover for Ah {}
 const CREATE: &str = "create an address handle";
 
 pub(super) unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `pd` and a readable `attr`, or null.
     pointer(CREATE, || unsafe { create(pd, input("attr", attr)?) })
 }
 
@@ -40,14 +40,14 @@ pub(super) unsafe extern "C" fn create_ah_from_wc(
     grh: *mut ibv_grh,
     port_num: u8,
 ) -> *mut ibv_ah {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `pd` and a readable `wc` and `grh`, or null.
     pointer(CREATE, || unsafe {
         create(pd, &reply_address(input("pd", pd)?.context, port_num, wc, grh)?)
     })
 }
 
 unsafe fn create(pd: *mut ibv_pd, attr: &ibv_ah_attr) -> Result<*mut ibv_ah> {
-    // SAFETY: the verb's contract.
+    // SAFETY: the caller passes a live `pd`, or null.
     let (domain, context) = unsafe { (&PdObject::get("pd", pd)?.state, (*pd).context) };
     let address = Address::new(&domain.context, "ah_attr", attr)?;
     Ok(AhObject::create_in(
@@ -58,7 +58,7 @@ unsafe fn create(pd: *mut ibv_pd, attr: &ibv_ah_attr) -> Result<*mut ibv_ah> {
 }
 
 pub(super) unsafe extern "C" fn destroy_ah(ah: *mut ibv_ah) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `ah`, or null.
     status("destroy the address handle", || unsafe { AhObject::destroy("ah", ah, |_| Ok(())) })
 }
 
@@ -69,7 +69,8 @@ pub(super) unsafe extern "C" fn init_ah_from_wc(
     grh: *mut ibv_grh,
     attr: *mut ibv_ah_attr,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `context`, a readable `wc` and `grh` and a writable `attr`,
+    // or null.
     minus_one("find a datagram's sender", || unsafe {
         output("ah_attr", attr, reply_address(context, port_num, wc, grh)?)
     })
@@ -82,7 +83,7 @@ unsafe fn reply_address(
     wc: *mut ibv_wc,
     grh: *mut ibv_grh,
 ) -> Result<ibv_ah_attr> {
-    // SAFETY: the verb's contract.
+    // SAFETY: the caller passes a live `context` and a readable `wc`, or null.
     let (context, wc) = unsafe { (any_context(context)?, input("wc", wc)?) };
     check_port(context, port_num)?;
     let attr = ibv_ah_attr {
@@ -95,7 +96,8 @@ unsafe fn reply_address(
     if wc.wc_flags & IBV_WC_GRH == 0 {
         return Ok(attr);
     }
-    // SAFETY: the verb's contract. The header is read as bytes, since a buffer need not be aligned.
+    // SAFETY: the caller passes a readable `grh`, or null. The header is read as bytes, since a
+    // buffer need not be aligned.
     let route = Grh::decode(unsafe { input("grh", grh.cast())? });
     let route = route.ok_or_else(|| {
         Error::new(
@@ -126,7 +128,7 @@ pub(super) unsafe extern "C" fn attach_mcast(
     _lid: u16,
 ) -> c_int {
     status("attach the queue pair to a group", || {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a live `qp` and a readable `gid`, or null.
         let (qp, group) = unsafe { membership(qp, gid)? };
         qp.attach(group)
     })
@@ -137,7 +139,7 @@ pub(super) unsafe extern "C" fn detach_mcast(
     gid: *const ibv_gid,
     _lid: u16,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `qp` and a readable `gid`, or null.
     status("detach the queue pair from a group", || unsafe {
         // This is teardown, which in a forked child does nothing.
         if QpObject::own("qp", qp)?.is_none() {
@@ -149,7 +151,7 @@ pub(super) unsafe extern "C" fn detach_mcast(
 }
 
 unsafe fn membership<'a>(qp: *mut ibv_qp, gid: *const ibv_gid) -> Result<(&'a Qp, Ipv6Addr)> {
-    // SAFETY: the verb's contract.
+    // SAFETY: the caller passes a live `qp` and a readable `gid`, or null.
     let (qp, group) =
         unsafe { (&QpObject::get("qp", qp)?.state.qp, *input("gid", gid.cast::<[u8; 16]>())?) };
     match qp.config.qp_type {

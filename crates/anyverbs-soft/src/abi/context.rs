@@ -53,7 +53,7 @@ pub(super) unsafe fn context_of<'a>(context: *mut ibv_context) -> Result<&'a Arc
 
 /// The same, for the verbs that also work on a context inherited through `fork`.
 pub(super) unsafe fn any_context<'a>(context: *mut ibv_context) -> Result<&'a Arc<Context>> {
-    // SAFETY: as above.
+    // SAFETY: our contexts end a `verbs_context`, which begins an object.
     Ok(&unsafe { ContextObject::any("context", outer(context)) }?.state)
 }
 
@@ -169,7 +169,7 @@ pub(super) fn open_device_with(requested: *mut ibv_device, options: &Options) ->
 }
 
 pub(super) unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `context`, or null.
     minus_one("close soft0", || unsafe {
         let Some(object) = ContextObject::own("context", outer(context))? else { return Ok(()) };
         let has_leftovers = !object.state.objects.is_empty();
@@ -184,7 +184,7 @@ pub(super) unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int
 }
 
 pub(super) unsafe extern "C" fn dropped_packets(context: *mut ibv_context) -> u64 {
-    // SAFETY: the extension's contract.
+    // SAFETY: the program passes a live `context`, or null.
     unsafe { any_context(context) }.map_or(0, |context| context.sockets.dropped.load(Relaxed))
 }
 
@@ -193,7 +193,8 @@ pub(super) unsafe extern "C" fn get_async_event(
     event: *mut ibv_async_event,
 ) -> c_int {
     minus_one("get an asynchronous event", || {
-        // SAFETY: the verb's contract. The clone outlasts a close by another thread.
+        // SAFETY: the program passes a live `context`, or null. The clone outlasts a close by
+        // another thread.
         let context = Arc::clone(unsafe { context_of(context)? });
         if event.is_null() {
             return Err(is_null("event"));
@@ -207,7 +208,7 @@ pub(super) unsafe extern "C" fn get_async_event(
             // The union's pointers coincide.
             _ => value.element.qp = source.handle(),
         }
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a writable `event`, or null.
         unsafe { output("event", event, value) }
     })
 }

@@ -61,7 +61,7 @@ pub(super) unsafe extern "C" fn create_comp_channel(
     context: *mut ibv_context,
 ) -> *mut ibv_comp_channel {
     pointer("create a completion channel", || {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a live `context`, or null.
         let owner = unsafe { context_of(context)? };
         let channel = Arc::new(Channel::new(&owner.host)?);
         let c = ibv_comp_channel { context, fd: channel.events.fd(), refcnt: 0 };
@@ -76,7 +76,7 @@ pub(super) unsafe extern "C" fn create_comp_channel(
 }
 
 pub(super) unsafe extern "C" fn destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `channel`, or null.
     status("destroy the completion channel", || unsafe {
         ChannelObject::destroy("channel", channel, |channel| {
             channel.usage.check_unused("completion queues")
@@ -100,7 +100,7 @@ pub(super) unsafe extern "C" fn create_cq(
     comp_vector: c_int,
 ) -> *mut ibv_cq {
     let attr = ibv_cq_init_attr_ex { cq_context, channel, ..Default::default() };
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `context` and `channel`, or null.
     pointer(CREATE, || unsafe { create(context, cqe.into(), comp_vector.into(), &attr) }).cast()
 }
 
@@ -108,7 +108,8 @@ pub(super) unsafe extern "C" fn create_cq_ex(
     context: *mut ibv_context,
     attr: *mut ibv_cq_init_attr_ex,
 ) -> *mut ibv_cq_ex {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `context` and a readable `attr` whose objects are live, or
+    // null.
     pointer(CREATE, || unsafe {
         let attr = input("cq_attr", attr)?;
         create(context, attr.cqe.into(), attr.comp_vector.into(), attr)
@@ -123,7 +124,7 @@ unsafe fn create(
 ) -> Result<*mut ibv_cq_ex> {
     CHECK.at_most("comp_vector", comp_vector, 0_u32)?;
     let options = check_options(attr)?;
-    // SAFETY: the verb's contract. The channel is optional.
+    // SAFETY: `context` and the objects in `attr` are null or live.
     let (owner, channel, parent) = unsafe {
         let channel =
             (!attr.channel.is_null()).then(|| ChannelObject::get("channel", attr.channel));
@@ -185,7 +186,7 @@ fn check_options(attr: &ibv_cq_init_attr_ex) -> Result<CqOptions> {
 }
 
 pub(super) unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `cq`, or null.
     status("destroy the completion queue", || unsafe {
         CqObject::destroy("cq", cq, |state| {
             state
@@ -197,7 +198,7 @@ pub(super) unsafe extern "C" fn destroy_cq(cq: *mut ibv_cq) -> c_int {
 }
 
 pub(super) unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `cq`, or null.
     status("resize the completion queue", || unsafe {
         CqObject::get("cq", cq)?.state.poller.resize(cqe.into())?;
         (*cq).cqe = cqe;
@@ -207,7 +208,7 @@ pub(super) unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int 
 
 pub(super) unsafe extern "C" fn modify_cq(cq: *mut ibv_cq, attr: *mut ibv_modify_cq_attr) -> c_int {
     status("moderate the completion queue", || {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a live `cq` and a readable `attr`, or null.
         let (cq, attr) =
             unsafe { (&CqObject::get("cq", cq)?.state.poller.cq, input("attr", attr)?) };
         known_bits("attr_mask", attr.attr_mask, IBV_CQ_ATTR_MODERATE)?;
@@ -223,7 +224,7 @@ pub(super) unsafe extern "C" fn modify_cq(cq: *mut ibv_cq, attr: *mut ibv_modify
 
 pub(super) unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
     status("arm the completion queue", || {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a live `cq`, or null.
         unsafe { CqObject::get("cq", cq)? }.state.poller.arm(solicited_only != 0);
         Ok(())
     })
@@ -234,7 +235,8 @@ pub(super) unsafe extern "C" fn get_cq_event(
     cq: *mut *mut ibv_cq,
     cq_context: *mut *mut c_void,
 ) -> c_int {
-    // SAFETY: the verb's contract. A queue lives until its events are acknowledged.
+    // SAFETY: `channel` is null or live, and the other two are null or writable. A queue lives
+    // until its events are acknowledged.
     minus_one("get a completion event", || unsafe {
         if cq.is_null() || cq_context.is_null() {
             return Err(is_null("cq or cq_context"));
@@ -250,7 +252,7 @@ pub(super) unsafe extern "C" fn get_cq_event(
 }
 
 pub(super) unsafe fn prepare_wait(channel: *mut ibv_comp_channel) -> Option<PreparedWait> {
-    // SAFETY: the extension's contract.
+    // SAFETY: the caller passes a live `channel`, or null.
     let ChannelState { channel, waiters, .. } =
         &unsafe { ChannelObject::get("channel", channel) }.ok()?.state;
     let futex = NonNull::from(&channel.host.directory.waiter.0);
@@ -264,7 +266,7 @@ pub(super) unsafe fn prepare_wait(channel: *mut ibv_comp_channel) -> Option<Prep
 
 unsafe fn finish_wait(channel: *mut ibv_comp_channel, token: u32) -> bool {
     let finished = attempt("get a completion event", || {
-        // SAFETY: the extension's contract.
+        // SAFETY: the caller passes a live `channel`, or null.
         let state = &unsafe { ChannelObject::get("channel", channel)? }.state;
         let has_event = state.channel.finish_wait(token, || {
             state.engine.serve_woken(|qp| state.channel.host.wake(qp.config.qp_num));
@@ -277,7 +279,7 @@ unsafe fn finish_wait(channel: *mut ibv_comp_channel, token: u32) -> bool {
 
 pub(super) unsafe extern "C" fn ack_cq_events(cq: *mut ibv_cq, nevents: c_uint) {
     status("acknowledge completion events", || {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a live `cq`, or null.
         let source = Arc::clone(&unsafe { CqObject::get("cq", cq)? }.state.poller.cq.source);
         source.acknowledge(nevents);
         Ok(())

@@ -50,7 +50,7 @@ impl Dm {
         if host.is_null() {
             return Err(is_null("host_addr"));
         }
-        // SAFETY: the verb's contract.
+        // SAFETY: the caller passes `length` bytes at `host`, which stay mapped during the copy.
         Ok((own, unsafe { Span::new(host.cast(), length) }))
     }
 }
@@ -60,7 +60,7 @@ pub(super) unsafe extern "C" fn alloc_dm(
     attr: *mut ibv_alloc_dm_attr,
 ) -> *mut ibv_dm {
     pointer("allocate device memory", || {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a live `context` and a readable `attr`, or null.
         let (owner, attr) = unsafe { (any_context(context)?, input("attr", attr)?) };
         known_bits("comp_mask", attr.comp_mask, 0)?;
         CHECK.at_most("log_align_req", attr.log_align_req, page_size().ilog2())?;
@@ -73,7 +73,8 @@ pub(super) unsafe extern "C" fn alloc_dm(
             ..Default::default()
         };
         let state = Dm { mapping: Mapping::blank(attr.length)?, usage: Usage::default(), _share };
-        // SAFETY: the verb's contract. A forked child closes no context that it has inherited.
+        // SAFETY: the program passes a live `context`, or null. A forked child closes no context
+        // that it has inherited.
         Ok(match unsafe { context_of(context) } {
             Ok(owner) => DmObject::create_in(owner, dm, state),
             Err(_) => DmObject::create(dm, state),
@@ -82,7 +83,7 @@ pub(super) unsafe extern "C" fn alloc_dm(
 }
 
 pub(super) unsafe extern "C" fn free_dm(dm: *mut ibv_dm) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `dm`, or null.
     status("free device memory", || unsafe {
         DmObject::destroy("dm", dm, |dm| dm.usage.check_unused("regions"))
     })
@@ -94,7 +95,7 @@ unsafe extern "C" fn memcpy_to_dm(
     host: *const c_void,
     length: usize,
 ) -> c_int {
-    // SAFETY: the verb's contract. The host's bytes are only read.
+    // SAFETY: the program passes a live `dm` and `length` bytes at `host`, which are only read.
     status("copy to device memory", || unsafe {
         DmObject::get("dm", dm)?
             .state
@@ -109,7 +110,7 @@ unsafe extern "C" fn memcpy_from_dm(
     offset: u64,
     length: usize,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `dm` and `length` writable bytes at `host`.
     status("copy from device memory", || unsafe {
         DmObject::get("dm", dm)?
             .state
@@ -125,7 +126,8 @@ pub(super) unsafe extern "C" fn reg_dm_mr(
     length: usize,
     access: c_uint,
 ) -> *mut ibv_mr {
-    // SAFETY: the verb's contract. The region's hold keeps the pages mapped.
+    // SAFETY: the program passes a live `pd` and `dm`, or null. The region's hold keeps the pages
+    // mapped.
     pointer(mr::REGISTER, || unsafe {
         let dm = &DmObject::get("dm", dm)?.state;
         if access & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND) != IBV_ACCESS_ZERO_BASED {

@@ -65,7 +65,7 @@ pub(super) fn check_context(name: &str, its: &Context, ours: &Context) -> Result
 
 pub(super) unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     pointer("allocate a protection domain", || {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a live `context`, or null.
         let owner = unsafe { context_of(context)? };
         let pd = Pd::new(owner, Context::new_pd_id(), Vec::new())?;
         Ok(PdObject::create_in(owner, ibv_pd { context, handle: pd.id }, pd))
@@ -73,7 +73,7 @@ pub(super) unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_
 }
 
 pub(super) unsafe extern "C" fn dealloc_pd(pd: *mut ibv_pd) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `pd`, or null.
     status("free the protection domain", || unsafe {
         PdObject::destroy("pd", pd, |pd| {
             pd.usage.check_unused("regions, queue pairs or other objects")
@@ -85,7 +85,7 @@ pub(super) unsafe extern "C" fn alloc_td(
     context: *mut ibv_context,
     attr: *mut ibv_td_init_attr,
 ) -> *mut ibv_td {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `context` and a readable `attr`, or null.
     pointer("allocate a thread domain", || unsafe {
         let owner = context_of(context)?;
         known_bits("comp_mask", input("init_attr", attr)?.comp_mask, 0)?;
@@ -94,7 +94,7 @@ pub(super) unsafe extern "C" fn alloc_td(
 }
 
 pub(super) unsafe extern "C" fn dealloc_td(td: *mut ibv_td) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `td`, or null.
     status("free the thread domain", || unsafe {
         TdObject::destroy("td", td, |usage| usage.check_unused("parent domains"))
     })
@@ -104,8 +104,8 @@ pub(super) unsafe extern "C" fn alloc_parent_domain(
     context: *mut ibv_context,
     attr: *mut ibv_parent_domain_init_attr,
 ) -> *mut ibv_pd {
-    // SAFETY: the verb's contract. An older caller's structure ends after the fields that its mask
-    // can name.
+    // SAFETY: the program passes a live `context` and a readable `attr`, or null. An older caller's
+    // structure ends after the fields that its mask can name.
     pointer("allocate a parent domain", || unsafe {
         input("attr", attr.cast::<*mut ibv_pd>())?;
         let (owner, base, mask) =

@@ -25,7 +25,8 @@ pub(super) unsafe extern "C" fn create_flow(
     qp: *mut ibv_qp,
     attr: *mut ibv_flow_attr,
 ) -> *mut ibv_flow {
-    // SAFETY: the verb's contract: the specifications follow the attributes. Programs pack them.
+    // SAFETY: the program passes a live `qp` and a readable `attr`, or null. The specifications
+    // follow the attributes. Programs pack them.
     pointer("create a flow", || unsafe {
         let owner = &QpObject::get("qp", qp)?.state;
         let head = (!attr.is_null()).then(|| attr.read_unaligned());
@@ -51,7 +52,7 @@ pub(super) unsafe extern "C" fn create_flow(
 }
 
 pub(super) unsafe extern "C" fn destroy_flow(flow: *mut ibv_flow) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `flow`, or null.
     status("destroy the flow", || unsafe {
         FlowObject::destroy("flow", flow, |(host, handle)| {
             host.remove_flow(*handle);
@@ -92,7 +93,7 @@ fn begin(qp: &QpConfig, attr: &ibv_flow_attr) -> Result<Rule> {
 /// `spec` is readable for the `size` that it states.
 unsafe fn read<T>(spec: *const u8, size: u16) -> Result<T> {
     CHECK.within("a specification's size", size, size_of::<T>() as u64..=u64::MAX)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes `size` readable bytes, which were just found to hold a `T`.
     Ok(unsafe { spec.cast::<T>().read_unaligned() })
 }
 
@@ -104,7 +105,7 @@ unsafe fn add_spec(rule: &mut Rule, spec: *const u8) -> Result<(u8, usize)> {
     /// Copies a specification's value and mask alike, with `$copy`.
     macro_rules! filter {
         ($type:ty, $size:ident, $layers:expr, |$to:ident, $from:ident| $copy:expr) => {{
-            // SAFETY: the caller's promise.
+            // SAFETY: a specification is readable for the `size` that it states.
             let spec = unsafe { read::<$type>(spec, $size)? };
             for ($to, $from) in [(&mut rule.value, spec.val), (&mut rule.mask, spec.mask)] {
                 let $to: &mut Fields = $to;
@@ -157,12 +158,12 @@ unsafe fn add_spec(rule: &mut Rule, spec: *const u8) -> Result<(u8, usize)> {
             4
         }
         IBV_FLOW_SPEC_ACTION_TAG => {
-            // SAFETY: the caller's promise.
+            // SAFETY: a specification is readable for the `size` that it states.
             rule.flow_tag = unsafe { read::<ibv_flow_spec_action_tag>(spec, size)? }.tag_id;
             8
         }
         IBV_FLOW_SPEC_ACTION_DROP => {
-            // SAFETY: the caller's promise.
+            // SAFETY: a specification is readable for the `size` that it states.
             unsafe { read::<ibv_flow_spec_action_drop>(spec, size)? };
             rule.flags |= flag::DROPS;
             16

@@ -24,14 +24,14 @@ pub(super) unsafe extern "C" fn reg_dmabuf_mr(
     fd: c_int,
     access: c_int,
 ) -> *mut ibv_mr {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `pd`, or null.
     pointer(REGISTER, || unsafe {
         register_file(pd, fd, (offset, length), iova, access.cast_unsigned())
     })
 }
 
 /// # Safety
-/// The contract of `ibv_reg_dmabuf_mr`.
+/// `pd` is null or live.
 pub(super) unsafe fn register_file(
     pd: *mut ibv_pd,
     fd: c_int,
@@ -39,7 +39,7 @@ pub(super) unsafe fn register_file(
     iova: u64,
     access: ibv_access_flags,
 ) -> Result<*mut ibv_mr> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a live `pd`, or null.
     let domain = unsafe { &PdObject::get("pd", pd)?.state };
     if fd < 0 {
         // Programs probe with -1, and take this errno to mean that the verb is there.
@@ -55,7 +55,8 @@ pub(super) unsafe fn register_file(
     let memory = match &file {
         MappedFile::Shared(file, start) => pinned(file.as_ptr().wrapping_add(*start)),
         MappedFile::ReadOnly(mapping, start) => pinned(mapping.as_ptr().wrapping_add(*start)),
-        // SAFETY: as above.
+        // SAFETY: a dma-buf cannot shrink, the range lies in the mapping, and the region's backing
+        // keeps that mapped.
         MappedFile::DmaBuf(mapping, start) => unsafe {
             Registered::exported(mapping.as_ptr().add(*start), length)
         },
@@ -65,7 +66,7 @@ pub(super) unsafe fn register_file(
     };
     // As in rdma-core, the region's `addr` is the offset.
     let addr = ptr::without_provenance_mut(offset as usize);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a live `pd`, or null.
     unsafe { create(pd, addr, (memory, permissions), Backing::File { _hold: file }) }
 }
 
@@ -76,7 +77,7 @@ pub(super) unsafe fn reg_copied_mr(
     iova: u64,
     access: ibv_access_flags,
 ) -> *mut ibv_mr {
-    // SAFETY: the extension's contract.
+    // SAFETY: the caller passes a live `pd`, or null.
     pointer(REGISTER, || unsafe {
         let domain = &PdObject::get("pd", pd)?.state;
         let permissions = permissions(domain, length, iova, access & !IBV_ACCESS_ON_DEMAND)?;

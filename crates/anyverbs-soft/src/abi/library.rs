@@ -30,7 +30,7 @@ pub(super) unsafe fn check_buf(
     addr: *mut c_void,
     length: usize,
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a live `pd` and `buf`, or null.
     let (domain, buf) =
         unsafe { (&PdObject::get("pd", pd)?.state, &BufObject::get("buf", buf)?.state) };
     match buf.allocation.backing_of(addr.addr() as u64, length as u64) {
@@ -47,7 +47,7 @@ pub(super) unsafe extern "C" fn alloc_buf(
     size: usize,
     buf: *mut *mut ibv_buf,
 ) -> *mut c_void {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `pd` and a writable `buf`, or null.
     pointer("allocate memory", || unsafe {
         let domain = &PdObject::get("pd", pd)?.state;
         let memory = &domain.context.memory;
@@ -63,7 +63,7 @@ pub(super) unsafe extern "C" fn alloc_buf(
 }
 
 pub(super) unsafe extern "C" fn free_buf(buf: *mut ibv_buf) {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `buf`, or null.
     status("free memory", || unsafe {
         BufObject::destroy("buf", buf, |Buf { memory, allocation, .. }| {
             memory.upgrade().inspect(|memory| memory.free(allocation));

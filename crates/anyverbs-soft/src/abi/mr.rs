@@ -45,7 +45,8 @@ pub(super) unsafe extern "C" fn reg_mr(
     length: usize,
     access: c_int,
 ) -> *mut ibv_mr {
-    // SAFETY: the same contract.
+    // SAFETY: the program passes a live `pd` or null, and lets the device access the memory until
+    // it is deregistered.
     unsafe { reg_mr_iova(pd, addr, length, addr.addr() as u64, access) }
 }
 
@@ -56,7 +57,8 @@ pub(super) unsafe extern "C" fn reg_buf_mr(
     length: usize,
     access: c_int,
 ) -> *mut ibv_mr {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `pd` and `buf`, or null, and lets the device access the
+    // memory until it is deregistered.
     pointer(REGISTER, || unsafe {
         check_buf(pd, buf, addr, length)?;
         register(pd, (addr, length), addr.addr() as u64, access.cast_unsigned(), Backing::Program)
@@ -70,7 +72,8 @@ pub(super) unsafe extern "C" fn reg_mr_iova(
     iova: u64,
     access: c_int,
 ) -> *mut ibv_mr {
-    // SAFETY: the same contract.
+    // SAFETY: the program passes a live `pd` or null, and lets the device access the memory until
+    // it is deregistered.
     unsafe { reg_mr_iova2(pd, addr, length, iova, access.cast_unsigned()) }
 }
 
@@ -81,7 +84,8 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
     iova: u64,
     access: c_uint,
 ) -> *mut ibv_mr {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `pd` or null, and lets the device access the memory until
+    // it is deregistered.
     pointer(REGISTER, || unsafe { register(pd, (addr, length), iova, access, Backing::Program) })
 }
 
@@ -89,8 +93,8 @@ pub(super) unsafe extern "C" fn reg_mr_ex(
     pd: *mut ibv_pd,
     attr: *mut ibv_mr_init_attr,
 ) -> *mut ibv_mr {
-    // SAFETY: the verb's contract. An older caller's structure ends after the fields that its mask
-    // can name.
+    // SAFETY: `pd` is null or live, and `attr` is null or readable as far as its mask selects. The
+    // program lets the device access the memory until it is deregistered.
     pointer(REGISTER, || unsafe {
         let length = *input("mr_init_attr", attr.cast::<usize>())?;
         let has = |bits: u32| (*attr).comp_mask & u64::from(bits) != 0;
@@ -129,7 +133,7 @@ pub(super) unsafe extern "C" fn reg_mr_ex(
 }
 
 pub(super) unsafe extern "C" fn alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `pd`, or null.
     pointer("allocate a null region", || unsafe {
         let pd_id = PdObject::get("pd", pd)?.state.id;
         let permissions = MrPermissions {
@@ -143,7 +147,7 @@ pub(super) unsafe extern "C" fn alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
 }
 
 /// # Safety
-/// The contract of `ibv_reg_mr`, which lends the memory until `ibv_dereg_mr`.
+/// `pd` is null or live, and the memory may be accessed until it is deregistered.
 pub(super) unsafe fn register(
     pd: *mut ibv_pd,
     (addr, length): (*mut c_void, usize),
@@ -151,7 +155,8 @@ pub(super) unsafe fn register(
     access: ibv_access_flags,
     backing: Backing,
 ) -> Result<*mut ibv_mr> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a live `pd` or null, and memory that may be accessed until it is
+    // deregistered.
     unsafe {
         let checked = check_registration(
             &PdObject::get("pd", pd)?.state,
@@ -185,7 +190,7 @@ unsafe fn check_registration(
     };
     let is_ours = !matches!(backing, Backing::Program)
         || domain.context.memory.is_library(addr.addr() as u64, length as u64);
-    // SAFETY: the promise made to `register`.
+    // SAFETY: the caller passes memory that may be accessed until it is deregistered.
     let memory = unsafe {
         match access & IBV_ACCESS_ON_DEMAND {
             0 if is_ours => Registered::pinned(addr.cast(), length),
@@ -213,7 +218,7 @@ pub(super) unsafe fn create(
     (memory, permissions): (Registered, MrPermissions),
     backing: Backing,
 ) -> Result<*mut ibv_mr> {
-    // SAFETY: the verb's contract.
+    // SAFETY: the caller passes a live `pd`, or null.
     let (domain, context) = unsafe { (&PdObject::get("pd", pd)?.state, (*pd).context) };
     let region = domain.context.memory.register(domain.context.id, memory, permissions)?;
     let key = region.key;
@@ -240,7 +245,8 @@ pub(super) unsafe extern "C" fn rereg_mr(
     length: usize,
     access: c_int,
 ) -> c_int {
-    // SAFETY: the verb's contract, which lends the new memory as `ibv_reg_mr` does.
+    // SAFETY: the program passes a live `mr` and `pd`, or null, and lets the device access the new
+    // memory until it is deregistered.
     let changed = attempt("re-register memory", || unsafe {
         let (state, flags) = (&MrObject::get("mr", mr)?.state, flags.cast_unsigned());
         known_bits("flags", flags, IBV_REREG_MR_FLAGS_SUPPORTED)?;
@@ -283,7 +289,7 @@ pub(super) unsafe extern "C" fn rereg_mr(
 }
 
 pub(super) unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `mr`, or null.
     status("deregister memory", || unsafe {
         MrObject::destroy("mr", mr, |mr| {
             mr.context.memory.deregister(&unpoisoned(mr.current.lock()).0, &mr.context.evictor())
@@ -299,7 +305,8 @@ pub(super) unsafe extern "C" fn advise_mr(
     num_sge: u32,
 ) -> c_int {
     status("prefetch memory", || {
-        // SAFETY: the verb's contract. `Sge` is laid out as `ibv_sge`.
+        // SAFETY: the program passes a live `pd` and `num_sge` entries, or null. `Sge` is laid out
+        // as `ibv_sge`.
         let (domain, list) = unsafe {
             (
                 &PdObject::get("pd", pd)?.state,

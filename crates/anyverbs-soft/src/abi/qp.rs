@@ -98,7 +98,7 @@ pub(super) unsafe extern "C" fn create_qp(
     pd: *mut ibv_pd,
     attr: *mut ibv_qp_init_attr,
 ) -> *mut ibv_qp {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `pd` and a writable `attr` whose objects are live, or null.
     pointer(CREATE, || unsafe {
         create(input("pd", pd)?.context, attr, &Extras { pd, ..Extras::default() })
     })
@@ -108,8 +108,8 @@ pub(super) unsafe extern "C" fn create_qp_ex(
     context: *mut ibv_context,
     attr: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
-    // SAFETY: the verb's contract. An older caller's structure ends after the fields that its mask
-    // can name, and the classic attributes begin it.
+    // SAFETY: `context` is null or live. `attr` is null or writable as far as its mask selects, its
+    // objects are null or live, and the classic attributes begin it.
     pointer(CREATE, || unsafe {
         input("qp_init_attr", attr.cast::<ibv_qp_init_attr>())?;
         let mask = (*attr).comp_mask;
@@ -136,7 +136,7 @@ unsafe fn create(
     attr: *mut ibv_qp_init_attr,
     extras: &Extras,
 ) -> Result<*mut ibv_qp> {
-    // SAFETY: the verb's contract.
+    // SAFETY: the caller passes a live `context` and a readable `attr`, or null.
     let (owner, init) = unsafe { (context_of(context)?, *input("qp_init_attr", attr)?) };
     let qp_type = QpType::of(init.qp_type).ok_or_else(|| match init.qp_type {
         IBV_QPT_DRIVER => Error::unsupported("drivers' own queue pairs"),
@@ -156,7 +156,7 @@ unsafe fn create(
             qp_type.name()
         )));
     }
-    // SAFETY: the verb's contract.
+    // SAFETY: the objects in `init` and `extras` are null or live.
     let Parts { config, pollers, allocator, parents } =
         unsafe { gather_parts(owner, qp_type, &init, extras)? };
     let qp = Qp::new(&owner.device.engine, config, pollers, allocator.as_ref())?;
@@ -206,7 +206,7 @@ unsafe fn gather_parts(
     init: &ibv_qp_init_attr,
     extras: &Extras,
 ) -> Result<Parts> {
-    // SAFETY: the verb's contract.
+    // SAFETY: the objects in `init` and `extras` are null or live.
     unsafe {
         if qp_type == QpType::XrcRecv {
             let xrcd = &XrcdObject::get("xrcd", extras.xrcd)?.state;
@@ -270,7 +270,7 @@ unsafe fn gather_parts(
 
 pub(super) unsafe extern "C" fn qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp_ex {
     pointer("use extended posting", || {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a live `qp`, or null.
         match unsafe { QpObject::get("qp", qp)? }.state.batch {
             Some(_) => Ok(qp.cast()),
             None => {
@@ -285,7 +285,7 @@ pub(super) unsafe extern "C" fn modify_qp(
     attr: *mut ibv_qp_attr,
     mask: c_int,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `qp` and a readable `attr`, or null.
     status("modify queue pair", || unsafe {
         let (attr, mask) = (input("attr", attr)?, mask.cast_unsigned());
         let target = QpObject::get("qp", qp)?.state.target();
@@ -304,7 +304,7 @@ pub(super) unsafe extern "C" fn modify_qp_rate_limit(
     attr: *mut ibv_qp_rate_limit_attr,
 ) -> c_int {
     status("limit the queue pair's rate", || {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a live `qp` and a readable `attr`, or null.
         let (qp, attr) = unsafe { (&QpObject::get("qp", qp)?.state.qp, input("attr", attr)?) };
         known_bits("comp_mask", attr.comp_mask, 0)?;
         qp.limit_rate(attr.rate_limit, attr.max_burst_sz)
@@ -317,7 +317,7 @@ pub(super) unsafe extern "C" fn query_qp(
     mask: c_int,
     init_attr: *mut ibv_qp_init_attr,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `qp` and a writable `attr` and `init_attr`, or null.
     status("query queue pair", || unsafe {
         let state = &QpObject::get("qp", qp)?.state;
         let own = state.target().unwrap_or_else(|| Arc::clone(&state.qp));
@@ -340,6 +340,6 @@ pub(super) unsafe extern "C" fn query_qp(
 }
 
 pub(super) unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `qp`, or null.
     status("destroy queue pair", || unsafe { QpObject::destroy("qp", qp, QpState::undo) })
 }

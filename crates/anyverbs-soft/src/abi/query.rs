@@ -32,7 +32,8 @@ pub(super) unsafe extern "C" fn device_ex(
     attr: *mut ibv_device_attr_ex,
     attr_size: usize,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `context`, a readable `request` and `attr_size` writable
+    // bytes, or null.
     status("query the device", || unsafe {
         let fabric = &any_context(context)?.fabric;
         known_bits("comp_mask", request.as_ref().map_or(0, |request| request.comp_mask), 0)?;
@@ -55,7 +56,7 @@ pub(super) unsafe extern "C" fn port(
     attr: *mut ibv_port_attr,
     attr_size: usize,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `context` and `attr_size` writable bytes, or null.
     status("query a port", || unsafe {
         let context = any_context(context)?;
         check_port(context, port_num)?;
@@ -68,7 +69,7 @@ pub(super) unsafe extern "C" fn port_speed(
     port_num: u32,
     speed: *mut u64,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `context` and a writable `speed`, or null.
     status("query a port", || unsafe {
         check_port(any_context(context)?, port_num)?;
         output("speed", speed, attributes::PORT_SPEED)
@@ -100,7 +101,7 @@ pub(super) unsafe extern "C" fn gid(
     index: c_int,
     gid: *mut ibv_gid,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `context` and a writable `gid`, or null.
     minus_one("query a GID", || unsafe {
         output("gid", gid, gid_entry(any_context(context)?, port_num.into(), index.into())?.gid)
     })
@@ -119,7 +120,7 @@ pub(super) unsafe extern "C" fn gid_ex(
     flags: u32,
     entry_size: usize,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `context` and `entry_size` writable bytes, or null.
     status("query a GID", || unsafe {
         check_entry_request(flags, entry_size)?;
         output_sized(
@@ -138,7 +139,8 @@ pub(super) unsafe extern "C" fn gid_table(
     flags: u32,
     entry_size: usize,
 ) -> isize {
-    // SAFETY: the verb's contract; `entries` has room for at least `count`.
+    // SAFETY: the program passes a live `context` and room for `max_entries` of `entry_size` bytes,
+    // or null. No more than that many are written.
     let count = attempt("query the GID table", || unsafe {
         let context = any_context(context)?;
         let of_port = |port| (0..context.fabric.gids(port).len()).map(move |index| (port, index));
@@ -166,7 +168,7 @@ pub(super) unsafe extern "C" fn pkey(
     index: c_int,
     pkey: *mut __be16,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `context` and a writable `pkey`, or null.
     minus_one("query a partition key", || unsafe {
         let context = any_context(context)?;
         check_port(context, port_num)?;
@@ -181,7 +183,7 @@ pub(super) unsafe extern "C" fn pkey_index(
     pkey: __be16,
 ) -> c_int {
     let index = attempt("find a partition key", || {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a live `context`, or null.
         let (context, pkey) = (unsafe { any_context(context)? }, u16::from_be(pkey));
         check_port(context, port_num)?;
         let index = context.fabric.pkeys.iter().position(|&own| own == pkey);
@@ -196,7 +198,7 @@ pub(super) unsafe extern "C" fn rt_values(
     _: *mut ibv_context,
     values: *mut ibv_values_ex,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a writable `values`, or null.
     status("read the device's clock", || unsafe {
         let mut result = *input("values", values)?;
         known_bits("comp_mask", result.comp_mask, IBV_VALUES_MASK_RAW_CLOCK)?;

@@ -55,7 +55,7 @@ pub(super) unsafe extern "C" fn create_srq(
     pd: *mut ibv_pd,
     attr: *mut ibv_srq_init_attr,
 ) -> *mut ibv_srq {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `pd` and a writable `attr`, or null.
     pointer(CREATE, || unsafe { create(pd, attr, Type::Basic) })
 }
 
@@ -63,8 +63,8 @@ pub(super) unsafe extern "C" fn create_srq_ex(
     _: *mut ibv_context,
     attr: *mut ibv_srq_init_attr_ex,
 ) -> *mut ibv_srq {
-    // SAFETY: the verb's contract. An older caller's structure ends after the fields that its mask
-    // can name, and the classic attributes begin it.
+    // SAFETY: `attr` is null or writable as far as its mask selects, its objects are null or live,
+    // and the classic attributes begin it.
     pointer(CREATE, || unsafe {
         input("srq_init_attr", attr.cast::<ibv_srq_init_attr>())?;
         let mask = (*attr).comp_mask;
@@ -104,7 +104,7 @@ unsafe fn create(
     attr: *mut ibv_srq_init_attr,
     of_type: Type,
 ) -> Result<*mut ibv_srq> {
-    // SAFETY: the verb's contract.
+    // SAFETY: the caller passes a live `pd` and a readable `attr`, or null.
     let (domain, init, context) =
         unsafe { (&PdObject::get("pd", pd)?.state, *input("srq_init_attr", attr)?, (*pd).context) };
     CHECK.within("max_wr", init.attr.max_wr, 1..=MAX_SRQ_WR.into())?;
@@ -147,7 +147,7 @@ unsafe fn create(
 }
 
 pub(super) unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, srq_num: *mut u32) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `srq` and a writable `srq_num`, or null.
     status("read the shared receive queue's number", || unsafe {
         let xrc = SrqObject::any("srq", srq)?.state.xrc.as_ref();
         output(
@@ -163,14 +163,14 @@ pub(super) unsafe extern "C" fn modify_srq(
     attr: *mut ibv_srq_attr,
     mask: c_int,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `srq` and a readable `attr`, or null.
     status("modify the shared receive queue", || unsafe {
         SrqObject::get("srq", srq)?.state.srq.modify(input("srq_attr", attr)?, mask.cast_unsigned())
     })
 }
 
 pub(super) unsafe extern "C" fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `srq` and a writable `attr`, or null.
     status("query the shared receive queue", || unsafe {
         output("srq_attr", attr, SrqObject::get("srq", srq)?.state.srq.query())
     })
@@ -185,6 +185,6 @@ pub(super) unsafe extern "C" fn destroy_srq(srq: *mut ibv_srq) -> c_int {
         srq.release();
         Ok(())
     };
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `srq`, or null.
     status("destroy the shared receive queue", || unsafe { SrqObject::destroy("srq", srq, undo) })
 }

@@ -27,7 +27,7 @@ impl Leftover for Mw {}
 
 pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, mw_type: ibv_mw_type) -> *mut ibv_mw {
     pointer("allocate a memory window", || {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a live `pd`, or null.
         let (domain, context) = unsafe { (&PdObject::get("pd", pd)?.state, (*pd).context) };
         CHECK.within("type", mw_type.0, IBV_MW_TYPE_1.0.into()..=IBV_MW_TYPE_2.0.into())?;
         let memory = Arc::clone(&domain.context.memory);
@@ -39,7 +39,7 @@ pub(super) unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, mw_type: ibv_mw_type) 
 }
 
 pub(super) unsafe extern "C" fn dealloc_mw(mw: *mut ibv_mw) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `mw`, or null.
     status("free the memory window", || unsafe {
         MwObject::destroy("mw", mw, |mw| {
             mw.memory.dealloc_window(mw.key);
@@ -53,7 +53,8 @@ pub(super) unsafe extern "C" fn bind_mw(
     mw: *mut ibv_mw,
     bind: *mut ibv_mw_bind,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `qp` and `mw`, and a readable `bind` whose region is live,
+    // or null.
     status("bind a memory window", || unsafe {
         let (bind, old) = (input("mw_bind", bind)?, input("mw", mw)?.rkey);
         let rkey = old & !0xff | old.wrapping_add(1) & 0xff;
@@ -78,7 +79,7 @@ pub(super) unsafe fn binding(
     rkey: u32,
     info: &ibv_mw_bind_info,
 ) -> Result<Binding> {
-    // SAFETY: the caller's promise. Unbinding takes no region.
+    // SAFETY: `mw` and `info.mr` are null or live. Unbinding takes no region.
     let (window, mr) = unsafe { (&MwObject::get("mw", mw)?.state, info.mr.as_ref()) };
     if window.mw_type != mw_type {
         return Err(Error::invalid(

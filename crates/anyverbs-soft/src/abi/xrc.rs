@@ -34,7 +34,7 @@ pub(super) unsafe extern "C" fn open_xrcd(
     attr: *mut ibv_xrcd_init_attr,
 ) -> *mut ibv_xrcd {
     pointer("open an XRC domain", || {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a live `context` and a readable `attr`, or null.
         let (owner, attr) = unsafe { (context_of(context)?, input("xrcd_init_attr", attr)?) };
         known_bits("comp_mask", attr.comp_mask, IBV_XRCD_INIT_ATTR_RESERVED - 1)?;
         if attr.comp_mask != IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS {
@@ -56,7 +56,7 @@ pub(super) unsafe extern "C" fn open_xrcd(
 }
 
 pub(super) unsafe extern "C" fn close_xrcd(xrcd: *mut ibv_xrcd) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `xrcd`, or null.
     status("close the XRC domain", || unsafe {
         XrcdObject::destroy("xrcd", xrcd, |xrcd| {
             xrcd.usage.check_unused("queue pairs or shared receive queues")
@@ -69,7 +69,8 @@ pub(super) unsafe extern "C" fn open_qp(
     attr: *mut ibv_qp_open_attr,
 ) -> *mut ibv_qp {
     const NEEDED: u32 = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `context` and a readable `attr` whose domain is live, or
+    // null.
     pointer("open a queue pair", || unsafe {
         let (owner, attr) = (context_of(context)?, input("qp_open_attr", attr)?);
         known_bits("comp_mask", attr.comp_mask, IBV_QP_OPEN_ATTR_RESERVED - 1)?;

@@ -29,7 +29,7 @@ pub(crate) struct Allocator {
 
 // SAFETY: verbs, and so their callbacks, may be called from any thread.
 unsafe impl Send for Allocator {}
-// SAFETY: as above.
+// SAFETY: nothing in it changes, and the callbacks may run on several threads at once, as verbs do.
 unsafe impl Sync for Allocator {}
 
 impl Allocator {
@@ -61,7 +61,8 @@ impl<T: FromZeros + Copy> Block<T> {
         let len = len.max(1);
         if let Some(lender) = allocator {
             let size = len.checked_mul(size_of::<T>()).ok_or(Errno::NOMEM)?;
-            // SAFETY: the promise made to `Allocator::new`.
+            // SAFETY: the caller of `Allocator::new` keeps the callbacks valid until every block is
+            // dropped.
             let start =
                 unsafe { (lender.alloc)(lender.pd, lender.context, size, ALIGNMENT, WORK_QUEUE) };
             if start.addr() != USE_DEFAULT {
@@ -108,7 +109,7 @@ impl<T: Copy> Deref for Block<T> {
 impl<T: Copy> DerefMut for Block<T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as above.
+        // SAFETY: the elements are ours and initialized, and `self` is borrowed mutably.
         unsafe { self.elements.as_mut() }
     }
 }

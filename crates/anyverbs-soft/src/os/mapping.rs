@@ -238,7 +238,8 @@ impl<P> Deref for SharedPart<P> {
 
     #[inline(always)]
     fn deref(&self) -> &P {
-        // SAFETY: the part was borrowed from the whole, which is held and is never borrowed mutably.
+        // SAFETY: the part was borrowed from the whole, which is held and is never borrowed
+        // mutably.
         unsafe { self.part.as_ref() }
     }
 }

@@ -20,7 +20,7 @@ pub(super) unsafe fn optional(name: &str, address: *const sockaddr) -> Result<Op
     if address.is_null() {
         return Ok(None);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes null, or an address that is as long as its family needs.
     unsafe {
         match address.cast::<libc::sa_family_t>().read_unaligned().into() {
             libc::AF_UNSPEC => Ok(None),
@@ -44,7 +44,7 @@ pub(super) unsafe fn optional(name: &str, address: *const sockaddr) -> Result<Op
 /// # Safety
 /// As for [`optional`].
 pub(super) unsafe fn required(name: &str, address: *const sockaddr) -> Result<SocketAddr> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes null, or an address that is as long as its family needs.
     unsafe { optional(name, address)? }.ok_or_else(|| match address.is_null() {
         true => is_null(name),
         false => Error::invalid(format_args!("{name} has no family")),
@@ -117,12 +117,12 @@ impl Handle<'_> {
 }
 
 pub(super) unsafe extern "C" fn bind_addr(id: *mut rdma_cm_id, addr: *mut sockaddr) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and a readable `addr`, or null.
     unsafe { call("bind the id", id, |id| id.bind(required("addr", addr)?)) }
 }
 
 pub(super) unsafe extern "C" fn listen(id: *mut rdma_cm_id, backlog: c_int) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, or null.
     unsafe { call("listen", id, |id| id.update(|cm| cm.listen(id.key, backlog))) }
 }
 
@@ -133,7 +133,7 @@ pub(super) unsafe extern "C" fn resolve_addr(
     dst_addr: *mut sockaddr,
     _timeout_ms: c_int,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and a readable `src_addr` and `dst_addr`, or null.
     unsafe {
         call("resolve the address", id, |id| {
             id.resolve_addr(optional("src_addr", src_addr)?, required("dst_addr", dst_addr)?)
@@ -142,16 +142,17 @@ pub(super) unsafe extern "C" fn resolve_addr(
 }
 
 pub(super) unsafe extern "C" fn resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, or null.
     unsafe { call("resolve the route", id, |id| id.resolve_route()) }
 }
 
 pub(super) unsafe extern "C" fn get_src_port(id: *mut rdma_cm_id) -> __be16 {
-    // SAFETY: the function's contract. Both families keep the port in the same place.
+    // SAFETY: the program passes a live `id`, or null. Both families keep the port in the same
+    // place.
     unsafe { id.as_ref().map_or(0, |id| id.route.addr.__bindgen_anon_1.src_sin.sin_port) }
 }
 
 pub(super) unsafe extern "C" fn get_dst_port(id: *mut rdma_cm_id) -> __be16 {
-    // SAFETY: as above.
+    // SAFETY: the program passes a live `id`, or null.
     unsafe { id.as_ref().map_or(0, |id| id.route.addr.__bindgen_anon_2.dst_sin.sin_port) }
 }

@@ -39,7 +39,8 @@ unsafe fn look_up(
     if !has_names && hints.is_null() {
         return Err(Error::invalid("node, service and hints are all null"));
     }
-    // SAFETY: the caller's promise, and the resolver's list is read before it is freed.
+    // SAFETY: each name is null or a C string, and `hints` is null or valid along with its
+    // addresses. The resolver's list is read before it is freed.
     unsafe {
         let hints = hints.as_ref().copied().unwrap_or_default();
         let has = |flag| hints.ai_flags.cast_unsigned() & flag != 0;
@@ -116,7 +117,7 @@ impl Info {
             ((*res).ai_dst_addr, (*res).ai_dst_len) = copy(self.destination)?;
             Ok(res)
         };
-        // SAFETY: as above.
+        // SAFETY: `res` and its parts came from `malloc`, and nobody else has them.
         fill().inspect_err(|_| unsafe { freeaddrinfo(res) })
     }
 }
@@ -129,7 +130,7 @@ pub(super) unsafe extern "C" fn getaddrinfo(
     res: *mut *mut rdma_addrinfo,
 ) -> c_int {
     let mut code = 0;
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes C strings, valid `hints` and a writable `res`, or null.
     let result = attempt("look up the address", || unsafe {
         let res = res.as_mut().ok_or_else(|| is_null("res"))?;
         look_up(node, service, hints, &mut code)?.into_c().map(|info| *res = info)
@@ -138,7 +139,7 @@ pub(super) unsafe extern "C" fn getaddrinfo(
 }
 
 pub(super) unsafe extern "C" fn freeaddrinfo(mut res: *mut rdma_addrinfo) {
-    // SAFETY: the function's contract, and every part is null or from the C library's allocator.
+    // SAFETY: the program gives up the list, each of whose parts is null or came from `malloc`.
     unsafe {
         while let Some(&info) = res.as_ref() {
             let addresses = [info.ai_src_addr, info.ai_dst_addr].map(<*mut _>::cast);
@@ -157,7 +158,7 @@ pub(super) unsafe extern "C" fn resolve_addrinfo(
     service: *const c_char,
     hints: *const rdma_addrinfo,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, C strings and valid `hints`, or null.
     unsafe {
         call("look up the address", id, |id| {
             let mut code = 0;
@@ -179,7 +180,7 @@ pub(super) unsafe extern "C" fn query_addrinfo(
     id: *mut rdma_cm_id,
     info: *mut *mut rdma_addrinfo,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and a writable `info`, or null.
     unsafe {
         call("give the address that was looked up", id, |id| {
             let info = info.as_mut().ok_or_else(|| is_null("info"))?;

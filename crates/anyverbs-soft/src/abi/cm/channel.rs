@@ -36,12 +36,12 @@ pub(super) extern "C" fn create_event_channel() -> *mut rdma_event_channel {
 pub(in crate::abi) unsafe extern "C" fn create_event_channel_on(
     context: *mut ibv_context,
 ) -> *mut rdma_event_channel {
-    // SAFETY: the extension's contract.
+    // SAFETY: the program passes a live `context`, or null.
     pointer(CREATE, || create(unsafe { DefaultContext::on(context)? }))
 }
 
 pub(super) unsafe extern "C" fn destroy_event_channel(channel: *mut rdma_event_channel) {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `channel`, or null.
     status("destroy the event channel", || unsafe {
         ChannelObject::destroy("channel", channel, |_| Ok(()))
     });

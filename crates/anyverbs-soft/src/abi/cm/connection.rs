@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 /// # Safety
 /// `param` is null, or valid along with its private data.
 unsafe fn parameters(id: Handle, param: *const rdma_conn_param) -> Result<Parameters> {
-    // SAFETY: the caller's promise, and the id and its queue pair are live.
+    // SAFETY: `param` is null or valid along with its private data, and the id and its QP are live.
     unsafe {
         if param.is_null() && id.qp().is_none() && (*id.c).qp_type != IBV_QPT_UD {
             return Err(Error::invalid("conn_param is null, and the id has no queue pair"));
@@ -43,7 +43,7 @@ unsafe fn parameters(id: Handle, param: *const rdma_conn_param) -> Result<Parame
 }
 
 pub(super) unsafe extern "C" fn connect(id: *mut rdma_cm_id, param: *mut rdma_conn_param) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, and `param` with its private data, or null.
     unsafe {
         call("connect", id, |id| {
             let params = parameters(id, param)?;
@@ -54,7 +54,7 @@ pub(super) unsafe extern "C" fn connect(id: *mut rdma_cm_id, param: *mut rdma_co
 }
 
 pub(super) unsafe extern "C" fn accept(id: *mut rdma_cm_id, param: *mut rdma_conn_param) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, and `param` with its private data, or null.
     unsafe {
         call("accept the connection", id, |id| {
             let params = parameters(id, param)?;
@@ -70,7 +70,7 @@ pub(super) unsafe extern "C" fn accept(id: *mut rdma_cm_id, param: *mut rdma_con
 }
 
 unsafe fn refuse(id: *mut rdma_cm_id, reason: u16, data: *const c_void, len: u8) -> c_int {
-    // SAFETY: the contract of `rdma_reject`.
+    // SAFETY: the caller passes a live `id` and `len` bytes of `data`, or null.
     unsafe {
         call("reject the connection", id, |id| {
             let len = if data.is_null() { 0 } else { len };
@@ -81,7 +81,7 @@ unsafe fn refuse(id: *mut rdma_cm_id, reason: u16, data: *const c_void, len: u8)
 }
 
 pub(super) unsafe extern "C" fn reject(id: *mut rdma_cm_id, data: *const c_void, len: u8) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and `len` bytes of `data`, or null.
     unsafe { refuse(id, Reject::CONSUMER, data, len) }
 }
 
@@ -90,12 +90,12 @@ pub(super) unsafe extern "C" fn reject_ece(
     data: *const c_void,
     len: u8,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and `len` bytes of `data`, or null.
     unsafe { refuse(id, Reject::VENDOR_OPTION, data, len) }
 }
 
 pub(super) unsafe extern "C" fn establish(id: *mut rdma_cm_id) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, or null.
     unsafe {
         call("establish the connection", id, |id| match id.qp() {
             Some(_) => Err(Error::invalid("an id with a queue pair does that by itself")),
@@ -105,7 +105,7 @@ pub(super) unsafe extern "C" fn establish(id: *mut rdma_cm_id) -> c_int {
 }
 
 pub(super) unsafe extern "C" fn notify(id: *mut rdma_cm_id, event: ibv_event_type) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, or null.
     unsafe {
         call("notify the connection manager", id, |id| match event {
             IBV_EVENT_COMM_EST => id.cm(|cm| cm.notify(id.key)),
@@ -115,7 +115,7 @@ pub(super) unsafe extern "C" fn notify(id: *mut rdma_cm_id, event: ibv_event_typ
 }
 
 pub(super) unsafe extern "C" fn disconnect(id: *mut rdma_cm_id) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, or null.
     unsafe {
         tear_down("disconnect", id, |id| {
             id.flush();

@@ -44,10 +44,10 @@ impl DefaultContext {
     /// # Safety
     /// `verbs` is null, or a context of ours that outlives the result.
     pub(super) unsafe fn on(verbs: *mut ibv_context) -> Result<Arc<Self>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes null, or a context that outlives the result.
         let context = Arc::clone(unsafe { context::context_of(verbs)? });
         WAS_USED.store(true, Relaxed);
-        // SAFETY: as above.
+        // SAFETY: `context_of` has just accepted this context.
         let pd = made(unsafe { domain::alloc_pd(verbs) })?.into();
         Ok(Arc::new(Self { context, verbs: verbs.into(), pd, xrcd: Mutex::default() }))
     }

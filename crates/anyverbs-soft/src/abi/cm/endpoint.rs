@@ -17,7 +17,8 @@ pub(super) unsafe extern "C" fn create_ep(
     pd: *mut ibv_pd,
     attr: *mut ibv_qp_init_attr,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a writable `id`, a result of `rdma_getaddrinfo`, a live `pd` and a
+    // writable `attr` whose objects are live, or null.
     minus_one("create an endpoint", || unsafe {
         let (id, res) = (id.as_mut().ok_or_else(|| is_null("id"))?, input("res", res)?);
         let ps = rdma_port_space(res.ai_port_space.cast_unsigned());
@@ -40,7 +41,7 @@ unsafe fn prepare(
     pd: *mut ibv_pd,
     attr: Option<&mut ibv_qp_init_attr>,
 ) -> Result<()> {
-    // SAFETY: the contract of `rdma_create_ep`.
+    // SAFETY: `res` has valid addresses, and `pd` and the objects in `attr` are null or live.
     unsafe {
         if res.ai_flags.cast_unsigned() & RAI_PASSIVE == 0 {
             let source = optional("ai_src_addr", res.ai_src_addr)?;
@@ -58,7 +59,7 @@ unsafe fn prepare(
 }
 
 pub(super) unsafe extern "C" fn destroy_ep(id: *mut rdma_cm_id) {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, or null.
     unsafe {
         tear_down("destroy the endpoint", id, |id| {
             let parts = id.destroy_qp().and_then(|()| id.destroy_srq());
@@ -71,7 +72,8 @@ pub(super) unsafe extern "C" fn get_request(
     listen: *mut rdma_cm_id,
     id: *mut *mut rdma_cm_id,
 ) -> c_int {
-    // SAFETY: the function's contract. The new id is nobody else's yet.
+    // SAFETY: the program passes a live `listen` and a writable `id`, or null. The new id is nobody
+    // else's yet.
     unsafe {
         call("get a connection request", listen, |listener| {
             if !listener.is_sync.get() {

@@ -91,7 +91,7 @@ impl Event {
 pub(super) unsafe fn take(
     channel: *mut rdma_event_channel,
 ) -> Result<(*mut rdma_cm_event, Option<Error>)> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a live `channel`, or null.
     let queue = Arc::clone(&unsafe { ChannelObject::get("channel", channel)? }.state.queue);
     loop {
         let (source, key) = queue.pop()?;
@@ -174,7 +174,7 @@ pub(super) unsafe extern "C" fn get_cm_event(
     channel: *mut rdma_event_channel,
     event: *mut *mut rdma_cm_event,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `channel` and a writable `event`, or null.
     minus_one("get a connection event", || unsafe {
         let event = event.as_mut().ok_or_else(|| is_null("event"))?;
         let failure;
@@ -191,7 +191,7 @@ pub(super) unsafe extern "C" fn get_cm_event(
 }
 
 pub(super) unsafe extern "C" fn ack_cm_event(event: *mut rdma_cm_event) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `event`, or null.
     minus_one("acknowledge a connection event", || unsafe {
         EventObject::destroy("event", event, |_| Ok(()))
     })

@@ -54,7 +54,7 @@ pub(super) unsafe fn call(
     id: *mut rdma_cm_id,
     call: impl FnOnce(Handle) -> Result<()>,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a live `id`, or null.
     minus_one(action, || call(unsafe { Handle::get(id)? }))
 }
 
@@ -64,7 +64,7 @@ pub(super) unsafe fn tear_down(
     id: *mut rdma_cm_id,
     call: impl FnOnce(Handle) -> Result<()>,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a live `id`, or null.
     minus_one(action, || match unsafe { IdObject::own("id", id)? } {
         Some(object) => call(Handle { c: id, state: &object.state }),
         None => Ok(()),
@@ -75,7 +75,7 @@ impl Handle<'_> {
     /// # Safety
     /// `id` is null, or one of ours that outlives the result.
     pub(super) unsafe fn get(id: *mut rdma_cm_id) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes a live `id`, or null.
         Ok(Self { c: id, state: &unsafe { IdObject::get("id", id)? }.state })
     }
 
@@ -92,7 +92,7 @@ impl Handle<'_> {
         if ![RDMA_PS_TCP, RDMA_PS_UDP, RDMA_PS_IB, RDMA_PS_IPOIB].contains(&ps) {
             return Err(Error::invalid(format_args!("ps is {:#x}, which is unknown", ps.0)));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller passes a live `channel`, or null.
         unsafe {
             let defaults = match channel.is_null() {
                 true => DefaultContext::standard()?,
@@ -121,7 +121,7 @@ impl Handle<'_> {
         let (is_sync, path_rec, template, attached, info) = Default::default();
         let state = IdState { defaults, key, is_sync, path_rec, template, attached, info };
         let c = IdObject::create(rdma_cm_id { context, ps, ..Default::default() }, state);
-        // SAFETY: it was just made, and the caller's promise.
+        // SAFETY: `c` was just created, and the caller passes a live `channel` or null.
         unsafe {
             let id = Self::get(c)?;
             let ready = id.update(|_| Ok(())).and_then(|()| id.migrate(channel));
@@ -141,7 +141,8 @@ impl Handle<'_> {
     /// `channel` is null or live.
     unsafe fn migrate(&self, channel: *mut rdma_event_channel) -> Result<()> {
         let (is_sync, was_sync) = (channel.is_null(), self.is_sync.get());
-        // SAFETY: the caller's promise, and a synchronous id's channel is its own.
+        // SAFETY: the caller passes a live `channel`, or null. A synchronous id's channel is its
+        // own.
         unsafe {
             let old = (*self.c).channel;
             if was_sync && (is_sync || channel == old) {
@@ -174,7 +175,7 @@ impl Handle<'_> {
         })?;
         source.iter().for_each(|source| source.wait_for_acknowledgements());
         self.release_event();
-        // SAFETY: the caller's promise, and a synchronous id's channel is its own.
+        // SAFETY: the caller does not use the id again, and a synchronous id's channel is its own.
         unsafe {
             if self.is_sync.get() {
                 channel::destroy_event_channel((*self.c).channel);
@@ -195,7 +196,7 @@ pub(super) unsafe extern "C" fn create_id(
     context: *mut c_void,
     ps: rdma_port_space,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `channel` and a writable `id`, or null.
     minus_one("create an id", || unsafe {
         let id = id.as_mut().ok_or_else(|| is_null("id"))?;
         Handle::create(channel, context, ps, usual_type(ps)).map(|new| *id = new.c)
@@ -203,7 +204,7 @@ pub(super) unsafe extern "C" fn create_id(
 }
 
 pub(super) unsafe extern "C" fn destroy_id(id: *mut rdma_cm_id) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, or null.
     unsafe { tear_down("destroy the id", id, |id| id.destroy()) }
 }
 
@@ -211,6 +212,6 @@ pub(super) unsafe extern "C" fn migrate_id(
     id: *mut rdma_cm_id,
     channel: *mut rdma_event_channel,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and `channel`, or null.
     unsafe { call("move the id to another channel", id, |id| id.migrate(channel)) }
 }

@@ -53,7 +53,7 @@ pub(super) unsafe extern "C" fn join_multicast(
     addr: *mut sockaddr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and a readable `addr`, or null.
     unsafe { call(JOIN, id, |id| join(id, required("addr", addr)?, false, context)) }
 }
 
@@ -62,7 +62,7 @@ pub(super) unsafe extern "C" fn join_multicast_ex(
     attr: *mut rdma_cm_join_mc_attr_ex,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, and `attr` with its address, or null.
     unsafe {
         call(JOIN, id, |id| {
             let rdma_cm_join_mc_attr_ex { comp_mask, join_flags, addr } =
@@ -86,7 +86,7 @@ pub(super) unsafe extern "C" fn join_multicast_ex(
 }
 
 pub(super) unsafe extern "C" fn leave_multicast(id: *mut rdma_cm_id, addr: *mut sockaddr) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and a readable `addr`, or null.
     unsafe {
         tear_down("leave the group", id, |id| {
             let ip = required("addr", addr)?.ip();

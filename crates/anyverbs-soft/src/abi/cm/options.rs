@@ -52,7 +52,7 @@ pub(super) unsafe extern "C" fn set_option(
     optval: *mut c_void,
     optlen: usize,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and `optlen` bytes of `optval`, or null.
     unsafe {
         call("set the id's option", id, |id| {
             CHECK.at_most("optlen", optlen as u64, 4096_u32)?;
@@ -67,7 +67,7 @@ fn check_no_qp(id: Handle) -> Result<()> {
 }
 
 pub(super) unsafe extern "C" fn set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and a readable `ece`, or null.
     unsafe {
         call("set the ECE options", id, |id| {
             let ece = *input("ece", ece)?;
@@ -80,7 +80,7 @@ pub(super) unsafe extern "C" fn set_local_ece(id: *mut rdma_cm_id, ece: *mut ibv
 }
 
 pub(super) unsafe extern "C" fn get_remote_ece(id: *mut rdma_cm_id, ece: *mut ibv_ece) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and a writable `ece`, or null.
     unsafe {
         call("get the peer's ECE options", id, |id| {
             check_no_qp(id)?;
@@ -95,7 +95,7 @@ pub(super) unsafe extern "C" fn write_cm_event(
     status: c_int,
     arg: u64,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, or null.
     unsafe {
         call("write an event", id, |id| {
             if ![RDMA_CM_EVENT_USER, RDMA_CM_EVENT_INTERNAL].contains(&kind) {

@@ -50,7 +50,8 @@ impl Handle<'_> {
         if self.qp().is_some() {
             return Err(Error::invalid("the id has one already"));
         }
-        // SAFETY: the caller's promise. The fields that are used begin the structure.
+        // SAFETY: `attr` is null or writable as far as its mask selects, and its objects are null
+        // or live. The classic attributes begin it.
         let create = || unsafe {
             let ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, .. } =
                 *input("qp_init_attr", attr.cast())?;
@@ -101,7 +102,8 @@ impl Handle<'_> {
         attr: &mut ibv_qp_init_attr,
     ) -> Result<()> {
         let mut extended = ibv_qp_init_attr_ex::default();
-        // SAFETY: the caller's promise, and the classic attributes begin the extended ones.
+        // SAFETY: `pd` and the objects in `attr` are null or live, and the classic attributes begin
+        // the extended ones.
         unsafe {
             (&raw mut extended).cast::<ibv_qp_init_attr>().write(*attr);
             (extended.comp_mask, extended.pd) = (IBV_QP_INIT_ATTR_PD, pd);
@@ -131,7 +133,7 @@ pub(super) unsafe extern "C" fn create_qp(
     pd: *mut ibv_pd,
     attr: *mut ibv_qp_init_attr,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and `pd` and a writable `attr`, or null.
     unsafe {
         call(CREATE, id, |id| {
             id.create_qp(pd, attr.as_mut().ok_or_else(|| is_null("qp_init_attr"))?)
@@ -143,12 +145,12 @@ pub(super) unsafe extern "C" fn create_qp_ex(
     id: *mut rdma_cm_id,
     attr: *mut ibv_qp_init_attr_ex,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and a writable `attr` whose objects are live, or null.
     unsafe { call(CREATE, id, |id| id.create_qp_ex(attr)) }
 }
 
 pub(super) unsafe extern "C" fn destroy_qp(id: *mut rdma_cm_id) {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, or null.
     unsafe { tear_down("destroy the id's queue pair", id, |id| id.destroy_qp()) };
 }
 
@@ -157,7 +159,8 @@ pub(super) unsafe extern "C" fn init_qp_attr(
     attr: *mut ibv_qp_attr,
     mask: *mut c_int,
 ) -> c_int {
-    // SAFETY: the function's contract. Programs set only the state in `attr`.
+    // SAFETY: the program passes a live `id` and a writable `attr` and `mask`, or null. Programs
+    // set only the state in `attr`.
     unsafe {
         call("give a queue pair's attributes", id, |id| {
             let state = *input("qp_attr", attr.cast::<ibv_qp_state>())?;

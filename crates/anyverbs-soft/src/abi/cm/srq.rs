@@ -28,7 +28,7 @@ impl Handle<'_> {
     /// `attr` is as `ibv_create_srq_ex` needs it, but for what the id supplies.
     unsafe fn create_srq(&self, attr: &mut ibv_srq_init_attr_ex) -> Result<()> {
         self.with(|id| id.check_on_device())?;
-        // SAFETY: the caller's promise, and the id is live.
+        // SAFETY: the objects in `attr` are null or live, and so is the id.
         unsafe {
             if !(*self.c).srq.is_null() {
                 return Err(Error::invalid("the id has one already"));
@@ -76,7 +76,7 @@ pub(super) unsafe extern "C" fn create_srq(
     pd: *mut ibv_pd,
     attr: *mut ibv_srq_init_attr,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and `pd` and a writable `attr`, or null.
     unsafe {
         call(CREATE, id, |id| {
             let ibv_srq_init_attr { srq_context, attr: sizes } = *input("attr", attr)?;
@@ -94,7 +94,7 @@ pub(super) unsafe extern "C" fn create_srq_ex(
     id: *mut rdma_cm_id,
     attr: *mut ibv_srq_init_attr_ex,
 ) -> c_int {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id` and a writable `attr` whose objects are live, or null.
     unsafe {
         call(CREATE, id, |id| {
             id.create_srq(attr.as_mut().ok_or_else(|| is_null("attr"))?)
@@ -104,6 +104,6 @@ pub(super) unsafe extern "C" fn create_srq_ex(
 }
 
 pub(super) unsafe extern "C" fn destroy_srq(id: *mut rdma_cm_id) {
-    // SAFETY: the function's contract.
+    // SAFETY: the program passes a live `id`, or null.
     unsafe { tear_down("destroy the id's shared receive queue", id, |id| id.destroy_srq()) };
 }

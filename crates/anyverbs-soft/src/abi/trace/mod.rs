@@ -65,7 +65,7 @@ macro_rules! owned {
     ($($type:ty => $($field:ident).+),*) => {$(
         impl Owned for *mut $type {
             unsafe fn context(self) -> *mut ibv_context {
-                // SAFETY: the caller's promise.
+                // SAFETY: it is live, since it is not null.
                 if self.is_null() { ptr::null_mut() } else { unsafe { (*self).$($field).+ } }
             }
         }
@@ -80,7 +80,7 @@ owned!(ibv_xrcd => context);
 /// # Safety
 /// `object` is null or live.
 unsafe fn tracing_context(object: impl Owned) -> Option<Arc<Context>> {
-    // SAFETY: the caller's promise, and an object's context outlives it.
+    // SAFETY: `object` is null or live, and its context outlives it.
     IS_ANY_TRACED.load(Relaxed).then(|| unsafe { context_of(object.context()).ok().cloned() })?
 }
 
@@ -181,7 +181,7 @@ impl Call<'_> {
 
 pub(super) unsafe fn inject_faults(context: *mut ibv_context, faults: &[Fault]) -> c_int {
     status("inject a fault", || {
-        // SAFETY: the extension's contract.
+        // SAFETY: the caller passes a live `context`, or null.
         let context = unsafe { context_of(context)? };
         for fault in faults.iter().filter(|_| !context.settings.traces_verbs()) {
             if let Fault::Call(verb, ..) = fault
@@ -198,6 +198,6 @@ pub(super) unsafe fn inject_faults(context: *mut ibv_context, faults: &[Fault]) 
 }
 
 pub(super) unsafe fn query_counters(qp: *mut ibv_qp) -> Option<Counters> {
-    // SAFETY: the extension's contract.
+    // SAFETY: the caller passes a live `qp`, or null.
     unsafe { QpObject::get("qp", qp) }.ok()?.state.qp.counters()
 }

@@ -26,7 +26,8 @@ macro_rules! traced {
             -> $result:ty = $verb:path, $role:expr, $family:literal, $fail:expr $(, [$after:expr])?;
     )*) => {$(
         pub(in crate::abi) unsafe extern "C" fn $name($first: $owner $(, $arg: $type)*) -> $result {
-            // SAFETY: the verb's contract covers the call, and all that is read to show it.
+            // SAFETY: the verb gets the program's arguments unchanged, and the log reads only what
+            // the verb itself may read or has written.
             unsafe {
                 let verb = || $verb($first $(, $arg)*);
                 let Some(context) = &tracing_context($first) else { return verb() };
@@ -58,7 +59,7 @@ fn errno(errno: c_int) -> c_int {
 /// # Safety
 /// `bad` is null or writable.
 unsafe fn blame<W>(first: *mut W, bad: *mut *mut W) -> impl FnOnce(c_int) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes a writable `bad`, or null.
     move |errno| unsafe { post::blame(errno, first, bad) }
 }
 
