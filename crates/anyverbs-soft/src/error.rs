@@ -71,6 +71,11 @@ impl Error {
         Self::new(Errno::INVAL, reason)
     }
 
+    /// `field` has a value that the verbs do not define.
+    pub(crate) fn unknown(field: &str, value: impl Display) -> Self {
+        Self::invalid(format_args!("{field} is {value}, which is unknown"))
+    }
+
     pub(crate) fn unsupported(what: impl Display) -> Self {
         Self::new(Errno::OPNOTSUPP, format_args!("{} does not support {what}", crate::DEVICE_NAME))
     }

@@ -50,11 +50,8 @@ unsafe fn create(pd: *mut ibv_pd, attr: &ibv_ah_attr) -> Result<*mut ibv_ah> {
     // SAFETY: the caller passes a live `pd`, or null.
     let (domain, context) = unsafe { (&PdObject::get("pd", pd)?.state, (*pd).context) };
     let address = Address::new(&domain.context, "ah_attr", attr)?;
-    Ok(AhObject::create_in(
-        &domain.context,
-        ibv_ah { context, pd, handle: 0 },
-        Ah { address, _pd: domain.usage.clone() },
-    ))
+    let state = Ah { address, _pd: domain.usage.clone() };
+    Ok(AhObject::create_in(&domain.context, ibv_ah { context, pd, handle: 0 }, state))
 }
 
 pub(super) unsafe extern "C" fn destroy_ah(ah: *mut ibv_ah) -> c_int {

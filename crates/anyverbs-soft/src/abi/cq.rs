@@ -149,17 +149,10 @@ unsafe fn create(
     let source = Arc::clone(&cq.source);
     let parents = [channel.map(|channel| &channel.usage), parent.map(|parent| &parent.state.usage)];
     let _parents = parents.into_iter().flatten().cloned().collect();
-    let handle = CqObject::create_in(
-        owner,
-        c,
-        CqState {
-            poller: Poller::new(&owner.device.engine, cq, batch),
-            context: Arc::clone(owner),
-            current: Cell::default(),
-            usage: Usage::default(),
-            _parents,
-        },
-    );
+    let poller = Poller::new(&owner.device.engine, cq, batch);
+    let (current, usage) = Default::default();
+    let state = CqState { poller, context: Arc::clone(owner), current, usage, _parents };
+    let handle = CqObject::create_in(owner, c, state);
     source.attach(handle);
     Ok(handle)
 }
@@ -167,17 +160,11 @@ unsafe fn create(
 fn check_options(attr: &ibv_cq_init_attr_ex) -> Result<CqOptions> {
     let wants = |flags: u32| attr.wc_flags & u64::from(flags) != 0;
     known_bits("wc_flags", attr.wc_flags, IBV_CREATE_CQ_SUP_WC_FLAGS.into())?;
-    known_bits(
-        "comp_mask",
-        attr.comp_mask,
-        IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD,
-    )?;
+    let known = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD;
+    known_bits("comp_mask", attr.comp_mask, known)?;
     let flags = if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { attr.flags } else { 0 };
-    known_bits(
-        "flags",
-        flags,
-        IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
-    )?;
+    let known = IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
+    known_bits("flags", flags, known)?;
     Ok(CqOptions {
         overwrites: flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN != 0,
         timestamp: wants(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP),
@@ -213,10 +200,8 @@ pub(super) unsafe extern "C" fn modify_cq(cq: *mut ibv_cq, attr: *mut ibv_modify
             unsafe { (&CqObject::get("cq", cq)?.state.poller.cq, input("attr", attr)?) };
         known_bits("attr_mask", attr.attr_mask, IBV_CQ_ATTR_MODERATE)?;
         if attr.attr_mask != 0 {
-            cq.moderate(
-                attr.moderate.cq_count,
-                Duration::from_micros(attr.moderate.cq_period.into()),
-            );
+            let period = Duration::from_micros(attr.moderate.cq_period.into());
+            cq.moderate(attr.moderate.cq_count, period);
         }
         Ok(())
     })

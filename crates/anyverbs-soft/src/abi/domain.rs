@@ -110,11 +110,8 @@ pub(super) unsafe extern "C" fn alloc_parent_domain(
         input("attr", attr.cast::<*mut ibv_pd>())?;
         let (owner, base, mask) =
             (context_of(context)?, &PdObject::get("pd", (*attr).pd)?.state, (*attr).comp_mask);
-        known_bits(
-            "comp_mask",
-            mask,
-            (IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC << 1) - 1,
-        )?;
+        let known = (IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC << 1) - 1;
+        known_bits("comp_mask", mask, known)?;
         check_context("pd", &base.context, owner)?;
         let mut parts = vec![base.usage.clone()];
         if !(*attr).td.is_null() {

@@ -81,7 +81,7 @@ fn begin(qp: &QpConfig, attr: &ibv_flow_attr) -> Result<Rule> {
         IBV_FLOW_ATTR_MC_DEFAULT => class::MULTICAST_DEFAULT,
         IBV_FLOW_ATTR_ALL_DEFAULT => class::DEFAULT,
         IBV_FLOW_ATTR_SNIFFER => class::SNIFFER,
-        other => return Err(Error::invalid(format_args!("type is {}, which is unknown", other.0))),
+        other => return Err(Error::unknown("type", other.0)),
     };
     if rule.class == class::MULTICAST_DEFAULT {
         (rule.value.dst_mac[0], rule.mask.dst_mac[0]) = (1, 1);

@@ -82,11 +82,7 @@ pub(super) unsafe fn reg_copied_mr(
         let domain = &PdObject::get("pd", pd)?.state;
         let permissions = permissions(domain, length, iova, access & !IBV_ACCESS_ON_DEMAND)?;
         let memory = Registered::copied(copier, None, length);
-        create(
-            pd,
-            ptr::without_provenance_mut(iova as usize),
-            (memory, permissions),
-            Backing::Nothing,
-        )
+        let addr = ptr::without_provenance_mut(iova as usize);
+        create(pd, addr, (memory, permissions), Backing::Nothing)
     })
 }

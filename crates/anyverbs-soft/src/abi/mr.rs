@@ -105,30 +105,21 @@ pub(super) unsafe extern "C" fn reg_mr_ex(
         if has(IBV_REG_MR_MASK_DMAH) {
             return Err(Error::unsupported("DMA handles"));
         }
-        if has(if has(IBV_REG_MR_MASK_FD) {
-            IBV_REG_MR_MASK_BUF
-        } else {
-            IBV_REG_MR_MASK_FD_OFFSET
-        }) {
+        let (is_file, access) = (has(IBV_REG_MR_MASK_FD), (*attr).access.cast_unsigned());
+        if has(if is_file { IBV_REG_MR_MASK_BUF } else { IBV_REG_MR_MASK_FD_OFFSET }) {
             return Err(Error::invalid("fd_offset goes only with fd, and buf only with addr"));
         }
-        if has(IBV_REG_MR_MASK_FD) {
+        if is_file {
             let offset = if has(IBV_REG_MR_MASK_FD_OFFSET) { (*attr).fd_offset } else { 0 };
             let iova = if has(IBV_REG_MR_MASK_IOVA) { (*attr).iova } else { offset };
-            return register_file(
-                pd,
-                (*attr).fd,
-                (offset, length),
-                iova,
-                (*attr).access.cast_unsigned(),
-            );
+            return register_file(pd, (*attr).fd, (offset, length), iova, access);
         }
         let addr = (*attr).addr;
         if has(IBV_REG_MR_MASK_BUF) {
             check_buf(pd, (*attr).buf, addr, length)?;
         }
         let iova = if has(IBV_REG_MR_MASK_IOVA) { (*attr).iova } else { addr.addr() as u64 };
-        register(pd, (addr, length), iova, (*attr).access.cast_unsigned(), Backing::Program)
+        register(pd, (addr, length), iova, access, Backing::Program)
     })
 }
 
@@ -158,13 +149,8 @@ pub(super) unsafe fn register(
     // SAFETY: the caller passes a live `pd` or null, and memory that may be accessed until it is
     // deregistered.
     unsafe {
-        let checked = check_registration(
-            &PdObject::get("pd", pd)?.state,
-            (addr, length),
-            iova,
-            access,
-            &backing,
-        )?;
+        let domain = &PdObject::get("pd", pd)?.state;
+        let checked = check_registration(domain, (addr, length), iova, access, &backing)?;
         // Device memory has no address that the program could use.
         let addr = if matches!(backing, Backing::Program) { addr } else { ptr::null_mut() };
         create(pd, addr, checked, backing)
@@ -273,15 +259,9 @@ pub(super) unsafe extern "C" fn rereg_mr(
         check_context("pd", &domain.context, &state.context)?;
         let (memory, permissions) =
             check_registration(domain, (addr, length), iova, access, &state.backing)?;
-        *current = (
-            state.context.memory.reregister(
-                &current.0,
-                memory,
-                permissions,
-                &state.context.evictor(),
-            )?,
-            domain.usage.clone(),
-        );
+        let evict = &state.context.evictor();
+        let region = state.context.memory.reregister(&current.0, memory, permissions, evict)?;
+        *current = (region, domain.usage.clone());
         ((*mr).pd, (*mr).addr, (*mr).length) = (pd, addr, length);
         Ok(())
     });

@@ -140,7 +140,7 @@ unsafe fn create(
     let (owner, init) = unsafe { (context_of(context)?, *input("qp_init_attr", attr)?) };
     let qp_type = QpType::of(init.qp_type).ok_or_else(|| match init.qp_type {
         IBV_QPT_DRIVER => Error::unsupported("drivers' own queue pairs"),
-        other => Error::invalid(format_args!("qp_type is {}, which is unknown", other.0)),
+        other => Error::unknown("qp_type", other.0),
     })?;
     if qp_type == QpType::Raw && owner.fabric.is_infiniband {
         return Err(Error::unsupported("raw-packet queue pairs on InfiniBand"));
@@ -221,10 +221,8 @@ unsafe fn gather_parts(
                 parents: vec![xrcd.usage.clone()],
             });
         }
-        let (domain, send) = (
-            &PdObject::get("pd", extras.pd)?.state,
-            &CqObject::get("send_cq", init.send_cq)?.state,
-        );
+        let domain = &PdObject::get("pd", extras.pd)?.state;
+        let send = &CqObject::get("send_cq", init.send_cq)?.state;
         let receives = qp_type != QpType::XrcSend;
         let recv = if receives { &CqObject::get("recv_cq", init.recv_cq)?.state } else { send };
         let shared = (receives && !init.srq.is_null())
@@ -331,11 +329,8 @@ pub(super) unsafe extern "C" fn query_qp(
         let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *qp;
         let (cap, sq_sig_all) = (own.config.cap, own.config.signal_all.into());
         output("attr", attr, current)?;
-        output(
-            "init_attr",
-            init_attr,
-            ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all },
-        )
+        let init = ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all };
+        output("init_attr", init_attr, init)
     })
 }
 

@@ -123,12 +123,8 @@ pub(super) unsafe extern "C" fn gid_ex(
     // SAFETY: the program passes a live `context` and `entry_size` writable bytes, or null.
     status("query a GID", || unsafe {
         check_entry_request(flags, entry_size)?;
-        output_sized(
-            "entry",
-            entry,
-            entry_size,
-            gid_entry(any_context(context)?, port_num, index.into())?,
-        )
+        let value = gid_entry(any_context(context)?, port_num, index.into())?;
+        output_sized("entry", entry, entry_size, value)
     })
 }
 
@@ -150,12 +146,8 @@ pub(super) unsafe extern "C" fn gid_table(
         CHECK.within("max_entries", max_entries, count as u64..=u64::MAX)?;
         for (place, (port, index)) in all.enumerate() {
             let entry = gid_entry(context, port.into(), index as i64)?;
-            output_sized(
-                "entries",
-                entries.wrapping_byte_add(place * entry_size),
-                entry_size,
-                entry,
-            )?;
+            let target = entries.wrapping_byte_add(place * entry_size);
+            output_sized("entries", target, entry_size, entry)?;
         }
         Ok(count as isize)
     });

@@ -74,11 +74,8 @@ pub(super) unsafe extern "C" fn create_srq_ex(
             false => Err(Error::invalid(format_args!("comp_mask must select {fields}"))),
         };
         need(IBV_SRQ_INIT_ATTR_PD, "pd")?;
-        let of_type = match if mask & IBV_SRQ_INIT_ATTR_TYPE == 0 {
-            IBV_SRQT_BASIC
-        } else {
-            (*attr).srq_type
-        } {
+        let has_type = mask & IBV_SRQ_INIT_ATTR_TYPE != 0;
+        let of_type = match if has_type { (*attr).srq_type } else { IBV_SRQT_BASIC } {
             IBV_SRQT_BASIC => Type::Basic,
             IBV_SRQT_XRC => {
                 need(IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ, "xrcd and cq")?;
@@ -88,12 +85,7 @@ pub(super) unsafe extern "C" fn create_srq_ex(
                 need(IBV_SRQ_INIT_ATTR_TM | IBV_SRQ_INIT_ATTR_CQ, "tm_cap and cq")?;
                 Type::Tagged((*attr).tm_cap, CqObject::get("cq", (*attr).cq)?)
             }
-            other => {
-                return Err(Error::invalid(format_args!(
-                    "srq_type is {}, which is unknown",
-                    other.0
-                )));
-            }
+            other => return Err(Error::unknown("srq_type", other.0)),
         };
         create((*attr).pd, attr.cast(), of_type)
     })
@@ -150,11 +142,8 @@ pub(super) unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, srq_num: *mut u32
     // SAFETY: the program passes a live `srq` and a writable `srq_num`, or null.
     status("read the shared receive queue's number", || unsafe {
         let xrc = SrqObject::any("srq", srq)?.state.xrc.as_ref();
-        output(
-            "srq_num",
-            srq_num,
-            xrc.ok_or_else(|| Error::unsupported("numbers outside XRC"))?.config.qp_num,
-        )
+        let xrc = xrc.ok_or_else(|| Error::unsupported("numbers outside XRC"))?;
+        output("srq_num", srq_num, xrc.config.qp_num)
     })
 }
 

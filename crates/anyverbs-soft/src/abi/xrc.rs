@@ -47,11 +47,8 @@ pub(super) unsafe extern "C" fn open_xrcd(
             _ => return Err(Errno::BADF.into()),
         };
         let domain = XrcDomain::open(file, OFlags::from_bits_retain(attr.oflags.cast_unsigned()))?;
-        Ok(XrcdObject::create_in(
-            owner,
-            ibv_xrcd { context },
-            Xrcd { domain, usage: Usage::default() },
-        ))
+        let state = Xrcd { domain, usage: Usage::default() };
+        Ok(XrcdObject::create_in(owner, ibv_xrcd { context }, state))
     })
 }
 

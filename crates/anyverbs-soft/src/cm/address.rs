@@ -37,18 +37,14 @@ impl Path {
             Error::new(Errno::NODEV, reason)
         })?;
         let entry = |index: u8| &gids.entries()[usize::from(index)];
+        let mtu = |index| entry(index).path_mtu().0;
         // Loopback has more addresses than GIDs.
         let near = gids.index_for(destination).filter(|_| gids.is_local(destination));
         Ok(Self {
             sgid_index,
             sgid: entry(sgid_index).address,
             dgid: near.map_or(destination, |index| entry(index).address),
-            mtu: ibv_mtu(
-                entry(sgid_index)
-                    .path_mtu()
-                    .0
-                    .min(near.map_or(u32::MAX, |index| entry(index).path_mtu().0)),
-            ),
+            mtu: ibv_mtu(mtu(sgid_index).min(near.map_or(u32::MAX, mtu))),
             lid: nic.fabric.lid(1).into(),
             flow_label: 0,
             traffic_class: 0,

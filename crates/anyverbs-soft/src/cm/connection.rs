@@ -30,11 +30,8 @@ impl State {
         let service_id = Service { space: id.space, port: remote.port() }.id();
         let exchange = if id.is_datagram() {
             let private_data = padded(&header, &params.private_data)?;
-            self.manager.look_up(
-                now,
-                route,
-                Lookup { local_id: 0, pkey: PKEY, service_id, private_data },
-            )
+            let lookup = Lookup { local_id: 0, pkey: PKEY, service_id, private_data };
+            self.manager.look_up(now, route, lookup)
         } else {
             let path = id.chosen_path().ok_or(Errno::INVAL)?;
             let request = id.negotiated.request((id.qp_type, path), service_id, &header, params)?;

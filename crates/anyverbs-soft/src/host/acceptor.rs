@@ -30,14 +30,8 @@ impl Acceptor {
         // Edge-triggered, each write is reported and the counter need never be read.
         let edges = epoll::EventFlags::IN | epoll::EventFlags::ET;
         epoll::add(epoll, &host.service.waker, epoll::EventData::new_u64(WAKER), edges)?;
-        host.peers.with_listener(|listener| {
-            epoll::add(
-                epoll,
-                &**listener,
-                epoll::EventData::new_u64(LISTENER),
-                epoll::EventFlags::IN,
-            )
-        })?;
+        let token = epoll::EventData::new_u64(LISTENER);
+        host.peers.with_listener(|it| epoll::add(epoll, &**it, token, epoll::EventFlags::IN))?;
         Ok(Self { host, has_incoming: false, readable: Vec::new() })
     }
 

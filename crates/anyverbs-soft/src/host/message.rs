@@ -124,14 +124,9 @@ pub(super) struct Descriptors {
 pub(super) fn consume(socket: &OwnedFd) -> Descriptors {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let mut receive = || {
-        net::recvmsg(
-            socket,
-            &mut [IoSliceMut::new(&mut [0])],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )
-    };
+    let mut byte = [0];
+    let data = &mut [IoSliceMut::new(&mut byte)];
+    let mut receive = || net::recvmsg(socket, data, &mut control, RecvFlags::CMSG_CLOEXEC);
     // The first try may report that the other end closed with a message of ours unread.
     let received = receive().or_else(|_| receive());
     let is_truncated = received.is_ok_and(|it| it.flags.contains(ReturnFlags::CTRUNC));

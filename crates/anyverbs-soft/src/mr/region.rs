@@ -91,11 +91,8 @@ impl Region {
         sge: Sge,
         access: ibv_access_flags,
     ) -> Result<Span<'_>, AccessError> {
-        self.span(
-            self.permissions.check((pd, 0), access, sge.addr, sge.len.into())?,
-            sge.len,
-            access,
-        )
+        let offset = self.permissions.check((pd, 0), access, sge.addr, sge.len.into())?;
+        self.span(offset, sge.len, access)
     }
 
     #[cold]

@@ -54,12 +54,8 @@ pub(crate) enum Invalidator {
 
 impl Region {
     fn unbound(key: u32, context: u64, pd: u32, mw_type: ibv_mw_type) -> Self {
-        let mut unbound = Self::new(
-            key,
-            context,
-            Registered::empty(),
-            MrPermissions { pd, ..MrPermissions::default() },
-        );
+        let permissions = MrPermissions { pd, ..MrPermissions::default() };
+        let mut unbound = Self::new(key, context, Registered::empty(), permissions);
         unbound.window = Some(Window { mw_type, region: None });
         unbound
     }

@@ -134,11 +134,8 @@ impl<T: Clone> Setting<T> {
         T: std::str::FromStr + Ord + Display,
     {
         let allowed = format!("from {least} to {most}");
-        let number =
-            self.get(
-                &allowed,
-                |word| if word.is_empty() { Some(default) } else { word.parse().ok() },
-            )?;
+        let parse = |word: &str| if word.is_empty() { Some(default) } else { word.parse().ok() };
+        let number = self.get(&allowed, parse)?;
         if (least..=most).contains(&number) {
             Ok(number)
         } else {

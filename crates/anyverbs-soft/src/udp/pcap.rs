@@ -37,14 +37,10 @@ impl Trace {
     pub(crate) fn start(path: &Path) -> Result<()> {
         let path = std::path::absolute(path)?;
         let folder = path.parent().filter(|_| !path.is_dir()).ok_or(rustix::io::Errno::ISDIR);
-        folder.and_then(|folder| rustix::fs::access(folder, Access::WRITE_OK)).map_err(
-            |errno| {
-                Error::new(
-                    errno,
-                    format_args!("pcap is {path:?}, which cannot be written: {errno}"),
-                )
-            },
-        )?;
+        let access = folder.and_then(|folder| rustix::fs::access(folder, Access::WRITE_OK));
+        access.map_err(|errno| {
+            Error::new(errno, format_args!("pcap is {path:?}, which cannot be written: {errno}"))
+        })?;
         TRACE.get().get_or_init(|| Self { path, file: OnceLock::new() });
         Ok(())
     }

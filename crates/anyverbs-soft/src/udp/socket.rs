@@ -9,11 +9,12 @@ use std::time::Duration;
 use anyverbs_proto::packet::{Envelope, Header, Service};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, SocketType, sockopt};
 
 use super::steering::Steering;
 use super::{MAD_QKEY, MAD_QP_NUM, Path, Sockets, Trace, TxBatch};
 use crate::error::{Error, Result};
+use crate::host::handshake::SOCKET_FLAGS;
 use crate::host::{Host, Listening};
 use crate::limits::MAX_QP;
 use crate::os::udp::{self, IpFields};
@@ -100,12 +101,7 @@ impl UdpSocket {
 
     fn bind(local: SocketAddr, interface: u32, range: u32) -> Result<Self, Errno> {
         let family = if local.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
-        let socket = net::socket_with(
-            family,
-            SocketType::DGRAM,
-            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-            None,
-        )?;
+        let socket = net::socket_with(family, SocketType::DGRAM, SOCKET_FLAGS, None)?;
         udp::configure(socket.as_fd(), local.is_ipv6())?;
         sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
         sockopt::set_socket_send_buffer_size(&socket, BUFFER)?;
@@ -231,14 +227,11 @@ impl UdpSocket {
             qkey: MAD_QKEY,
             ..Header::default()
         };
-        let _ = TxBatch::new(self, self.path(remote, IpFields::default())).push(
-            &header,
-            mad.len() as u32,
-            |payload| {
-                payload.copy_from_slice(mad);
-                Ok::<_, ()>(())
-            },
-        );
+        let mut batch = TxBatch::new(self, self.path(remote, IpFields::default()));
+        let _ = batch.push(&header, mad.len() as u32, |payload| {
+            payload.copy_from_slice(mad);
+            Ok::<_, ()>(())
+        });
     }
 }
 

@@ -23,10 +23,8 @@ const CREATE: &str = "create an event channel";
 
 pub(super) fn create(defaults: Arc<DefaultContext>) -> Result<*mut rdma_event_channel> {
     let queue = Arc::new(EventQueue::new()?);
-    Ok(ChannelObject::create(
-        rdma_event_channel { fd: queue.fd() },
-        ChannelState { defaults, queue },
-    ))
+    let c = rdma_event_channel { fd: queue.fd() };
+    Ok(ChannelObject::create(c, ChannelState { defaults, queue }))
 }
 
 pub(super) extern "C" fn create_event_channel() -> *mut rdma_event_channel {

@@ -90,7 +90,7 @@ impl Handle<'_> {
         qp_type: ibv_qp_type,
     ) -> Result<Self> {
         if ![RDMA_PS_TCP, RDMA_PS_UDP, RDMA_PS_IB, RDMA_PS_IPOIB].contains(&ps) {
-            return Err(Error::invalid(format_args!("ps is {:#x}, which is unknown", ps.0)));
+            return Err(Error::unknown("ps", format_args!("{:#x}", ps.0)));
         }
         // SAFETY: the caller passes a live `channel`, or null.
         unsafe {

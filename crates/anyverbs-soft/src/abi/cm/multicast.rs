@@ -71,16 +71,10 @@ pub(super) unsafe extern "C" fn join_multicast_ex(
                 return Err(Error::invalid("comp_mask must select addr and join_flags"));
             }
             if join_flags >= RDMA_MC_JOIN_FLAG_RESERVED {
-                return Err(Error::invalid(format_args!(
-                    "join_flags is {join_flags}, which is unknown"
-                )));
+                return Err(Error::unknown("join_flags", join_flags));
             }
-            join(
-                id,
-                required("addr", addr)?,
-                join_flags == RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER,
-                context,
-            )
+            let only_sends = join_flags == RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER;
+            join(id, required("addr", addr)?, only_sends, context)
         })
     }
 }
