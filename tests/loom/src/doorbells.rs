@@ -35,7 +35,7 @@ fn a_ring_in_the_same_group_is_answered_once() {
 
 #[test]
 fn the_service_thread_does_not_sleep_through_a_ring() {
-    check(6, &["ring update", "disarm load", "is_rung load"], || {
+    check(6, &["ring update", "is_armed load", "is_rung load"], || {
         let directory = zeroed::<Directory>();
         let ringer = beside(&directory, |directory| directory.request_service(0));
         let mut is_served = false;

@@ -74,6 +74,14 @@ fn in_mode(mode: NotifyMode) -> Shared<Owner> {
     owner
 }
 
+/// An owner that has slept on its CQ before. Until then its peer does not fence an ACK.
+fn once_armed() -> Shared<Owner> {
+    let owner = in_mode(NotifyMode::Polled);
+    owner.directory.bell(0).arm();
+    assert!(owner.directory.bell(0).disarm() && !owner.directory.bell(0).is_armed());
+    owner
+}
+
 /// Returns whether the owner found the news or was woken.
 fn race(owner: &Shared<Owner>, peer: Act, own: Act) -> bool {
     let peer = beside(owner, move |owner| peer(&owner));
@@ -100,7 +108,7 @@ fn a_sender_channel_that_is_being_parked_sees_the_message_or_is_marked() {
 
 #[test]
 fn a_ring_that_finds_its_bit_set_has_its_message_found() {
-    check(14, &["answer fence", "notify_requests fence"], || {
+    check(14, &["drain fence", "notify_requests fence"], || {
         let owner = in_mode(NotifyMode::Parked);
         owner.directory.bell(0).ring(0);
         assert!(race(&owner, Owner::send, Owner::poll_parked) || owner.poll_parked());
@@ -117,7 +125,7 @@ fn a_service_thread_that_goes_to_sleep_sees_the_message_or_is_woken() {
 #[test]
 fn a_service_thread_that_goes_to_sleep_sees_the_ack_or_is_woken() {
     check(14, &["notify_ack fence", "set_notify_mode fence"], || {
-        assert!(race(&in_mode(NotifyMode::Polled), Owner::acknowledge, Owner::sleep));
+        assert!(race(&once_armed(), Owner::acknowledge, Owner::sleep));
     });
 }
 
@@ -138,6 +146,6 @@ fn an_armed_cq_sees_a_parked_qps_message_or_is_woken() {
 #[test]
 fn an_armed_cq_sees_the_ack_or_is_woken() {
     check(14, &["notify_ack fence", "arm store"], || {
-        assert!(race(&in_mode(NotifyMode::Polled), Owner::acknowledge, Owner::arm_and_poll_hot));
+        assert!(race(&once_armed(), Owner::acknowledge, Owner::arm_and_poll_hot));
     });
 }

@@ -11,10 +11,10 @@ use anyverbs_support::program;
 use super::Mode;
 use crate::workspace;
 
-/// The median round counts. That leaves out the first, which connects, and any that had to wait for
-/// the device's service thread.
-const ROUNDS: usize = 9;
-const MESSAGES: u64 = 4096;
+/// The cheapest round counts. That leaves out the first, which connects, and those in which the
+/// device's service thread took a lock.
+const ROUNDS: usize = 36;
+const MESSAGES: u64 = 1024;
 const LIMIT: Duration = Duration::from_secs(120);
 
 /// Keeps glibc to its SSE2 `memcpy`, which it would otherwise choose by the processor.
@@ -78,9 +78,8 @@ impl Program {
         program::run(&valgrind, LIMIT)?.check(|_| Ok(()))?;
 
         let rounds = (1..=ROUNDS).map(|round| total(&dumps.with_extension(round.to_string())));
-        let mut rounds = rounds.collect::<Result<Vec<_>>>()?;
-        rounds.sort_unstable();
-        Ok((rounds[ROUNDS / 2] + MESSAGES / 2) / MESSAGES)
+        let least = rounds.collect::<Result<Vec<_>>>()?.into_iter().min().unwrap_or_default();
+        Ok((least + MESSAGES / 2) / MESSAGES)
     }
 }
 

@@ -85,6 +85,19 @@ impl<C, T> Object<C, T> {
         unsafe { Self::own(name, handle)?.ok_or_else(|| not_own(name, Self::generation(handle))) }
     }
 
+    /// The same for a fast path, which leaves the error to [`Self::get`].
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(super) unsafe fn usable<'a, H>(handle: *mut H) -> Option<&'a Self> {
+        // SAFETY: the caller's promise, and an object of this generation has its state.
+        unsafe {
+            let is_own = !handle.is_null() && Self::generation(handle) == fork::generation();
+            is_own.then(|| &*handle.cast::<Self>())
+        }
+    }
+
     /// Gives nothing for an inherited or a closed object. Destroying one only lets go of it.
     ///
     /// # Safety

@@ -33,46 +33,70 @@ pub(super) unsafe extern "C" fn post_send(
     }
 }
 
+/// The fast path calls nothing, and so saves no registers. It leaves the rest of the list, and all
+/// errors, to [`post_other_receives`].
 pub(super) unsafe extern "C" fn post_recv(
     qp: *mut ibv_qp,
     mut wr: *mut ibv_recv_wr,
     bad_wr: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: `ibv_post_recv` takes a live QP, a valid list, and a place for the failed request.
     unsafe {
-        let errno = status(
-            POST_RECV,
+        let Some(object) = QpObject::usable(qp) else { return post_other_receives(qp, wr, bad_wr) };
+        object.state.qp.try_post_recv(
             #[inline(always)]
-            || {
-                QpObject::get("qp", qp)?.state.qp.post_recv(
-                    #[inline(always)]
-                    |queue| add_receives(queue, &mut wr),
-                )
-            },
+            |queue| wr = add_plain_receives(queue, wr),
         );
+        if wr.is_null() { 0 } else { post_other_receives(qp, wr, bad_wr) }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_other_receives(
+    qp: *mut ibv_qp,
+    mut wr: *mut ibv_recv_wr,
+    bad_wr: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: these are the arguments of `ibv_post_recv`, less the requests that were added.
+    unsafe {
+        let errno = status(POST_RECV, || {
+            QpObject::get("qp", qp)?.state.qp.post_recv(|queue| add_receives(queue, &mut wr))
+        });
         blame(errno, wr, bad_wr)
     }
 }
 
+/// It is split as [`post_recv`] is.
 pub(super) unsafe extern "C" fn post_srq_recv(
     srq: *mut ibv_srq,
     mut wr: *mut ibv_recv_wr,
     bad_wr: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: `ibv_post_srq_recv` takes a live SRQ, a valid list, and a place for the failed request.
     unsafe {
-        let errno = status(
-            POST_RECV,
+        let Some(object) = SrqObject::usable(srq) else {
+            return post_other_srq_receives(srq, wr, bad_wr);
+        };
+        object.state.srq.try_post(
             #[inline(always)]
-            || {
-                let state = &SrqObject::get("srq", srq)?.state;
-                state.context.device.engine.post_srq_recv(
-                    &state.srq,
-                    #[inline(always)]
-                    |queue| add_receives(queue, &mut wr),
-                )
-            },
+            |queue| wr = add_plain_receives(queue, wr),
         );
+        if wr.is_null() { 0 } else { post_other_srq_receives(srq, wr, bad_wr) }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_other_srq_receives(
+    srq: *mut ibv_srq,
+    mut wr: *mut ibv_recv_wr,
+    bad_wr: *mut *mut ibv_recv_wr,
+) -> c_int {
+    // SAFETY: these are the arguments of `ibv_post_srq_recv`, less the requests that were added.
+    unsafe {
+        let errno = status(POST_RECV, || {
+            let SrqState { srq, context, .. } = &SrqObject::get("srq", srq)?.state;
+            context.device.engine.post_srq_recv(srq, |queue| add_receives(queue, &mut wr))
+        });
         blame(errno, wr, bad_wr)
     }
 }
@@ -128,31 +152,40 @@ unsafe fn change_tags(tags: &Tags, op: &mut *mut ibv_ops_wr) -> Result<()> {
     Ok(())
 }
 
-/// Leaves `wr` at the first request that was not added.
+/// Adds the leading requests that have one entry, while there is room. Returns the next.
+///
+/// # Safety
+/// `wr` is null or begins a valid list.
 #[inline(always)]
-unsafe fn add_receives(queue: &mut RecvQueue, wr: &mut *mut ibv_recv_wr) -> Result<()> {
-    // SAFETY: the verb's contract. `Sge` is laid out as `ibv_sge`.
+unsafe fn add_plain_receives(queue: &mut RecvQueue, mut wr: *mut ibv_recv_wr) -> *mut ibv_recv_wr {
+    // SAFETY: the list is valid, and `Sge` is laid out as `ibv_sge`.
     unsafe {
-        while let Some(request) = wr.as_ref() {
-            match request.sg_list.cast::<Sge>().as_ref() {
-                Some(&only) if request.num_sge == 1 => queue.post_one(request.wr_id, only)?,
-                _ => add_scattered_receive(queue, request)?,
-            }
+        while let Some(request) = wr.as_ref().filter(|request| request.num_sge == 1)
+            && let Some(&only) = request.sg_list.cast::<Sge>().as_ref()
+            && queue.try_post_one(request.wr_id, only)
+        {
+            wr = request.next;
+        }
+    }
+    wr
+}
+
+/// Leaves `wr` at the first request that was not added.
+///
+/// # Safety
+/// `wr` is null or begins a valid list.
+unsafe fn add_receives(queue: &mut RecvQueue, wr: &mut *mut ibv_recv_wr) -> Result<()> {
+    loop {
+        // SAFETY: the list is valid, and `Sge` is laid out as `ibv_sge`.
+        unsafe {
+            *wr = add_plain_receives(queue, *wr);
+            let Some(request) = wr.as_ref() else { return Ok(()) };
+            queue.check_num_sge(request.num_sge)?;
+            let list = array("sg_list", request.sg_list.cast(), request.num_sge as usize)?;
+            queue.post(request.wr_id, list)?;
             *wr = request.next;
         }
     }
-    Ok(())
-}
-
-/// # Safety
-/// The request's list is null, or has `num_sge` entries.
-#[inline(never)]
-unsafe fn add_scattered_receive(queue: &mut RecvQueue, request: &ibv_recv_wr) -> Result<()> {
-    queue.check_num_sge(request.num_sge)?;
-    // SAFETY: the list has that many entries, and `Sge` is laid out as `ibv_sge`.
-    queue.post(request.wr_id, unsafe {
-        array("sg_list", request.sg_list.cast(), request.num_sge as usize)?
-    })
 }
 
 /// On failure, reports the first request that was not posted.

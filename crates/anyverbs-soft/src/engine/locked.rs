@@ -7,6 +7,7 @@ use anyverbs_proto::transition::state_name;
 use anyverbs_sys::*;
 
 use super::Qp;
+use super::qp::{SERVICE, TICK};
 use super::timer::Timer;
 use crate::cq::Sink;
 use crate::error::{Error, Result, announce};
@@ -73,7 +74,12 @@ impl<'a> Locked<'a> {
         let outcome = this.transport.progress(this.core, sink, Some(mode), reads_ack);
         this.conclude(outcome);
         this.finish(true);
-        this.core.progress != before
+        let has_advanced = this.core.progress != before;
+        // Over UDP a tick has work to do even then.
+        if has_advanced && !matches!(this.transport, Transport::Roce(_)) {
+            qp.hints.is_tended.store(true, Relaxed);
+        }
+        has_advanced
     }
 
     /// Follows the fast path of a poll, if that has left something to do.
@@ -94,8 +100,12 @@ impl<'a> Locked<'a> {
 
     #[cold]
     fn finish_slowly(&mut self, is_poll: bool) {
-        if self.qp.hints.needs_service.load(Relaxed) {
+        let deferred = self.qp.hints.deferred.load(Relaxed);
+        if deferred & SERVICE != 0 {
             self.serve(is_poll);
+        }
+        if deferred & TICK != 0 {
+            self.tick(true);
         }
         if self.core.has_lost_completion && self.core.attr.qp_state != IBV_QPS_ERR {
             self.enter_error(None, None);
@@ -185,10 +195,10 @@ impl<'a> Locked<'a> {
         if !self.core.config.qp_type.is_reliable() && self.core.rq.len() == 0 {
             self.deliver_or_drop();
         }
-        let posted = fill(&mut self.core.rq);
+        let (was_empty, posted) = (self.core.rq.len() == 0, fill(&mut self.core.rq));
         if self.core.attr.qp_state == IBV_QPS_ERR {
             self.core.flush_receives(None);
-        } else if self.transport.awaits_receive() {
+        } else if was_empty && self.transport.awaits_receive() {
             self.resume();
         }
         posted
@@ -225,7 +235,7 @@ impl<'a> Locked<'a> {
 
     /// Answers a peer that has woken the service thread.
     pub(super) fn serve(&mut self, is_poll: bool) {
-        let is_woken = self.qp.hints.needs_service.swap(false, SeqCst);
+        let is_woken = self.qp.hints.deferred.fetch_and(!SERVICE, SeqCst) & SERVICE != 0;
         self.follow_switch_to_udp();
         let outcome = self.transport.serve(self.core, is_woken);
         if self.conclude(outcome) && !self.has_poller(is_poll) {

@@ -92,7 +92,6 @@ impl Engine {
     }
 
     /// Has `fill` add receives to an SRQ, and resumes the QPs that wait for one.
-    #[inline(always)]
     pub(crate) fn post_srq_recv(
         &self,
         srq: &Srq,

@@ -22,9 +22,9 @@ const IDLE_LOOKS: usize = 8192;
 /// In place of that count, once it has been parked.
 const PARKED: usize = usize::MAX;
 /// How many looks a reply is given to bring the ACK with it: about a microsecond.
-const REPLY_LOOKS: usize = 48;
+const REPLY_LOOKS: usize = 128;
 /// Reading the clock takes as long as a short message does, so it waits until a reply is overdue.
-const LOOKS_PER_CLOCK: usize = 64;
+const LOOKS_PER_CLOCK: usize = 256;
 /// How long a peer may leave a request unacknowledged before its service thread is woken.
 const FIRST_KICK: Duration = Duration::from_micros(100);
 const LONGEST_KICK_PAUSE: Duration = Duration::from_millis(1);

@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::extensions::Counters;
 use crate::host::is_group;
 use crate::limits::MAX_QP;
-use crate::os::{Allocator, Lock, lock_within};
+use crate::os::{Allocator, Lock, lock_if_biased, lock_within};
 use crate::qp::{QpConfig, QpCore};
 use crate::shm::NotifyMode;
 use crate::transport::{Peering, RxProbe, Transport, Wait};
@@ -44,13 +44,20 @@ pub(super) struct Hints {
     /// Whether each CQ looks at this QP when it is polled.
     pub(super) is_hot_for_send: AtomicBool,
     pub(super) is_hot_for_recv: AtomicBool,
-    /// A peer has woken the service thread, which leaves the work to the lock's holder.
-    pub(super) needs_service: AtomicBool,
+    /// What the service thread has left to the lock's holder: [`SERVICE`] and [`TICK`].
+    pub(super) deferred: AtomicU8,
+    /// Whether a poll has advanced the QP since the last tick.
+    pub(super) is_tended: AtomicBool,
     /// A poll has found the lock taken, so the service thread need not go on in its place.
     pub(super) has_waiting_poller: AtomicBool,
     /// In strict mode, how many requests had been posted up to the last one that was polled.
     pub(super) freed: AtomicU32,
 }
+
+/// A peer has woken the service thread.
+pub(super) const SERVICE: u8 = 1;
+/// A tick is due.
+pub(super) const TICK: u8 = 2;
 
 impl Hints {
     #[inline(always)]
@@ -112,31 +119,30 @@ impl Qp {
         self.with_lock(|locked| locked.enqueue(&mut fill))
     }
 
-    /// Has `fill` add requests to the receive queue.
+    /// The fast path of posting receives: lends `fill` the queue, unless that takes more care.
     #[inline(always)]
+    pub(crate) fn try_post_recv(&self, fill: impl FnOnce(&mut RecvQueue)) {
+        // While it has receives, the QP is in a state to take more, and no message waits for one.
+        // With an SRQ the queue is then full.
+        if let Some(mut state) = lock_if_biased(&self.state)
+            && state.core.rq.len() > 0
+        {
+            fill(&mut state.core.rq);
+        }
+    }
+
+    /// Has `fill` add requests to the receive queue.
     pub(crate) fn post_recv(
         &self,
         mut fill: impl FnMut(&mut RecvQueue) -> Result<()>,
     ) -> Result<()> {
         let mut state = self.state.lock();
-        // While it has receives, the QP is in a state to take more, and no message waits for one.
-        if state.core.rq.len() == 0 || self.config.srq.is_some() {
+        if state.core.rq.len() == 0 && !self.config.qp_type.is_reliable() {
             drop(state);
-            return self.post_first_recv(&mut fill);
-        }
-        let posted = fill(&mut state.core.rq);
-        if self.hints.needs_service.load(Relaxed) {
-            Locked::run(self, &mut state, |_| ());
-        }
-        posted
-    }
-
-    #[inline(never)]
-    fn post_first_recv(&self, fill: &mut dyn FnMut(&mut RecvQueue) -> Result<()>) -> Result<()> {
-        if !self.config.qp_type.is_reliable() {
             self.read_sockets();
+            state = self.state.lock();
         }
-        self.with_lock(|locked| locked.post_recv(fill))
+        Locked::run(self, &mut state, |locked| locked.post_recv(&mut fill))
     }
 
     /// Drops the unreliable messages that have come while there was no receive.
@@ -157,12 +163,12 @@ impl Qp {
         let Some(mut state) = self.state.try_lock() else {
             return self.poll_when_free(cq, sink, reads_ack);
         };
-        let QpState { core, transport, timer } = &mut *state;
-        timer.is_polled = true;
+        let QpState { core, transport, .. } = &mut *state;
         if !reads_ack
             && let Transport::Rc(conn) = transport
             && conn.receive_eager(core, sink)
         {
+            self.hints.is_tended.store(true, Relaxed);
             if core.sq.has_unsent() || self.has_loose_ends(core) {
                 Locked::end_poll(self, &mut state);
             } else {
@@ -176,9 +182,10 @@ impl Qp {
     /// Whether something must be done before the lock is released.
     #[inline(always)]
     pub(super) fn has_loose_ends(&self, core: &QpCore) -> bool {
-        self.hints.needs_service.load(Relaxed)
-            | core.has_lost_completion
-            | (core.attr.sq_draining != 0)
+        self.hints.deferred.load(Relaxed)
+            | u8::from(core.has_lost_completion)
+            | core.attr.sq_draining
+            != 0
     }
 
     /// A program that has armed its CQ will sleep if this poll finds nothing, so only that waits for
@@ -229,7 +236,7 @@ impl Qp {
 
     /// Works on behalf of the service thread. Returns false if it should come again.
     pub(crate) fn serve(&self) -> bool {
-        self.hints.needs_service.store(true, SeqCst);
+        self.hints.deferred.fetch_or(SERVICE, SeqCst);
         // The holder may be waiting for this very core, so the work is left to it.
         for _ in 0..64 {
             if let Some(mut state) = self.state.try_lock() {

@@ -5,8 +5,8 @@ use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::Qp;
 use super::locked::Locked;
+use super::qp::{self, Qp};
 use crate::limits::TICK;
 use crate::transport::{Stall, Stopwatch, Transport};
 
@@ -17,8 +17,6 @@ const SLOW_TICK: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub(super) struct Timer {
-    /// Whether the program has polled since the last tick.
-    pub(super) is_polled: bool,
     pub(super) is_destroyed: bool,
     /// The QP's count of progress at the last tick, and when that last changed.
     progress: u32,
@@ -30,6 +28,11 @@ pub(super) struct Timer {
 impl Qp {
     /// Returns how soon the next tick is wanted, if at all.
     pub(super) fn tick(&self) -> Option<Duration> {
+        // Taking the lock from a thread that is busy with the QP would end its bias.
+        if self.hints.is_tended.swap(false, Relaxed) {
+            self.hints.deferred.fetch_or(qp::TICK, Relaxed);
+            return Some(TICK);
+        }
         let Some(mut state) = self.state.try_lock() else { return Some(TICK) };
         // The ACK may have come while this process was suspended.
         if matches!(&state.transport, Transport::Roce(roce) if roce.is_resuming_last_wait()) {
@@ -37,8 +40,7 @@ impl Qp {
             self.engine.network.read_all();
             state = self.state.lock();
         }
-        // Read under the lock, so that no request's time can begin before its post.
-        Locked::run(self, &mut state, |locked| locked.tick(Instant::now()))
+        Locked::run(self, &mut state, |locked| locked.tick(false))
     }
 }
 
@@ -52,9 +54,11 @@ impl Locked<'_> {
         !self.core.config.qp_type.is_reliable() && self.transport.awaits_receive()
     }
 
-    fn tick(&mut self, now: Instant) -> Option<Duration> {
-        let is_tended =
-            mem::take(&mut self.timer.is_polled) && self.timer.progress != self.core.progress;
+    /// `is_tended` says that the program is polling, and gets somewhere.
+    pub(super) fn tick(&mut self, is_tended: bool) -> Option<Duration> {
+        self.qp.hints.deferred.fetch_and(!qp::TICK, Relaxed);
+        // Read under the lock, so that no request's time can begin before its post.
+        let now = Instant::now();
         // This comes first, since the rest wakes the peer again.
         let is_paused = self.has_requests_due() && self.transport.is_peer_paused(self.core);
         if let Transport::Roce(roce) = self.transport {

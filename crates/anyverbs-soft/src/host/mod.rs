@@ -74,6 +74,7 @@ pub(crate) struct Host {
 impl Host {
     /// Claims a range of QP numbers. Peers get no answer until a [`ServiceThread`] runs.
     pub(crate) fn new() -> Result<Arc<Self>> {
+        crate::os::enable_biased_locks();
         let (range, listener) = handshake::claim_range()?;
         Self::with_range(range, listener)
     }

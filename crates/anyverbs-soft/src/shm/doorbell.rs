@@ -8,13 +8,17 @@ use zerocopy::FromBytes;
 use super::CachePadded;
 use crate::limits::MAX_QP;
 
+const ARMED: u32 = 1;
+const DISARMED: u32 = 2;
+
 const WORDS: usize = MAX_QP / 64;
 const WORDS_PER_GROUP: usize = WORDS / 64;
 
 #[derive(FromBytes)]
 #[repr(C)]
 pub(crate) struct Doorbell {
-    /// Whether the listener may be asleep, so that ringing is not enough.
+    /// [`ARMED`] while the listener may be asleep, so that ringing is not enough. It is zero until
+    /// the first time.
     armed: CachePadded<AtomicU32>,
     /// A bit for each group of `words` that may be non-zero.
     groups: CachePadded<AtomicU64>,
@@ -63,16 +67,21 @@ impl Doorbell {
     }
 
     pub(crate) fn arm(&self) {
-        self.armed.store(1, SeqCst);
+        self.armed.store(ARMED, SeqCst);
     }
 
     /// Returns whether the bell was armed, which makes the caller the one to wake the listener.
     pub(crate) fn disarm(&self) -> bool {
-        self.armed.load(SeqCst) != 0 && self.armed.swap(0, SeqCst) != 0
+        self.is_armed() && self.armed.swap(DISARMED, SeqCst) == ARMED
     }
 
     #[inline]
     pub(crate) fn is_armed(&self) -> bool {
+        self.armed.load(SeqCst) == ARMED
+    }
+
+    #[inline]
+    pub(super) fn was_ever_armed(&self) -> bool {
         self.armed.load(SeqCst) != 0
     }
 }

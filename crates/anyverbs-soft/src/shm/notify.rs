@@ -37,12 +37,17 @@ impl RxSegment {
         mode != NotifyMode::Parked as u32 || bell.is_armed()
     }
 
+    /// The fence would delay the receive's completion, so it is left out for an owner that has only
+    /// ever polled. If that goes to sleep at this very moment, its timer finds the ACK.
     #[inline(always)]
     pub(crate) fn notify_ack(&self, owner: &Directory, ack: AckWord) -> bool {
         self.store_ack(ack);
+        let (mode, bell) = (&self.attrs.notify_mode, owner.bell(self.attrs.send_cq.load(Relaxed)));
+        if mode.load(Relaxed) <= NotifyMode::Parked as u32 && !bell.was_ever_armed() {
+            return false;
+        }
         fence(SeqCst);
-        self.attrs.notify_mode.load(Relaxed) > NotifyMode::Parked as u32
-            || owner.bell(self.attrs.send_cq.load(Relaxed)).is_armed()
+        mode.load(Relaxed) > NotifyMode::Parked as u32 || bell.is_armed()
     }
 
     /// Tells a shared receiver which of its sender channels to look at.

@@ -23,24 +23,24 @@ impl RecvQueue {
         Self::allocate(depth, max_sge.max(1), 0, allocator)
     }
 
+    /// Returns false if the queue is full.
     #[inline(always)]
-    pub(crate) fn post_one(&mut self, wr_id: u64, only: Sge) -> Result<()> {
-        self.push(RecvWqe { wr_id, len: only.len, num_sge: 1, only }, "max_recv_wr").map(drop)
+    pub(crate) fn try_post_one(&mut self, wr_id: u64, only: Sge) -> bool {
+        let has_room = self.len < self.depth;
+        if has_room {
+            *self.wqe(self.len) = RecvWqe { wr_id, len: only.len, num_sge: 1, only };
+            self.len += 1;
+        }
+        has_room
     }
 
     #[inline(never)]
     pub(crate) fn post(&mut self, wr_id: u64, list: &[Sge]) -> Result<()> {
         self.check_num_sge(list.len())?;
-        if let [only] = *list {
-            self.post_one(wr_id, only)?;
-        } else {
-            self.push(
-                RecvWqe { wr_id, num_sge: list.len() as u32, ..RecvWqe::new_zeroed() },
-                "max_recv_wr",
-            )?;
-            let (wqe, data) = self.get(self.len - 1);
-            wqe.len = copy_list(data, list);
-        }
+        let only = if let [only] = *list { only } else { Sge::new_zeroed() };
+        self.push(RecvWqe { wr_id, len: 0, num_sge: list.len() as u32, only }, "max_recv_wr")?;
+        let (wqe, data) = self.get(self.len - 1);
+        wqe.len = copy_list(data, list);
         Ok(())
     }
 
@@ -48,7 +48,7 @@ impl RecvQueue {
     #[inline(always)]
     pub(super) fn pass_on(&mut self, other: &mut Self) -> bool {
         let is_passed = match self.front() {
-            Some(wqe) if wqe.num_sge == 1 => other.push(*wqe, "max_wr").is_ok(),
+            Some(wqe) if wqe.num_sge == 1 => other.try_post_one(wqe.wr_id, wqe.only),
             Some(&RecvWqe { wr_id, .. }) => other.post(wr_id, self.oldest_list()).is_ok(),
             None => false,
         };

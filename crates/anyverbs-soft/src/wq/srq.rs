@@ -14,7 +14,7 @@ use super::{RecvQueue, Tags};
 use crate::error::{Result, known_bits};
 use crate::limits::{self, CHECK, MAX_SRQ_WR};
 use crate::nic::{Nic, Source};
-use crate::os::{Allocator, Lock};
+use crate::os::{Allocator, Lock, lock_if_biased};
 
 pub(crate) struct Srq {
     pub(crate) nic: Arc<Nic>,
@@ -68,8 +68,18 @@ impl Srq {
         }))
     }
 
-    /// Has `fill` add receives. Also returns whether any QP waits for one.
+    /// The fast path of posting: lends `fill` the queue, unless a message may be waiting.
     #[inline(always)]
+    pub(crate) fn try_post(&self, fill: impl FnOnce(&mut RecvQueue)) {
+        if let Some(mut state) = lock_if_biased(&self.state)
+            && state.queue.len() > 0
+            && state.waiting.is_empty()
+        {
+            fill(&mut state.queue);
+        }
+    }
+
+    /// Has `fill` add receives. Also returns whether any QP waits for one.
     pub(crate) fn post(
         &self,
         fill: impl FnOnce(&mut RecvQueue) -> Result<()>,

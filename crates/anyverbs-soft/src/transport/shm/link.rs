@@ -206,7 +206,7 @@ impl Link {
     /// states, faults and paths was checked by [`Self::verify`].
     #[inline(always)]
     pub(super) fn is_fast(&self) -> bool {
-        self.is_fast && self.is_verified() && !self.peer.is_gone()
+        self.is_fast && self.is_verified()
     }
 
     /// Has the next request verify the path again.
