@@ -61,7 +61,7 @@ pub(super) extern "C" fn take_last_error() -> *const c_char {
 }
 
 pub(super) unsafe extern "C" fn set_error_listener(listener: unsafe extern "C" fn(*const c_char)) {
-    // SAFETY: the extension's contract; the sentence outlives the call.
+    // SAFETY: the listener may be called from any thread, and the sentence outlives the call.
     let _ = LISTENER.set(Box::new(move |sentence| unsafe { listener(sentence.as_ptr()) }));
 }
 
@@ -74,7 +74,7 @@ pub(super) fn is_null(name: &str) -> Error {
 /// `pointer` is null or valid for `'a`.
 #[inline]
 pub(super) unsafe fn input<'a, T>(name: &str, pointer: *const T) -> Result<&'a T> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointer is null, or valid for `'a`.
     unsafe { pointer.as_ref() }.ok_or_else(|| is_null(name))
 }
 
@@ -82,7 +82,7 @@ pub(super) unsafe fn input<'a, T>(name: &str, pointer: *const T) -> Result<&'a T
 /// `pointer` is null or writable.
 #[inline]
 pub(super) unsafe fn output<T>(name: &str, pointer: *mut T, value: T) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the pointer is writable, since it is not null.
     ptr::NonNull::new(pointer)
         .map(|pointer| unsafe { pointer.write(value) })
         .ok_or_else(|| is_null(name))
@@ -101,7 +101,7 @@ pub(super) unsafe fn output_sized<T>(
     if pointer.is_null() {
         return Err(is_null(name));
     }
-    // SAFETY: the caller's promise, and no more is read than `value` has.
+    // SAFETY: the pointer is writable for `len` bytes, and no more is read than `value` has.
     unsafe {
         pointer.cast::<u8>().write_bytes(0, len);
         pointer.cast::<u8>().copy_from((&raw const value).cast(), len.min(size_of::<T>()));
@@ -116,7 +116,7 @@ pub(super) unsafe fn array<'a, T>(name: &str, pointer: *const T, len: usize) -> 
     match len {
         0 => Ok(&[]),
         _ if pointer.is_null() => Err(is_null(name)),
-        // SAFETY: the caller's promise.
+        // SAFETY: the pointer is not null, so it is valid for `len` elements and for `'a`.
         _ => Ok(unsafe { std::slice::from_raw_parts(pointer, len) }),
     }
 }

@@ -61,13 +61,14 @@ impl<C, T> Object<C, T> {
         Box::into_raw(Box::new(Self { c: c.into(), generation, state, listed: None })).cast()
     }
 
-    /// Frees the state. The C structure stays, as it does in rdma-core, since programs go on to read
-    /// such fields as an MR's `addr`. Verbs refuse the object, and destroying it does nothing.
+    /// Frees the state. The C structure stays, as it does in rdma-core, since programs go on to
+    /// read such fields as an MR's `addr`. Verbs refuse the object, and destroying it does nothing.
     ///
     /// # Safety
     /// `object` came from [`Self::create`], is not closed yet, and nothing borrows its state.
     pub(super) unsafe fn close(object: *mut Self) {
-        // SAFETY: the caller's promise. The generation keeps every verb from the dropped state.
+        // SAFETY: the object is open, nothing borrows its state, and the new generation keeps every
+        // verb from that.
         unsafe {
             (*object).generation.store(CLOSED, Relaxed);
             drop(mem::take(&mut (*object).listed));
@@ -81,7 +82,7 @@ impl<C, T> Object<C, T> {
     /// `handle` is null, or came from [`Self::create`] and lives for `'a`.
     #[inline(always)]
     pub(super) unsafe fn get<'a, H>(name: &str, handle: *mut H) -> Result<&'a Self> {
-        // SAFETY: the caller's promise, and `own` has refused a null handle.
+        // SAFETY: `handle` is null or lives for `'a`, and `own` has refused a null one.
         unsafe { Self::own(name, handle)?.ok_or_else(|| not_own(name, Self::generation(handle))) }
     }
 
@@ -91,20 +92,22 @@ impl<C, T> Object<C, T> {
     /// As for that.
     #[inline(always)]
     pub(super) unsafe fn usable<'a, H>(handle: *mut H) -> Option<&'a Self> {
-        // SAFETY: the caller's promise, and an object of this generation has its state.
+        // SAFETY: `handle` is null or lives for `'a`, and an object of this generation has its
+        // state.
         unsafe {
             let is_own = !handle.is_null() && Self::generation(handle) == fork::generation();
             is_own.then(|| &*handle.cast::<Self>())
         }
     }
 
-    /// Gives nothing for an inherited or a closed object. Destroying one only lets go of it.
+    /// Gives nothing for an inherited or a closed object. Destroying one does nothing.
     ///
     /// # Safety
     /// As for [`Self::get`].
     #[inline(always)]
     pub(super) unsafe fn own<'a, H>(name: &str, handle: *mut H) -> Result<Option<&'a Self>> {
-        // SAFETY: the caller's promise, and an object of this generation has its state.
+        // SAFETY: `handle` is null or lives for `'a`, and an object of this generation has its
+        // state.
         unsafe {
             let is_own = handle.is_null() || Self::generation(handle) == fork::generation();
             is_own.then(|| input(name, handle.cast::<Self>())).transpose()
@@ -117,7 +120,8 @@ impl<C, T> Object<C, T> {
     /// As for [`Self::get`].
     #[inline(always)]
     pub(super) unsafe fn any<'a, H>(name: &str, handle: *mut H) -> Result<&'a Self> {
-        // SAFETY: the caller's promise, and an object that is not closed has its state.
+        // SAFETY: `handle` is null or lives for `'a`, and an object that is not closed has its
+        // state.
         unsafe {
             match !handle.is_null() && Self::generation(handle) == CLOSED {
                 true => Err(not_own(name, CLOSED)),
@@ -130,7 +134,8 @@ impl<C, T> Object<C, T> {
     /// `handle` came from [`Self::create`], and has not been destroyed.
     #[inline(always)]
     unsafe fn generation<H>(handle: *mut H) -> u32 {
-        // SAFETY: the caller's promise. Only this field is borrowed, which closing leaves valid.
+        // SAFETY: the object is still allocated. Only this field is borrowed, which closing leaves
+        // valid.
         unsafe { (*handle.cast::<Self>()).generation.load(Relaxed) }
     }
 
@@ -143,7 +148,7 @@ impl<C, T> Object<C, T> {
         handle: *mut H,
         undo: impl FnOnce(&T) -> Result<()>,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `handle` is null or the box that `create` made, and is not used after success.
         unsafe {
             if let Some(object) = Self::own(name, handle)? {
                 undo(&object.state)?;

@@ -65,7 +65,8 @@ pub(super) unsafe extern "C" fn start_poll(
         POLL,
         #[inline(always)]
         || {
-            // SAFETY: the verb's contract. Cards tolerate a null `attr`.
+            // SAFETY: the program passes a live `cq` and a readable `attr`, or null. Cards allow a
+            // null `attr`.
             let (object, attr) = unsafe { (CqObject::get("cq", cq)?, attr.as_ref()) };
             known_bits("comp_mask", attr.map_or(0, |attr| attr.comp_mask), 0)?;
             let mut state = object.state.poller.state.lock();
@@ -95,7 +96,7 @@ unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
 }
 
 unsafe extern "C" fn read_tm_info(cq: *mut ibv_cq_ex, tm_info: *mut ibv_wc_tm_info) {
-    // SAFETY: the verb's contract: readers are called between `start_poll` and `end_poll`.
+    // SAFETY: readers run between `start_poll` and `end_poll`, and `tm_info` is null or writable.
     let _ = unsafe {
         output("tm_info", tm_info, (*cq.cast::<CqObject>()).state.current.get().tm_info())
     };

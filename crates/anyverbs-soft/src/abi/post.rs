@@ -72,7 +72,8 @@ pub(super) unsafe extern "C" fn post_srq_recv(
     mut wr: *mut ibv_recv_wr,
     bad_wr: *mut *mut ibv_recv_wr,
 ) -> c_int {
-    // SAFETY: `ibv_post_srq_recv` takes a live SRQ, a valid list, and a place for the failed request.
+    // SAFETY: `ibv_post_srq_recv` takes a live SRQ, a valid list, and a place for the failed
+    // request.
     unsafe {
         let Some(object) = SrqObject::usable(srq) else {
             return post_other_srq_receives(srq, wr, bad_wr);
@@ -106,7 +107,7 @@ pub(super) unsafe extern "C" fn post_srq_ops(
     mut op: *mut ibv_ops_wr,
     bad_op: *mut *mut ibv_ops_wr,
 ) -> c_int {
-    // SAFETY: the verb's contract.
+    // SAFETY: the program passes a live `srq`, a writable list and a writable `bad_op`, or null.
     unsafe {
         let errno = status("change the tag list", || {
             let SrqState { srq, context, .. } = &SrqObject::get("srq", srq)?.state;
@@ -122,14 +123,15 @@ pub(super) unsafe extern "C" fn post_srq_ops(
 
 /// Leaves `op` at the first operation that was not carried out.
 unsafe fn change_tags(tags: &Tags, op: &mut *mut ibv_ops_wr) -> Result<()> {
-    // SAFETY: the verb's contract. `Sge` is laid out as `ibv_sge`.
+    // SAFETY: `op` is a writable element of the program's list, or null at its end.
     while let Some(ibv_ops_wr { wr_id, next, opcode, flags, tm }) = unsafe { op.as_mut() } {
         let (flags, add) = (flags.cast_unsigned(), &tm.add);
         known_bits("flags", flags, IBV_OPS_SIGNALED | IBV_OPS_TM_SYNC)?;
         let change = match *opcode {
             IBV_WR_TAG_ADD => {
                 CHECK.at_most("num_sge", add.num_sge, MAX_TAG_SGE as u64)?;
-                // SAFETY: as above.
+                // SAFETY: the list is null or has `num_sge` entries, and `Sge` is laid out as
+                // `ibv_sge`.
                 let list = unsafe { array("sg_list", add.sg_list.cast(), add.num_sge as usize)? };
                 Change::Add(Tag::new(add.recv_wr_id, (add.tag, add.mask), list))
             }
@@ -192,7 +194,7 @@ unsafe fn add_receives(queue: &mut RecvQueue, wr: &mut *mut ibv_recv_wr) -> Resu
 #[inline]
 pub(super) unsafe fn blame<W>(errno: c_int, wr: *mut W, bad_wr: *mut *mut W) -> c_int {
     if errno != 0 && !bad_wr.is_null() {
-        // SAFETY: the verb's contract.
+        // SAFETY: the program passes a writable `bad_wr`, which is not null here.
         unsafe { bad_wr.write(wr) };
     }
     errno

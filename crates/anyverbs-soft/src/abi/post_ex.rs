@@ -98,7 +98,7 @@ unsafe fn batch_of<'a>(qp: *mut ibv_qp_ex) -> &'a Lock<Batch> {
 }
 
 unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
-    // SAFETY: the verb's contract. `abort` and `complete` unlock.
+    // SAFETY: `qp` is live and came from `ibv_qp_to_qp_ex`. `abort` and `complete` unlock.
     mem::forget(unsafe { batch_of(qp) }.lock());
 }
 
@@ -154,7 +154,7 @@ unsafe fn build(qp: *mut ibv_qp_ex, step: impl FnOnce(&mut SendQueue) -> Result<
 
 #[inline]
 unsafe fn begin(qp: *mut ibv_qp_ex, opcode: ibv_wr_opcode, fill: impl FnOnce(&mut SendWqe)) {
-    // SAFETY: the verb's contract.
+    // SAFETY: this follows `start`, so `qp` is live and its batch is locked.
     unsafe { build(qp, |requests| requests.begin((*qp).wr_id, opcode, (*qp).wr_flags).map(fill)) }
 }
 
@@ -166,7 +166,7 @@ macro_rules! operations {
                 $(_wqe.$field = $field;)*
                 $(iter::zip(&mut _wqe.operands, [$($operand),+]).for_each(|(slot, value)| *slot = value);)?
             };
-            // SAFETY: the verb's contract.
+            // SAFETY: this follows `start`, so `qp` is live and its batch is locked.
             unsafe { begin(qp, $opcode, fill) }
         }
     )*};
@@ -190,7 +190,7 @@ unsafe extern "C" fn atomic_write(
     remote_addr: u64,
     value: *const c_void,
 ) {
-    // SAFETY: the verb's contract.
+    // SAFETY: `start` has locked the batch, and `value` is null or 8 readable bytes.
     unsafe {
         begin(qp, IBV_WR_ATOMIC_WRITE, |wqe| (wqe.rkey, wqe.remote_addr) = (rkey, remote_addr));
         amend(qp, |wqe| {
@@ -206,7 +206,7 @@ unsafe extern "C" fn bind_mw(
     rkey: u32,
     info: *const ibv_mw_bind_info,
 ) {
-    // SAFETY: the verb's contract.
+    // SAFETY: `start` has locked the batch, and `mw`, `info` and its region are null or valid.
     unsafe {
         begin(qp, IBV_WR_BIND_MW, |_| ());
         amend(qp, |wqe| {
@@ -217,18 +217,18 @@ unsafe extern "C" fn bind_mw(
 }
 
 unsafe extern "C" fn send_tso(qp: *mut ibv_qp_ex, _: *mut c_void, _: u16, _: u16) {
-    // SAFETY: the verb's contract.
+    // SAFETY: this follows `start`, so `qp` is live and its batch is locked.
     unsafe { build(qp, |_| Err(Error::unsupported("segmentation offload"))) }
 }
 
 unsafe extern "C" fn flush(qp: *mut ibv_qp_ex, _: u32, _: u64, _: usize, _: u8, _: u8) {
-    // SAFETY: the verb's contract.
+    // SAFETY: this follows `start`, so `qp` is live and its batch is locked.
     unsafe { build(qp, |_| Err(Error::unsupported("flushes"))) }
 }
 
 /// Changes the newest request.
 unsafe fn amend(qp: *mut ibv_qp_ex, change: impl FnOnce(&mut SendWqe) -> Result<()>) {
-    // SAFETY: the verb's contract.
+    // SAFETY: this follows `start`, so `qp` is live and its batch is locked.
     unsafe { build(qp, |requests| change(requests.newest()?.0)) }
 }
 
@@ -245,12 +245,12 @@ unsafe fn address(
             qp_type.name()
         ))),
     };
-    // SAFETY: the verb's contract.
+    // SAFETY: this follows `start`, so `qp` is live and its batch is locked.
     unsafe { build(qp, step) }
 }
 
 unsafe extern "C" fn set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, qp_num: u32, qkey: u32) {
-    // SAFETY: the verb's contract.
+    // SAFETY: `start` has locked the batch, and `ah` is null or live.
     unsafe {
         address(qp, QpType::Ud, |wqe| {
             AhObject::get("ah", ah).map(|ah| {
@@ -265,17 +265,18 @@ unsafe extern "C" fn set_xrc_srqn(qp: *mut ibv_qp_ex, srq_num: u32) {
         wqe.destination = srq_num;
         Ok(())
     };
-    // SAFETY: the verb's contract.
+    // SAFETY: this follows `start`, so `qp` is live and its batch is locked.
     unsafe { address(qp, QpType::XrcSend, set) }
 }
 
 unsafe extern "C" fn set_sge(qp: *mut ibv_qp_ex, key: u32, addr: u64, len: u32) {
-    // SAFETY: the verb's contract.
+    // SAFETY: this follows `start`, so `qp` is live and its batch is locked.
     unsafe { build(qp, |requests| requests.set_list(&[Sge { addr, len, key }])) }
 }
 
 unsafe extern "C" fn set_sge_list(qp: *mut ibv_qp_ex, num_sge: usize, list: *const ibv_sge) {
-    // SAFETY: the verb's contract. `Sge` is laid out as `ibv_sge`.
+    // SAFETY: `start` has locked the batch, and `list` is null or has `num_sge` entries. `Sge` is
+    // laid out as `ibv_sge`.
     unsafe {
         build(qp, |requests| {
             requests.check_num_sge(num_sge)?;
@@ -285,7 +286,7 @@ unsafe extern "C" fn set_sge_list(qp: *mut ibv_qp_ex, num_sge: usize, list: *con
 }
 
 unsafe extern "C" fn set_inline_data(qp: *mut ibv_qp_ex, addr: *mut c_void, len: usize) {
-    // SAFETY: the verb's contract.
+    // SAFETY: `start` has locked the batch, and `addr` is null or readable for `len` bytes.
     unsafe {
         build(qp, |requests| copy_inline(requests, iter::once((addr.cast_const().cast(), len))))
     }
@@ -297,7 +298,7 @@ unsafe extern "C" fn set_inline_data_list(
     list: *const ibv_data_buf,
 ) {
     let piece = |buf: &ibv_data_buf| (buf.addr.cast_const().cast(), buf.length);
-    // SAFETY: the verb's contract.
+    // SAFETY: `start` has locked the batch, and the list and its buffers are null or readable.
     unsafe {
         build(qp, |requests| {
             CHECK.at_most("num_buf", num_buf, limits::QP.max_inline_data)?;

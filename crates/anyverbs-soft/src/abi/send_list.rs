@@ -141,8 +141,8 @@ unsafe fn enqueue(queue: &mut SendQueue, request: &ibv_send_wr) -> Result<()> {
     queue.check_num_sge(request.num_sge)?;
     let qp_type = queue.qp_type();
     let wqe = queue.begin(request.wr_id, request.opcode, request.send_flags)?;
-    // SAFETY: the opcode says which members of the unions are set, and the verb's contract covers
-    // the list and the inline bytes. `Sge` is laid out as `ibv_sge`.
+    // SAFETY: the opcode says which members of the unions are set, and the list and the inline
+    // bytes are null or readable. `Sge` is laid out as `ibv_sge`.
     unsafe {
         // The key to invalidate shares its place.
         if matches!(
@@ -213,7 +213,7 @@ pub(super) unsafe fn copy_inline(
     for (bytes, len) in pieces.filter(|(_, len)| *len > 0) {
         let target;
         (target, room) = room.split_at_mut(len);
-        // SAFETY: the caller's promise.
+        // SAFETY: a piece that is not null is readable for `len` bytes, and `target` is that long.
         unsafe {
             match len {
                 _ if bytes.is_null() => return Err(is_null("the inline data")),

@@ -69,7 +69,8 @@ impl Qp {
         Ok(())
     }
 
-    /// Chooses the transport to the peer that `attr` names, and shakes hands if that is on this host.
+    /// Chooses the transport to the peer that `attr` names, and shakes hands if that is on this
+    /// host.
     fn find_peer(&self, attr: &ibv_qp_attr) -> Result<Reach> {
         let (nic, host, path) = (&self.config.nic, &*self.config.nic.host, &attr.ah_attr);
         let needs_udp =

@@ -83,7 +83,7 @@ fn dispatch(engine: &Engine, touched: &mut Vec<Arc<Qp>>, packet: Packet) -> bool
     if packet.socket.is_group() {
         let members =
             host.own_members(packet.socket.gid()).into_iter().filter_map(|it| engine.qp(it));
-        // A neighbour has sent it through shared memory as well.
+        // A sender on this host has sent it through shared memory as well.
         let is_double = |qp: &Qp| {
             qp.config.nic.gids.is_local(packet.from) && host.is_local_qp(packet.header.src_qp)
         };
@@ -226,7 +226,7 @@ impl Network {
         }
     }
 
-    /// Sends the ACKs that are held back, and lets go of their QPs.
+    /// Sends the ACKs that are held back, and releases their QPs.
     pub(crate) fn send_pending_acks(&self) {
         self.reader.lock().send_pending_acks();
     }

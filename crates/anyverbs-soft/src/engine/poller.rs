@@ -1,7 +1,7 @@
 //! Polling a CQ, which does the device's work.
 //!
 //! A poll looks only at the QPs that have been busy lately, which are *hot*, and takes no QP's lock
-//! unless there is news. The others ring the CQ's doorbell.
+//! unless it has new work. The others ring the CQ's doorbell.
 
 use std::mem::MaybeUninit;
 use std::ptr;
@@ -51,7 +51,8 @@ struct Hot {
     probe: Arc<RxProbe>,
     /// Whether this is its send CQ.
     sends: bool,
-    /// Whether this is the receive CQ of a QP with many senders, whose news the probe does not show.
+    /// Whether this is the receive CQ of a QP with many senders, whose news the probe does not
+    /// show.
     has_many_senders: bool,
     /// Looks since something last happened: those with requests outstanding, and the others.
     looks: usize,

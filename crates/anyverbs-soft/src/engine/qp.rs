@@ -188,8 +188,8 @@ impl Qp {
             != 0
     }
 
-    /// A program that has armed its CQ will sleep if this poll finds nothing, so only that waits for
-    /// the lock.
+    /// A program that has armed its CQ will sleep if this poll finds nothing, so only that waits
+    /// for the lock.
     #[cold]
     fn poll_when_free(&self, cq: &Cq, sink: &mut Sink, reads_ack: bool) -> bool {
         self.hints.has_waiting_poller.store(!cq.is_armed(), Relaxed);

@@ -34,17 +34,17 @@ pub(crate) struct RawLock {
     /// The same, but zero while the owner holds the lock by its bias, or tries to.
     key: AtomicUsize,
     state: AtomicU8,
-    /// The rest belong to the holder. This is what `state` is to become, plus one. It is zero if the
-    /// lock is held by its bias.
+    /// The rest belong to the holder. This is what `state` is to become, plus one. It is zero if
+    /// the lock is held by its bias.
     release: AtomicU8,
     last_holder: AtomicUsize,
     streak: AtomicU16,
 }
 
-// SAFETY: a thread holds the lock if it has cleared `key` and then read `BIASED`, or if it has stored
-// `HELD` and then read `key` uncleared. The `membarrier` that follows the end of `BIASED` is a fence
-// between both pairs of steps, so they cannot both succeed. Each way to unlock is a release store,
-// which the next holder reads with acquire ordering.
+// SAFETY: a thread holds the lock if it has cleared `key` and then read `BIASED`, or if it has
+// stored `HELD` and then read `key` uncleared. The `membarrier` that follows the end of `BIASED` is
+// a fence between both pairs of steps, so they cannot both succeed. Each way to unlock is a release
+// store, which the next holder reads with acquire ordering.
 unsafe impl lock_api::RawMutex for RawLock {
     const INIT: Self = Self {
         owner: AtomicUsize::new(0),

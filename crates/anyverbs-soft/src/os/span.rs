@@ -142,7 +142,7 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         }
     }
     let is_skewed = len > VECTOR_COPY && !(from.addr() ^ to.addr()).is_multiple_of(8);
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller passes `len` bytes that are readable at `from` and writable at `to`.
     unsafe { if is_skewed { in_pieces(from, to, len) } else { ptr::copy(from, to, len) } }
 }
 

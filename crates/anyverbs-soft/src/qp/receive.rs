@@ -156,8 +156,8 @@ impl QpCore {
         wr_id
     }
 
-    /// Places a whole SEND in the oldest receive, if that is one piece of a cached MR. The QP matches
-    /// no tags.
+    /// Places a whole SEND in the oldest receive, if that is one piece of a cached MR. The QP
+    /// matches no tags.
     #[inline(always)]
     pub(crate) fn receive_in_place(&mut self, header: Header, bytes: Span) -> Option<Cqe> {
         let len = bytes.len() as u32;

@@ -1,7 +1,7 @@
 //! A single-producer ring of one-line slots, with a bulk area for what does not fit a slot.
 //!
 //! A slot's stamp says that it is ready, so a short message moves just one cache line. The ring
-//! holds no index: the consumer's progress comes back in a [`AckWord`](super::AckWord).
+//! holds no index: the consumer's progress comes back in an [`AckWord`](super::AckWord).
 
 use super::atomic::AtomicU64;
 use super::atomic::Ordering::{Acquire, Relaxed, Release};

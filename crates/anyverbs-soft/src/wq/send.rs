@@ -142,8 +142,8 @@ impl SendQueue {
         self.sent += 1;
     }
 
-    /// Adds a SEND that is in the peer's ring already, as are all earlier requests. It sets only the
-    /// fields that completing it reads. The queue has room.
+    /// Adds a SEND that is in the peer's ring already, as are all earlier requests. It sets only
+    /// the fields that completing it reads. The queue has room.
     #[inline(always)]
     pub(crate) fn push_sent(&mut self, wr_id: u64, is_signaled: bool, len: u32, end: u32) {
         let wqe = self.queue.wqe(self.len);

@@ -33,8 +33,8 @@ impl Datagram {
         Ok(Self { senders: Senders::open(core, probe)?, outbound: Outbound::default() })
     }
 
-    /// Sends the leading datagrams of `list` that need not wait in the send queue. Returns what that
-    /// queue waits for, if it has sent all.
+    /// Sends the leading datagrams of `list` that need not wait in the send queue. Returns what
+    /// that queue waits for, if it has sent all.
     #[inline(never)]
     pub(crate) fn post(&mut self, core: &mut QpCore, list: &mut impl SendList) -> Wait {
         if core.sq.len() == 0 && core.sq.room() > 0 && list.may_begin(&core.sq) {

@@ -1,4 +1,5 @@
-//! The QP as the protocol's responder sees it. A packet becomes the fragment that a ring would bring.
+//! The QP as the protocol's responder sees it. A packet becomes the fragment that a ring would
+//! bring.
 
 use anyverbs_proto::packet::{Extra, Header, Operation};
 use anyverbs_proto::transport::{Refusal, Target};

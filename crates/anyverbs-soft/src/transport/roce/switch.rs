@@ -1,7 +1,7 @@
 //! Asking a peer on this host to switch to UDP.
 //!
-//! Shared memory has no packets to lose or to trace. So a QP that wants packets leaves its number in
-//! its peer's directory, and the peer switches before anything has been sent.
+//! Shared memory has no packets to lose or to trace. So a QP that wants packets leaves its number
+//! in its peer's directory, and the peer switches before anything has been sent.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};

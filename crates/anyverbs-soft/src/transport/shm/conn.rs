@@ -60,8 +60,9 @@ impl ShmConn {
         self.wait()
     }
 
-    /// The fast path of polling: delivers the eager messages at the head of the ring straight to the
-    /// poll, and completes the sends that they acknowledge. Returns false if it has done nothing.
+    /// The fast path of polling: delivers the eager messages at the head of the ring straight to
+    /// the poll, and completes the sends that they acknowledge. Returns false if it has done
+    /// nothing.
     #[inline(always)]
     pub(crate) fn receive_eager(&mut self, core: &mut QpCore, sink: &mut Sink) -> bool {
         let Some(link) = self.link.as_deref_mut().filter(|_| self.is_receiving_fast) else {
@@ -286,7 +287,7 @@ impl ShmConn {
         if let Some((link, allowed)) = self.link.as_deref_mut().zip(allowed) {
             return self.requester.start_run(core, (link, &self.rx), allowed);
         }
-        // A card finds a flaw of its own before it finds that nobody answers.
+        // A card finds a local error before it finds that nobody answers.
         if !self.is_busy(core) {
             let wqe = *core.sq.wqe(0);
             core.check_limits(&wqe)?;

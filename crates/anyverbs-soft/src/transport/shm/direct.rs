@@ -158,7 +158,8 @@ impl RemoteAccess<'_> {
         Some(MappedMr { slot: &self.slot, bytes, iova: permissions.iova })
     }
 
-    /// Copies between `local` and `addr`. Returns false if the copy is void, and must be made again.
+    /// Copies between `local` and `addr`. Returns false if the copy was revoked, and must be made
+    /// again.
     pub(super) fn copy(&self, addr: u64, local: Span) -> Result<bool, DirectError> {
         let copied = match (self.mapped(), self.direction, Restartable::for_this_thread()) {
             (Some(mr), Direction::Read, _) => Ok(mr.read(addr, local).is_some()),
@@ -203,7 +204,7 @@ impl RemoteAccess<'_> {
         }
     }
 
-    /// Lends `copy` the ranges in a place where the owner can cancel them, unless it objects.
+    /// Gives `copy` the ranges in a place where the owner can cancel them, unless it has done so.
     fn with_staged<T>(
         &self,
         ranges: &[[u64; 2]],
@@ -275,7 +276,7 @@ impl Link {
         access: ibv_access_flags,
         local: Span,
     ) -> Result<(), DirectError> {
-        // A void copy is made again, which checks the key anew.
+        // A revoked copy is made again, which checks the key anew.
         for _ in 0..3 {
             if self.access(range, access)?.copy(range.addr, local)? {
                 return Ok(());

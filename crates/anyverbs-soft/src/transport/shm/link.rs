@@ -129,8 +129,8 @@ impl Link {
         }
     }
 
-    /// The same for a shared receiver in any process. That is kept in `last_peer`, so that trying in
-    /// vain does not repeat the handshake.
+    /// The same for a shared receiver in any process. That is kept in `last_peer`, so that trying
+    /// in vain does not repeat the handshake.
     pub(in crate::transport) fn to_receiver(
         config: &QpConfig,
         (qp_num, qp_type): (u32, QpType),

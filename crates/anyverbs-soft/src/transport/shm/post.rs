@@ -1,7 +1,8 @@
 //! The fast path of posting: starting requests straight from the program's list.
 //!
 //! It stops at the first request that it cannot start, which is then queued with those after it.
-//! The [requester](super::requester) starts those with the same functions, and reports their errors.
+//! The [requester](super::requester) starts those with the same functions, and reports their
+//! errors.
 
 use std::convert::Infallible;
 

@@ -224,7 +224,7 @@ impl Rx {
         is_change
     }
 
-    /// Turns peers away from now on.
+    /// Refuses peers from now on.
     pub(in crate::transport) fn refuse_peers(&self, core: &QpCore) {
         if self.is_listed {
             core.config.nic.host.directory.segment(core.config.qp_num).store(0, Relaxed);

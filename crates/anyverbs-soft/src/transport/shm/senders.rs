@@ -1,8 +1,9 @@
 //! A receiver with many senders: a UD or raw-packet QP, or an XRC SRQ.
 //!
-//! Every ring has one producer, so that a stopped sender holds up nobody else. Each sender therefore
-//! [makes a segment](super::Link::attach) in the receiver's arena, which the receiver accepts as a
-//! sender channel. Only the channels that were busy lately are looked at. The others set a bit.
+//! Every ring has one producer, so that a stopped sender holds up nobody else. Each sender
+//! therefore [makes a segment](super::Link::attach) in the receiver's arena, which the receiver
+//! accepts as a sender channel. Only the channels that were busy lately are looked at. The others
+//! set a bit.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -81,7 +82,8 @@ impl<C: SenderChannel> Senders<C> {
     }
 
     /// Carries out the requests of the active channels, which a poll also gives its notify `mode`.
-    /// `is_woken` says that a sender has woken the service thread. Returns whether there is more to do.
+    /// `is_woken` says that a sender has woken the service thread. Returns whether there is more to
+    /// do.
     #[inline(always)]
     pub(in crate::transport) fn progress(
         &mut self,

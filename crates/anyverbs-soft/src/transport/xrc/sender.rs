@@ -77,8 +77,8 @@ impl XrcSender {
         Ok(())
     }
 
-    /// Makes the connection lead to `srq_num`. Returns false if that must wait: requests complete in
-    /// order, so it changes only while none is in flight.
+    /// Makes the connection lead to `srq_num`. Returns false if that must wait: requests complete
+    /// in order, so it changes only while none is in flight.
     fn switch_to(&mut self, core: &mut QpCore, srq_num: u32) -> Result<bool, Cause> {
         match &self.conn.link {
             Some(link) if link.qp_num == srq_num && link.is_up() => return Ok(true),
