@@ -4,10 +4,10 @@
 //! unless it has new work. The others ring the CQ's doorbell.
 
 use std::mem::MaybeUninit;
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
+use std::{hint, ptr};
 
 use anyverbs_sys::ibv_wc;
 
@@ -22,9 +22,9 @@ const IDLE_LOOKS: usize = 8192;
 /// In place of that count, once it has been parked.
 const PARKED: usize = usize::MAX;
 /// How many looks a reply is given to bring the ACK with it: about a microsecond.
-const REPLY_LOOKS: usize = 128;
+const REPLY_LOOKS: usize = 48;
 /// Reading the clock takes as long as a short message does, so it waits until a reply is overdue.
-const LOOKS_PER_CLOCK: usize = 256;
+const LOOKS_PER_CLOCK: usize = 512;
 /// How long a peer may leave a request unacknowledged before its service thread is woken.
 const FIRST_KICK: Duration = Duration::from_micros(100);
 const LONGEST_KICK_PAUSE: Duration = Duration::from_millis(1);
@@ -59,6 +59,13 @@ struct Hot {
     idle_looks: usize,
     waiting_since: Instant,
     next_kick: Duration,
+}
+
+enum Look {
+    Done,
+    /// Its ACK word has been left unread.
+    AwaitsReply,
+    Parked,
 }
 
 impl Poller {
@@ -139,12 +146,26 @@ impl Poller {
         }
         batch.clear();
         *taken = 0;
-        let (mut sink, count, mut has_parked) = (Sink::new(cq, array, batch), hot.len(), false);
-        for entry in hot.iter_mut() {
-            has_parked |= entry.look(cq, &mut sink, count);
-        }
-        if has_parked {
-            hot.retain(|entry| entry.idle_looks != PARKED);
+        let mut sink = Sink::new(cq, array, batch);
+        loop {
+            let (count, mut awaits_reply, mut has_parked) = (hot.len(), false, false);
+            for entry in hot.iter_mut() {
+                match entry.look(cq, &mut sink, count) {
+                    Look::Done => {}
+                    Look::AwaitsReply => awaits_reply = true,
+                    Look::Parked => has_parked = true,
+                }
+            }
+            if has_parked {
+                hot.retain(|entry| entry.idle_looks != PARKED);
+            }
+            // A poll that finds nothing has read every ACK. A program may know from elsewhere that
+            // its message has arrived, and poll only once.
+            if !awaits_reply || !sink.is_idle_poll_of(cq) {
+                break;
+            }
+            // Looking faster would take the slot back before the peer has filled it.
+            hint::spin_loop();
         }
         sink.written()
     }
@@ -230,15 +251,16 @@ impl Hot {
         }
     }
 
-    /// Returns whether the QP has been parked. `count` is how many are hot.
+    /// `count` is how many QPs are hot.
     #[inline(always)]
-    fn look(&mut self, cq: &Cq, sink: &mut Sink, count: usize) -> bool {
+    fn look(&mut self, cq: &Cq, sink: &mut Sink, count: usize) -> Look {
         let wait = if self.sends { self.qp.hints.wait() } else { Wait::Nothing };
+        // Reading the ACK word takes its cache line from the peer, and so delays a reply.
+        let awaits_reply =
+            wait == Wait::Reply && self.looks * count < REPLY_LOOKS && !cq.is_armed();
         let reads_ack = match wait {
             Wait::Nothing => false,
-            // Reading the ACK word takes its cache line from the peer, and so delays a reply.
-            Wait::Reply if self.looks < REPLY_LOOKS && !cq.is_armed() => false,
-            Wait::Reply | Wait::Ack => self.probe.has_new_ack(),
+            Wait::Reply | Wait::Ack => !awaits_reply && self.probe.has_new_ack(),
             Wait::Poll => true,
         };
         let has_work = reads_ack || self.probe.has_request() || self.has_many_senders;
@@ -246,17 +268,19 @@ impl Hot {
             (self.looks, self.idle_looks) = (0, 0);
         } else if wait != Wait::Nothing {
             self.looks += 1;
-            if self.looks.is_multiple_of(LOOKS_PER_CLOCK) {
+            if awaits_reply {
+                return Look::AwaitsReply;
+            } else if self.looks.is_multiple_of(LOOKS_PER_CLOCK) {
                 self.keep_time(sink);
             }
         } else {
             (self.looks, self.idle_looks) = (0, self.idle_looks + count);
             if self.idle_looks >= IDLE_LOOKS && self.qp.park(cq) {
                 self.idle_looks = PARKED;
-                return true;
+                return Look::Parked;
             }
         }
-        false
+        Look::Done
     }
 
     #[inline(never)]

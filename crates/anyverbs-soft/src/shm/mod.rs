@@ -37,7 +37,7 @@ pub(crate) use notify::NotifyMode;
 pub(crate) use path::{DatagramHeader, PathEnd, pkeys_match, to_port};
 pub(crate) use peer_heap::Holder;
 pub(crate) use record::{Header, Payload, Record};
-pub(crate) use ring::{FRAGMENT, MAX_EAGER, Producer, Slot};
+pub(crate) use ring::{FRAGMENT, MAX_EAGER, Producer, Ring, SLOT_PAYLOAD, Slot};
 pub(crate) use segment::{AckWord, RxSegment, SenderInfo};
 pub(crate) use waiter::DirectWaiter;
 use zerocopy::FromBytes;

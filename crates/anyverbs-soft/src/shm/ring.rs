@@ -17,7 +17,7 @@ const BULK: u32 = 256 << 10;
 const AHEAD: u32 = 16;
 
 /// The payload that fits in a slot.
-pub(super) const SLOT_PAYLOAD: u32 = 48;
+pub(crate) const SLOT_PAYLOAD: u32 = 48;
 /// The longest eager SEND. A longer one is faster by rendezvous, which takes one copy, not two.
 pub(crate) const MAX_EAGER: u32 = 2047;
 /// The most that one slot takes of the bulk area. Both sides copy at once, a fragment apart.
@@ -146,6 +146,17 @@ impl Producer {
     pub(crate) fn write_ahead(&self, ring: &Ring) {
         if (2 * AHEAD..SLOTS - AHEAD).contains(&self.in_flight()) {
             prefetch::for_writing(ring.slot(self.produced.wrapping_add(AHEAD)));
+        }
+    }
+
+    /// Takes the next slot's line from the consumer, who polls it. In a conversation it then travels
+    /// while the reply is being made, not after that. A reply in the bulk area would come too late
+    /// to keep the line, so this does nothing if the last message was one.
+    #[inline(always)]
+    pub(crate) fn expect_push(&self, ring: &Ring) {
+        if self.bulk_before[(self.produced.wrapping_sub(1) % SLOTS) as usize] == self.bulk_produced
+        {
+            prefetch::for_writing(ring.slot(self.produced));
         }
     }
 

@@ -114,7 +114,7 @@ impl Transport {
         let conn = match self {
             Self::Rc(conn) => conn,
             Self::Datagram(datagram) => return datagram.progress(core, sink, mode),
-            Self::XrcSrq(srq) => return srq.progress(core, sink, mode, false),
+            Self::XrcSrq(srq) => return srq.progress(core, sink, (mode, false), || ()),
             other => match other.conn() {
                 Some(conn) => conn,
                 None => return Ok(false),
@@ -134,7 +134,7 @@ impl Transport {
     pub(crate) fn serve(&mut self, core: &mut QpCore, is_woken: bool) -> Result<bool, Failure> {
         let has_more = match &mut *self {
             Self::XrcRecv(target) => return target.serve(core).map(|()| false),
-            Self::XrcSrq(srq) => srq.progress(core, &mut Sink::none(), None, is_woken)?,
+            Self::XrcSrq(srq) => srq.progress(core, &mut Sink::none(), (None, is_woken), || ())?,
             Self::Datagram(_) => self.catch_up(core, true)?,
             other => other.conn().map_or(Ok(false), |conn| conn.serve(core, is_woken))?,
         };

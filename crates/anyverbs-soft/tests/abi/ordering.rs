@@ -123,6 +123,24 @@ fn send_completes_before_the_reply_that_it_caused() {
     in_two_processes(&[1, 16], ask, answer);
 }
 
+#[test]
+fn first_poll_after_a_reply_has_arrived_finds_its_completion() {
+    let rig = Rig::new();
+    let ((a, b), mr) = (rig.pair(), rig.mr(8, 0));
+    let found_at_once = (0..200).filter(|_| {
+        [a, b].into_iter().for_each(|qp| qp.recv(0, &[mr.sge()]).unwrap());
+        a.post(unsignaled(request(1, IBV_WR_SEND)), &[mr.sge()]).unwrap();
+        assert_eq!(b.cq().wait().opcode, IBV_WC_RECV);
+        b.post(request(2, IBV_WR_SEND), &[mr.sge()]).unwrap();
+        assert_eq!(a.cq().wait().opcode, IBV_WC_RECV);
+        let first = b.cq().poll().unwrap();
+        assert_eq!(first.unwrap_or_else(|| b.cq().wait()).wr_id, 2);
+        first.is_some()
+    });
+    // A poll passes over a queue pair that the service thread is working on.
+    assert!(found_at_once.count() > 150);
+}
+
 /// Why a peer cannot take a request yet.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Peer {

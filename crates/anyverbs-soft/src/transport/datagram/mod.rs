@@ -1,6 +1,7 @@
 //! UD and raw-packet QPs, which have no one peer.
 //!
-//! In shared memory a datagram travels as one fragment: its GRH, and then its payload.
+//! In shared memory a datagram travels as one fragment: its GRH, and then its payload. A short
+//! one that differs from the last only in its payload is eager instead, and takes one cache line.
 
 mod channel;
 mod frames;
@@ -63,7 +64,7 @@ impl Datagram {
         sink: &mut Sink,
         mode: Option<NotifyMode>,
     ) -> Result<bool, Failure> {
-        self.senders.progress(core, sink, mode, false)
+        self.senders.progress(core, sink, (mode, false), || self.outbound.expect_reply())
     }
 
     /// Takes a packet from the network. Returns false if it is dropped.

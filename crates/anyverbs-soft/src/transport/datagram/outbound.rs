@@ -3,6 +3,7 @@
 //! A send completes as soon as it is in each receiver's ring or backlog.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use anyverbs_proto::flow::Rule;
@@ -16,7 +17,7 @@ use crate::host::Peer;
 use crate::nic::MULTICAST_QP_NUM;
 use crate::os::Span;
 use crate::qp::QpCore;
-use crate::shm::{Header, Record, to_port};
+use crate::shm::{Header, Record, SLOT_PAYLOAD, to_port};
 use crate::transport::Stall;
 use crate::transport::shm::{Backlog, Link, eager_send};
 use crate::transport::switch::{self, Way};
@@ -31,6 +32,8 @@ pub(in crate::transport) struct Outbound {
     /// Why the last of them cannot be reached.
     obstacle: Option<Cause>,
     last_peer: Option<Arc<Peer>>,
+    /// Where the fast path has sent to since the last datagram came.
+    last_receiver: Option<u32>,
 }
 
 #[derive(Default)]
@@ -87,6 +90,39 @@ fn push(
     Ok(is_sent)
 }
 
+/// Sends a datagram that is like the last one in the ring. Returns false if that may be full.
+#[inline(always)]
+fn push_payload(link: &mut Link, header: Header, bytes: Span) -> bool {
+    let Ok(is_sent) = link.requests.push_eager(
+        &link.segment.requests,
+        (header, bytes.len() as u32, 0),
+        #[inline(always)]
+        |room| {
+            room.copy_from(bytes);
+            Ok::<_, Infallible>(())
+        },
+    );
+    if is_sent {
+        link.notify_requests(false);
+    }
+    is_sent
+}
+
+#[inline(never)]
+fn push_whole(
+    core: &QpCore,
+    (link, route): (&mut Link, &mut Route),
+    (header, qkey): (Header, u32),
+    bytes: Span,
+) -> Option<()> {
+    let (record, grh) = route.describe(core, (header, bytes.len() as u32, qkey)).ok()?;
+    let copy = |rest: Span| {
+        rest.copy_from(bytes);
+        Ok(())
+    };
+    push(link, (header, &record), |room| fill(room, grh, copy)).ok()?.then_some(())
+}
+
 fn recipient(qp_num: u32) -> Rule {
     let mut rule = Rule::default();
     rule.qp_num = qp_num;
@@ -110,24 +146,25 @@ impl Outbound {
             return None;
         }
         let len = bytes.len() as u32;
-        let (record, grh) = route.describe(core, (header, len, to.qkey)).ok()?;
-        let copy = |rest: Span| {
-            rest.copy_from(bytes);
-            Ok(())
-        };
-        push(
-            link,
-            (header, &record),
-            #[inline(always)]
-            |room| fill(room, grh, copy),
-        )
-        .ok()?
-        .then_some(())?;
+        let shape = |link: &Link| (link.requests.produced(), header.opcode(), len, to.qkey);
+        if !(route.last_short == Some(shape(link)) && push_payload(link, header, bytes)) {
+            push_whole(core, (link, route), (header, to.qkey), bytes)?;
+        }
+        route.last_short = (len <= SLOT_PAYLOAD).then(|| shape(link));
+        self.last_receiver = Some(link.qp_num);
         core.advance_psn(0);
         let cqe = SendWqe::completion_of(request.wr_id(), IBV_WR_SEND, len);
         core.note_progress();
         core.complete_started(request.flags(), cqe, &mut Sink::none());
         Some(())
+    }
+
+    /// A datagram has come, which may be answered as the last one was.
+    #[inline(always)]
+    pub(super) fn expect_reply(&mut self) {
+        if let Some(link) = self.last_receiver.take().and_then(|qp_num| self.link(qp_num)) {
+            link.requests.expect_push(&link.segment.requests);
+        }
     }
 
     /// Sends the oldest request to those who have yet to get it. Returns whether that was all.

@@ -21,6 +21,9 @@ pub(super) struct Route {
     is_infiniband: bool,
     /// The GRH's bytes, and the length that they were made for.
     encoded: Option<(u32, [u8; Grh::LEN as usize])>,
+    /// The ring position after its last datagram, if that was short, and that one's opcode, length
+    /// and Q_Key.
+    pub(super) last_short: Option<(u32, ibv_wr_opcode, u32, u32)>,
 }
 
 impl Route {
@@ -37,6 +40,7 @@ impl Route {
             mtu: 128 << fabric.mtu(attr.port_num).0,
             is_infiniband: fabric.is_infiniband,
             encoded: None,
+            last_short: None,
         })
     }
 

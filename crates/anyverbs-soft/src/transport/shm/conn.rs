@@ -70,6 +70,10 @@ impl ShmConn {
         };
         let (ring, start) = (&self.rx.probe.segment().requests, self.rx.consumed.ack.requests);
         let mut position = start;
+        // The last message was answered, so this one may be.
+        if !self.has_received {
+            link.requests.expect_push(&link.segment.requests);
+        }
         while let Some((slot, ack)) = ring.peek(position) {
             // A SEND completes before the reply that it caused.
             if core.sq.sent() > 0 {

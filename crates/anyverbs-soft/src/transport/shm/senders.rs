@@ -89,8 +89,8 @@ impl<C: SenderChannel> Senders<C> {
         &mut self,
         core: &mut QpCore,
         sink: &mut Sink,
-        mode: Option<NotifyMode>,
-        is_woken: bool,
+        (mode, is_woken): (Option<NotifyMode>, bool),
+        mut on_request: impl FnMut(),
     ) -> Result<bool, Failure> {
         let bits = core.config.nic.host.directory.active_senders(core.config.qp_num);
         let woken =
@@ -103,6 +103,7 @@ impl<C: SenderChannel> Senders<C> {
             mode.map(|mode| rx.set_mode(mode));
             let is_woken = is_woken && woken & entry.bit != 0;
             if rx.probe.has_request() || is_woken {
+                on_request();
                 has_more |= entry.channel.receive(core, sink, is_woken)?;
                 entry.idle_looks = 0;
             } else {
