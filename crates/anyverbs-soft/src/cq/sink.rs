@@ -47,22 +47,27 @@ impl<'a> Sink<'a> {
         !self.cq.is_null()
     }
 
+    #[inline(always)]
+    pub(crate) fn is_poll_of(&self, cq: &Cq) -> bool {
+        ptr::eq(self.cq, cq)
+    }
+
     /// Whether a completion for `cq` would bypass its queue, and so be seen only after this poll.
     #[inline(always)]
     pub(crate) fn takes(&self, cq: &Cq) -> bool {
-        ptr::eq(self.cq, cq) && self.len < self.capacity && cq.is_bypassable()
+        self.is_poll_of(cq) && self.len < self.capacity && cq.is_bypassable()
     }
 
     /// Whether it has something to return, and would not take a completion for `cq`. The work that
     /// would make one is then left to a later poll.
     #[inline(always)]
     pub(crate) fn is_done_with(&self, cq: &Cq) -> bool {
-        self.len > 0 && (self.len == self.capacity || !ptr::eq(self.cq, cq))
+        self.len > 0 && (self.len == self.capacity || !self.is_poll_of(cq))
     }
 
     /// Whether the program is polling `cq`, and has nothing left to take from it.
     pub(crate) fn is_idle_poll_of(&self, cq: &Cq) -> bool {
-        ptr::eq(self.cq, cq) && self.len == 0 && !cq.has_queued()
+        self.is_poll_of(cq) && self.len == 0 && !cq.has_queued()
     }
 
     /// Adds a completion that it [takes](Self::takes).

@@ -69,7 +69,7 @@ impl ShmConn {
             return false;
         };
         let (ring, start) = (&self.rx.probe.segment().requests, self.rx.consumed.ack.requests);
-        let mut position = start;
+        let (mut position, had_sent) = (start, core.sq.sent() > 0);
         // The last message was answered, so this one may be.
         if !self.has_received {
             link.requests.expect_push(&link.segment.requests);
@@ -97,7 +97,10 @@ impl ShmConn {
             }
         }
         if position == start {
-            return sink.is_done_with(&core.config.recv_cq) && core.sq.sent() == 0;
+            // A poll of the send CQ leaves a reply to the poll that can take it at once.
+            let is_left = sink.is_done_with(&core.config.recv_cq)
+                || (had_sent && !sink.is_poll_of(&core.config.recv_cq));
+            return is_left && core.sq.sent() == 0;
         }
         self.rx.consumed.ack.requests = position;
         self.rx.probe.set_cursor(position);
