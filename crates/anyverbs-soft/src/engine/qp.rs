@@ -91,7 +91,7 @@ impl Qp {
         let wait = match transport {
             Transport::Rc(conn) => conn.post(core, list),
             Transport::Datagram(datagram) => datagram.post(core, list),
-            _ => Wait::Nothing,
+            _ => return self.end_post(&mut state, list),
         };
         let is_watched =
             wait == Wait::Nothing || (self.hints.is_hot_for_send.load(Relaxed) && core.is_ticking);

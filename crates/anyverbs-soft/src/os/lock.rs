@@ -179,11 +179,11 @@ pub(crate) fn lock_if_biased<T>(lock: &Lock<T>) -> Option<Guard<'_, T>> {
 }
 
 /// Takes a lock that the calling thread may hold already.
-pub(crate) fn lock_within<T>(lock: &Lock<T>, patience: Duration) -> Option<Guard<'_, T>> {
+pub(crate) fn lock_within<T>(lock: &Lock<T>, limit: Duration) -> Option<Guard<'_, T>> {
     let start = Instant::now();
     loop {
         match lock.try_lock() {
-            None if start.elapsed() < patience => thread::yield_now(),
+            None if start.elapsed() < limit => thread::yield_now(),
             guard => return guard,
         }
     }

@@ -211,6 +211,11 @@ impl Model<'_> {
     }
 
     pub(super) fn enter(&mut self, end: usize, state: ibv_qp_state) {
+        let End { state: from, sends, last_started, .. } = &self.ends[end];
+        let is_draining = sends.front().is_some_and(|oldest| Some(oldest.id) <= *last_started);
+        if *from == IBV_QPS_SQD && is_draining && state != IBV_QPS_ERR {
+            self.meet(Situation::Draining);
+        }
         self.ends[end].state = state;
         if matches!(state, IBV_QPS_RESET | IBV_QPS_SQE | IBV_QPS_ERR) {
             self.flush_sends(end);

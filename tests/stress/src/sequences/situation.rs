@@ -63,7 +63,7 @@ impl Situation {
         Some(match self {
             Self::SendBeforeReady => "queues a send that it should refuse",
             Self::ReceiveAfterError => "does not flush a receive that is posted after the error",
-            Self::Draining => "does not go on in SQD with every request that was posted in RTS",
+            Self::Draining => "stops begun requests in SQD, or refuses Reset until they end",
             Self::Resumed => "does not resume held sends at RTS",
             Self::BadSource => "reports a bad local key as an operation error",
             Self::ShortReceive => "reports a short receive as an operation error",
