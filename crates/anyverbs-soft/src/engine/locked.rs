@@ -120,9 +120,7 @@ impl<'a> Locked<'a> {
     pub(super) fn update_wait(&mut self) {
         let wait = self.transport.wait(self.core);
         self.qp.hints.set_wait(wait);
-        if wait != Wait::Nothing
-            && !(self.qp.hints.is_hot_for_send.load(Relaxed) && self.core.is_ticking)
-        {
+        if !self.qp.is_watched(self.core, wait) {
             self.attract_attention();
         }
     }
@@ -191,11 +189,12 @@ impl<'a> Locked<'a> {
         fill: &mut dyn FnMut(&mut RecvQueue) -> Result<()>,
     ) -> Result<()> {
         self.core.check_post_recv()?;
+        let was_empty = self.core.rq.len() == 0;
         // An unreliable message that came while there was no receive must not get this one.
-        if !self.core.config.qp_type.is_reliable() && self.core.rq.len() == 0 {
+        if was_empty && !self.core.config.qp_type.is_reliable() {
             self.deliver_or_drop();
         }
-        let (was_empty, posted) = (self.core.rq.len() == 0, fill(&mut self.core.rq));
+        let posted = fill(&mut self.core.rq);
         if self.core.attr.qp_state == IBV_QPS_ERR {
             self.core.flush_receives(None);
         } else if was_empty && self.transport.awaits_receive() {

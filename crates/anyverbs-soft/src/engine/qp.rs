@@ -93,9 +93,7 @@ impl Qp {
             Transport::Datagram(datagram) => datagram.post(core, list),
             _ => return self.end_post(&mut state, list),
         };
-        let is_watched =
-            wait == Wait::Nothing || (self.hints.is_hot_for_send.load(Relaxed) && core.is_ticking);
-        if list.front().is_some() || !is_watched || self.has_loose_ends(core) {
+        if list.front().is_some() || !self.is_watched(core, wait) || self.has_loose_ends(core) {
             return self.end_post(&mut state, list);
         }
         self.hints.set_wait(wait);
@@ -177,6 +175,12 @@ impl Qp {
             return true;
         }
         Locked::poll(self, &mut state, sink, reads_ack)
+    }
+
+    /// Whether polls and ticks will see to what the send queue waits for.
+    #[inline(always)]
+    pub(super) fn is_watched(&self, core: &QpCore, wait: Wait) -> bool {
+        wait == Wait::Nothing || (self.hints.is_hot_for_send.load(Relaxed) && core.is_ticking)
     }
 
     /// Whether something must be done before the lock is released.

@@ -13,6 +13,8 @@ use std::{hint, thread};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
+use super::threads;
+
 pub(crate) type Lock<T> = lock_api::Mutex<RawLock, T>;
 
 pub(crate) type Guard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
@@ -83,7 +85,7 @@ unsafe impl lock_api::RawMutex for RawLock {
 impl RawLock {
     #[inline(always)]
     fn try_biased(&self) -> bool {
-        let thread = current_thread();
+        let thread = threads::control_block().addr();
         if self.key.load(Acquire) != thread {
             return false;
         }
@@ -104,7 +106,7 @@ impl RawLock {
                 if before == BIASED {
                     fence_all_threads();
                 }
-                (current_thread(), self.owner.load(Relaxed))
+                (threads::control_block().addr(), self.owner.load(Relaxed))
             }
         };
         let is_repeat = self.last_holder.load(Relaxed) == thread;
@@ -151,23 +153,6 @@ fn fence_all_threads() {
         // The program has installed a seccomp filter since. A CPU's timer interrupt is a fence too.
         CAN_BIAS.store(false, Relaxed);
         thread::sleep(Duration::from_millis(20));
-    }
-}
-
-/// A number that is not zero, and that no other live thread has.
-#[inline(always)]
-fn current_thread() -> usize {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: by the ABI, the first word at `fs` is the address of the thread's control block.
-    unsafe {
-        let thread;
-        std::arch::asm!("mov {}, fs:0", out(reg) thread, options(nostack, pure, readonly, preserves_flags));
-        thread
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    // SAFETY: the call has no preconditions.
-    unsafe {
-        libc::pthread_self() as usize
     }
 }
 

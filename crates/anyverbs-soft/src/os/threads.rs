@@ -16,6 +16,23 @@ use super::{fork, lines};
 /// some kernels, and the third is cgroup v1's.
 const FREEZERS: [&str; 3] = ["do_freezer_trap", "get_signal", "__refrigerator"];
 
+/// The calling thread's control block, whose address is not zero and is no other live thread's.
+#[inline(always)]
+pub(super) fn control_block() -> *mut u8 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: in the ABI of x86-64, the first word of the `fs` segment is the thread pointer.
+    unsafe {
+        let block;
+        std::arch::asm!("mov {}, fs:0", out(reg) block, options(nostack, pure, readonly, preserves_flags));
+        block
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the call has no preconditions.
+    unsafe {
+        libc::pthread_self() as *mut u8
+    }
+}
+
 /// The calling thread's id in this process's `/proc`, or zero if there is no `/proc`. That may be
 /// of another pid namespace than `gettid`.
 #[inline(always)]

@@ -1,9 +1,10 @@
 //! The calling thread's rseq area: glibc's from 2.35 on, and otherwise one that we register.
 
-use std::arch::asm;
 use std::cell::{Cell, OnceCell};
 use std::ffi::CStr;
 use std::ptr::NonNull;
+
+use crate::os::threads;
 
 /// Precedes every abort address. It is the one that glibc registers.
 pub(super) const SIGNATURE: u32 = 0x5305_3053;
@@ -53,9 +54,7 @@ fn of_glibc() -> Option<NonNull<Area>> {
         let size = symbol(c"__rseq_size").cast::<u32>().as_ref()?;
         (*size, *symbol(c"__rseq_offset").cast::<isize>().as_ref()?)
     };
-    let thread: *mut Area;
-    // SAFETY: in the ABI of x86-64, the first word of the `fs` segment is the thread pointer.
-    unsafe { asm!("mov {}, fs:0", out(reg) thread, options(nostack, readonly, preserves_flags)) };
+    let thread = threads::control_block().cast::<Area>();
     let area = NonNull::new(thread.wrapping_byte_offset(offset)).filter(|_| size > 0)?;
     // SAFETY: with a size above zero, each thread has an area at that offset.
     (unsafe { (&raw const (*area.as_ptr()).cpu_id).read_volatile() } >= 0).then_some(area)

@@ -3,7 +3,6 @@
 //! A send completes as soon as it is in each receiver's ring or backlog.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use anyverbs_proto::flow::Rule;
@@ -90,24 +89,6 @@ fn push(
     Ok(is_sent)
 }
 
-/// Sends a datagram that is like the last one in the ring. Returns false if that may be full.
-#[inline(always)]
-fn push_payload(link: &mut Link, header: Header, bytes: Span) -> bool {
-    let Ok(is_sent) = link.requests.push_eager(
-        &link.segment.requests,
-        (header, bytes.len() as u32, 0),
-        #[inline(always)]
-        |room| {
-            room.copy_from(bytes);
-            Ok::<_, Infallible>(())
-        },
-    );
-    if is_sent {
-        link.notify_requests(false);
-    }
-    is_sent
-}
-
 #[inline(never)]
 fn push_whole(
     core: &QpCore,
@@ -147,7 +128,9 @@ impl Outbound {
         }
         let len = bytes.len() as u32;
         let shape = |link: &Link| (link.requests.produced(), header.opcode(), len, to.qkey);
-        if !(route.last_short == Some(shape(link)) && push_payload(link, header, bytes)) {
+        if route.last_short == Some(shape(link)) && link.push_eager(header, bytes, 0) {
+            link.notify_requests(false);
+        } else {
             push_whole(core, (link, route), (header, to.qkey), bytes)?;
         }
         route.last_short = (len <= SLOT_PAYLOAD).then(|| shape(link));

@@ -1,5 +1,6 @@
 //! The producer's end of a peer's RX segment.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
@@ -12,10 +13,11 @@ use rustix::io::Errno;
 use super::direct::RemoteMrs;
 use crate::host::{Contact, Peer};
 use crate::limits::MAX_MESSAGE;
-use crate::os::Shared;
+use crate::os::{Shared, Span};
 use crate::qp::{QpConfig, QpCore};
 use crate::shm::{
-    ALL_SENDERS, AckWord, Holder, NotifyMode, PathEnd, Producer, RxSegment, is_segment, to_port,
+    ALL_SENDERS, AckWord, Header, Holder, NotifyMode, PathEnd, Producer, RxSegment, is_segment,
+    to_port,
 };
 use crate::types::QpType;
 
@@ -272,6 +274,26 @@ impl Link {
             self.wake();
         }
         self.checked = self.requests.produced();
+    }
+
+    /// Publishes an eager SEND whose bytes are at hand. Returns false if the ring is full.
+    #[inline(always)]
+    pub(in crate::transport) fn push_eager(
+        &mut self,
+        header: Header,
+        bytes: Span,
+        ack: u32,
+    ) -> bool {
+        let Ok(is_sent) = self.requests.push_eager(
+            &self.segment.requests,
+            (header, bytes.len() as u32, ack),
+            #[inline(always)]
+            |room| {
+                room.copy_from(bytes);
+                Ok::<_, Infallible>(())
+            },
+        );
+        is_sent
     }
 
     /// Has the requests just published noticed. `is_unpolled` says that they consume no receive, so

@@ -4,8 +4,6 @@
 //! The [requester](super::requester) starts those with the same functions, and reports their
 //! errors.
 
-use std::convert::Infallible;
-
 use anyverbs_sys::*;
 
 use super::Link;
@@ -56,21 +54,13 @@ pub(super) fn post_eager(
 #[inline(always)]
 fn send(core: &mut QpCore, link: &mut Link, request: &impl SendRequest, ack: u32) -> bool {
     let Some((header, bytes)) = eager_send(core, request) else { return false };
-    let (ring, len) = (&link.segment.requests, bytes.len() as u32);
+    let len = bytes.len() as u32;
     if len > MAX_EAGER || core.sq.room() == 0 {
         return false;
     }
-    let Ok(is_sent) = link.requests.push_eager(
-        ring,
-        (header, len, ack),
-        #[inline(always)]
-        |room| {
-            room.copy_from(bytes);
-            Ok::<_, Infallible>(())
-        },
-    );
+    let is_sent = link.push_eager(header, bytes, ack);
     if is_sent {
-        link.requests.write_ahead(ring);
+        link.requests.write_ahead(&link.segment.requests);
         core.sq.push_sent(
             request.wr_id(),
             core.is_signaled(request.flags()),
