@@ -25,8 +25,8 @@
 //! # Features
 //!
 //! `hip` and `cuda` let the crate load that vendor's runtime, when a GPU is first asked for.
-//! Building needs no SDK. **Neither back end has run on a GPU yet**: they are checked against the
-//! vendors' headers, and tested on stand-ins for their libraries.
+//! Building needs no SDK. Both back ends are checked against the vendors' headers, and tested on
+//! stand-ins for their libraries. CUDA has also run on an H200. **HIP has not run on a GPU yet.**
 //!
 //! # Environment
 //!
