@@ -80,8 +80,8 @@ pub(crate) mod os {
     }
 
     pub(crate) mod prefetch {
-        pub(crate) fn for_reading<T>(_: &T) {}
-        pub(crate) fn for_writing<T>(_: &T) {}
+        pub(crate) fn for_reading<T>(_: *const T) {}
+        pub(crate) fn for_writing<T>(_: *const T) {}
     }
 
     pub(crate) mod process {

@@ -69,7 +69,7 @@ impl Side {
 }
 
 /// One for each route that a message can take.
-const LENGTHS: [usize; 6] = [8, 48, 1000, 5000, 70_000, LONGEST];
+const LENGTHS: [usize; 6] = [8, 112, 1000, 5000, 70_000, LONGEST];
 pub(crate) const LONGEST: usize = 300_000;
 const PERIOD: usize = 251;
 

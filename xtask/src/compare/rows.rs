@@ -267,7 +267,7 @@ fn large_rows() -> Vec<Row> {
 /// The first size in whole words that takes another route, beside the last that does not.
 fn hand_over_rows() -> [Row; 6] {
     [
-        ("send", Unit::Latency, 56, "library", 1.5),
+        ("send", Unit::Latency, 120, "library", 1.5),
         ("send", Unit::Latency, 2 << 10, "library", 1.25),
         ("send", Unit::Bandwidth, 2 << 10, "library", 0.8),
         ("send", Unit::Bandwidth, 256 << 10, "private", 0.8),

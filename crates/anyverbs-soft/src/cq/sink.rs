@@ -7,6 +7,9 @@ use anyverbs_sys::ibv_wc;
 
 use super::{Cq, Cqe};
 
+/// From this length, an array spreads the cost of a poll well enough.
+const LONG_ARRAY: usize = 16;
+
 pub(crate) struct Sink<'a> {
     /// The CQ that is being polled, or null. It is only compared.
     cq: *const Cq,
@@ -79,5 +82,12 @@ impl<'a> Sink<'a> {
             (None, None) => {}
         }
         self.len += 1;
+    }
+
+    /// Whether the last completion has filled a long array. More are then cheaper in the next poll,
+    /// which writes them only once.
+    #[inline(always)]
+    pub(crate) fn has_filled_array(&self) -> bool {
+        self.len == self.array.len() && self.len >= LONG_ARRAY
     }
 }

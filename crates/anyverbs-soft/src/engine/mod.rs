@@ -9,6 +9,7 @@ mod modify;
 mod network;
 mod poller;
 mod qp;
+mod reply_delay;
 pub(crate) mod stats;
 mod timer;
 mod xrc;

@@ -11,6 +11,7 @@ use std::{hint, ptr};
 
 use anyverbs_sys::ibv_wc;
 
+use super::reply_delay::ReplyDelay;
 use super::{Engine, Qp};
 use crate::cq::{Cq, Cqe, Sink};
 use crate::error::Result;
@@ -57,6 +58,7 @@ struct Hot {
     /// Looks since something last happened: those with requests outstanding, and the others.
     looks: usize,
     idle_looks: usize,
+    reply_delay: ReplyDelay,
     waiting_since: Instant,
     next_kick: Duration,
 }
@@ -246,6 +248,7 @@ impl Hot {
             qp,
             looks: 0,
             idle_looks: 0,
+            reply_delay: ReplyDelay::default(),
             waiting_since: Instant::now(),
             next_kick: FIRST_KICK,
         }
@@ -258,6 +261,9 @@ impl Hot {
         // Reading the ACK word takes its cache line from the peer, and so delays a reply.
         let awaits_reply =
             wait == Wait::Reply && self.looks * count < REPLY_LOOKS && !cq.is_armed();
+        if awaits_reply && self.looks == 0 && sink.is_idle_poll_of(cq) {
+            self.reply_delay.wait();
+        }
         let reads_ack = match wait {
             Wait::Nothing => false,
             Wait::Reply | Wait::Ack => !awaits_reply && self.probe.has_new_ack(),
@@ -265,6 +271,9 @@ impl Hot {
         };
         let has_work = reads_ack || self.probe.has_request() || self.has_many_senders;
         if has_work && self.qp.poll(cq, sink, reads_ack) {
+            if awaits_reply {
+                self.reply_delay.learn(self.looks);
+            }
             (self.looks, self.idle_looks) = (0, 0);
         } else if wait != Wait::Nothing {
             self.looks += 1;

@@ -156,7 +156,7 @@ impl Qp {
     }
 
     /// Works on behalf of a poll of `cq`. Returns whether anything advanced.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn poll(&self, cq: &Cq, sink: &mut Sink, reads_ack: bool) -> bool {
         let Some(mut state) = self.state.try_lock() else {
             return self.poll_when_free(cq, sink, reads_ack);

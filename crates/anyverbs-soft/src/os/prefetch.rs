@@ -1,18 +1,18 @@
 //! Asking for a cache line before it is needed. Elsewhere than on x86-64 this does nothing.
 
 #[inline(always)]
-pub(crate) fn for_reading<T>(_line: &T) {
+pub(crate) fn for_reading<T>(_line: *const T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch has no effect but on timing.
+    // SAFETY: a prefetch of any address has no effect but on timing.
     unsafe {
         std::arch::asm!("prefetcht0 [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
     }
 }
 
 #[inline(always)]
-pub(crate) fn for_writing<T>(_line: &T) {
+pub(crate) fn for_writing<T>(_line: *const T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch only affects timing. Processors that lack the instruction skip it.
+    // SAFETY: a prefetch of any address only affects timing. Processors that lack it skip it.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
     }

@@ -41,6 +41,10 @@ impl<'a> Span<'a> {
         self.len
     }
 
+    pub(crate) fn addr(self) -> u64 {
+        self.start.addr() as u64
+    }
+
     /// The `len` bytes at `offset`, if they lie within the span.
     #[inline(always)]
     pub(crate) fn get(self, offset: usize, len: usize) -> Option<Self> {

@@ -1,4 +1,4 @@
-//! A single-producer ring of one-line slots, with a bulk area for what does not fit a slot.
+//! A single-producer ring of two-line slots, with a bulk area for what does not fit a slot.
 //!
 //! A slot's stamp says that it is ready, so a short message moves just one cache line. The ring
 //! holds no index: the consumer's progress comes back in an [`AckWord`](super::AckWord).
@@ -13,11 +13,13 @@ use crate::os::{Span, prefetch};
 
 const SLOTS: u32 = 256;
 const BULK: u32 = 256 << 10;
-/// How many slots ahead each side of a stream fetches lines from the other.
+/// How many slots ahead the producer of a stream takes lines from the consumer.
 const AHEAD: u32 = 16;
 
 /// The payload that fits in a slot.
-pub(crate) const SLOT_PAYLOAD: u32 = 48;
+pub(crate) const SLOT_PAYLOAD: u32 = 112;
+/// How much of that lies in its first cache line.
+const FIRST_LINE: u32 = 48;
 /// The longest eager SEND. A longer one is faster by rendezvous, which takes one copy, not two.
 pub(crate) const MAX_EAGER: u32 = 2047;
 /// The most that one slot takes of the bulk area. Both sides copy at once, a fragment apart.
@@ -31,7 +33,7 @@ pub(crate) struct Ring {
 }
 
 #[derive(FromBytes)]
-#[repr(C, align(64))]
+#[repr(C, align(128))]
 pub(crate) struct Slot {
     /// The stamp, and above it an acknowledgement for the opposite direction.
     seal: AtomicU64,
@@ -59,11 +61,11 @@ impl Ring {
         (seal as u32 == stamp(position)).then_some((slot, (seal >> 32) as u32))
     }
 
-    /// A slot that has not been written since the last lap is still in our cache, so this takes
-    /// nothing from the producer.
-    #[inline]
-    pub(crate) fn read_ahead(&self, position: u32) {
-        prefetch::for_reading(self.slot(position.wrapping_add(AHEAD)));
+    /// Whether the slot at `position` is published. Both of its lines are fetched at once.
+    #[inline(always)]
+    pub(crate) fn is_ready(&self, position: u32) -> bool {
+        prefetch::for_reading(self.slot(position).second_line());
+        self.peek(position).is_some()
     }
 
     #[inline]
@@ -77,6 +79,20 @@ impl Slot {
     pub(super) fn payload(&self) -> Span<'_> {
         Span::of_words(&self.body)
     }
+
+    #[inline(always)]
+    fn second_line(&self) -> &AtomicU64 {
+        &self.body[FIRST_LINE as usize / 8]
+    }
+
+    /// Prefetches, for writing, the lines that an eager message of `len` bytes takes here.
+    #[inline(always)]
+    fn expect(&self, len: u32) {
+        prefetch::for_writing(self);
+        if (FIRST_LINE + 1..=SLOT_PAYLOAD).contains(&len) {
+            prefetch::for_writing(self.second_line());
+        }
+    }
 }
 
 /// The producer's private view of a ring. All positions count up and wrap.
@@ -84,13 +100,15 @@ pub(crate) struct Producer {
     produced: u32,
     consumed: u32,
     bulk_produced: u32,
+    /// The length of the last eager message, which the next is expected to have.
+    last_len: u32,
     /// Where the bulk area stood before each slot was filled.
     bulk_before: [u32; SLOTS as usize],
 }
 
 impl Producer {
     pub(crate) fn new() -> Self {
-        Self { produced: 0, consumed: 0, bulk_produced: 0, bulk_before: [0; _] }
+        Self { produced: 0, consumed: 0, bulk_produced: 0, last_len: 0, bulk_before: [0; _] }
     }
 
     #[inline]
@@ -145,18 +163,25 @@ impl Producer {
     #[inline]
     pub(crate) fn write_ahead(&self, ring: &Ring) {
         if (2 * AHEAD..SLOTS - AHEAD).contains(&self.in_flight()) {
-            prefetch::for_writing(ring.slot(self.produced.wrapping_add(AHEAD)));
+            ring.slot(self.produced.wrapping_add(AHEAD)).expect(self.last_len);
         }
     }
 
-    /// Takes the next slot's line from the consumer, who polls it. In a conversation it then travels
-    /// while the reply is being made, not after that. A reply in the bulk area would come too late
-    /// to keep the line, so this does nothing if the last message was one.
+    /// Takes the lines of the next message from the consumer. In a conversation they then travel
+    /// while the reply is being made, not after that.
     #[inline(always)]
     pub(crate) fn expect_push(&self, ring: &Ring) {
-        if self.bulk_before[(self.produced.wrapping_sub(1) % SLOTS) as usize] == self.bulk_produced
-        {
-            prefetch::for_writing(ring.slot(self.produced));
+        ring.slot(self.produced).expect(self.last_len);
+        if self.last_len > SLOT_PAYLOAD {
+            self.expect_bulk(ring);
+        }
+    }
+
+    #[inline(never)]
+    fn expect_bulk(&self, ring: &Ring) {
+        if let Some(at) = self.vacant_bulk(self.last_len) {
+            let words = &ring.bulk[at as usize / 8..][..self.last_len.div_ceil(8) as usize];
+            words.iter().step_by(8).for_each(|word| prefetch::for_writing(word));
         }
     }
 
@@ -188,6 +213,7 @@ impl Producer {
         fill: impl FnOnce(Span) -> Result<(), E>,
     ) -> Result<bool, E> {
         let Some(slot) = self.vacant(ring) else { return Ok(false) };
+        self.last_len = len;
         if let Some(room) = slot.payload().get(0, len as usize) {
             fill(room)?;
             slot.set_eager_header(header, len);
@@ -252,8 +278,8 @@ impl Producer {
 
     /// Hands the vacant slot, and the `bulk` bytes that go with it, to the consumer.
     #[inline(always)]
-    fn publish(&mut self, ring: &Ring, bulk: u32, acknowledgement: u32) {
-        let seal = u64::from(stamp(self.produced)) | u64::from(acknowledgement) << 32;
+    fn publish(&mut self, ring: &Ring, bulk: u32, ack: u32) {
+        let seal = u64::from(stamp(self.produced)) | u64::from(ack) << 32;
         ring.slot(self.produced).seal.store(seal, Release);
         self.bulk_before[(self.produced % SLOTS) as usize] = self.bulk_produced;
         if bulk > 0 {

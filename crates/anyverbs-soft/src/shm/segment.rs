@@ -111,6 +111,11 @@ pub(crate) struct AckWord {
 }
 
 impl AckWord {
+    #[inline(always)]
+    pub(crate) fn with_requests(self, requests: u32) -> Self {
+        Self { requests, ..self }
+    }
+
     /// Makes the word differ: there are new responses, or the peer wants a sign of life.
     pub(crate) fn bump(&mut self) {
         self.bumps = self.bumps.wrapping_add(1);

@@ -75,14 +75,15 @@ fn every_kind_of_target_takes_a_datagram() {
 #[test]
 fn runs_of_like_datagrams_keep_their_own_bytes_immediates_and_qkeys() {
     each_with(QpType::Ud, |setup| {
-        let (mut a, mut b) = (setup.socket(), setup.socket());
+        let mut a = setup.socket_with(|builder| builder.max_inline_data(128));
+        let mut b = setup.socket();
         let (to_b, mut address) = (setup.way_to(&b), b.qp.address());
         address.qkey ^= 1;
         let with_wrong_qkey = setup.pd.create_ah(&address).unwrap();
         for step in 0..600_u32 {
-            let len = [8, 0, 48, 49, 3][step as usize / 7 % 5];
+            let len = [8, 0, 48, 49, 112, 113, 3][step as usize / 7 % 7];
             let (bytes, imm) = (pattern(len, step as u8), (step / 5 % 2 == 1).then_some(step));
-            b.qp.post_recv(setup.buffer(64)).unwrap();
+            b.qp.post_recv(setup.buffer(128)).unwrap();
             if step % 11 == 0 {
                 (0..2).for_each(|_| a.tell(&pattern(len, !step as u8), &with_wrong_qkey));
             }

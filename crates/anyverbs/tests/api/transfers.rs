@@ -9,7 +9,7 @@ use crate::harness::*;
 /// Sizes on both sides of where a device changes method. A card may be slow, and gets less.
 fn sizes(setup: &Setup) -> impl Iterator<Item = usize> {
     let huge = setup.device.is_soft().then_some(3 << 20);
-    [0, 1, 48, 49, 2047, 2048, 4097, (32 << 10) + 1, 300 << 10].into_iter().chain(huge)
+    [0, 1, 48, 49, 112, 113, 2047, 2048, 4097, (32 << 10) + 1, 300 << 10].into_iter().chain(huge)
 }
 
 /// `bytes` between the zeros that show a stray write.

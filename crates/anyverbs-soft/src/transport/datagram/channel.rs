@@ -86,7 +86,6 @@ impl SenderChannel for DatagramChannel {
                 Err(_) => self.rnr.note_drop(core, ack.requests),
             }
             self.rnr.end();
-            segment.requests.read_ahead(ack.requests);
             (ack.requests, spent) = (ack.requests.wrapping_add(1), spent + SLOT_COST);
             core.note_progress();
         }

@@ -16,7 +16,7 @@ use crate::qp::{Failure, QpCore, ResponderError};
 use crate::shm::{MAX_EAGER, NotifyMode, Payload};
 use crate::transport::{LEAST_SILENCE, Stall, Wait};
 use crate::types::QpType;
-use crate::wq::SendList;
+use crate::wq::{SendList, SendRequest};
 
 pub(crate) struct ShmConn {
     pub(in crate::transport) rx: Rx,
@@ -53,6 +53,9 @@ impl ShmConn {
             core.note_progress();
             self.note_post(core);
         } else if core.sq.len() == 0 {
+            if let Some(write) = list.front().filter(|it| it.opcode() == IBV_WR_RDMA_WRITE) {
+                link.expect_write(write.remote());
+            }
             post_one_sided(core, link, list);
             link.segment.psn.store(core.attr.sq_psn, Relaxed);
             return Wait::Nothing;
@@ -90,9 +93,8 @@ impl ShmConn {
             let Some(bytes) = slot.eager_bytes(header, ring) else { break };
             let Some(cqe) = core.receive_in_place(header, bytes) else { break };
             sink.write(cqe);
-            ring.read_ahead(position);
             position = position.wrapping_add(1);
-            if position.wrapping_sub(start) == BUDGET / SLOT_COST {
+            if position.wrapping_sub(start) == BUDGET / SLOT_COST || sink.has_filled_array() {
                 break;
             }
         }
@@ -102,9 +104,11 @@ impl ShmConn {
                 || (had_sent && !sink.is_poll_of(&core.config.recv_cq));
             return is_left && core.sq.sent() == 0;
         }
-        self.rx.consumed.ack.requests = position;
+        // Built apart, since a load of the whole word would stall behind a store to its half.
+        let ack = self.rx.consumed.ack.with_requests(position);
+        self.rx.consumed.ack = ack;
         self.rx.probe.set_cursor(position);
-        link.notify_ack(self.rx.consumed.ack);
+        link.notify_ack(ack);
         self.has_received = true;
         core.note_progress();
         true

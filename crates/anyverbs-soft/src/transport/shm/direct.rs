@@ -1,5 +1,6 @@
 //! Reaching the peer's memory from this side, without its help.
 
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,7 +14,7 @@ use crate::host::{Peer, PeerMapping};
 use crate::limits::key_index;
 use crate::os::process::{self, Direction};
 use crate::os::restartable::{Atomic, Restartable};
-use crate::os::{Span, threads};
+use crate::os::{Span, prefetch, threads};
 use crate::shm::{Access, AccessTarget, BATCH, MrEntry};
 use crate::types::{AccessError, Sge, remote_access};
 
@@ -37,6 +38,8 @@ struct RemoteMr {
     entry: MrEntry,
     /// The allocation that holds the MR, if that is library memory and could be mapped.
     mapping: Option<Arc<PeerMapping>>,
+    /// What turns a request's address into ours, if it is mapped. It is only for prefetching.
+    displacement: u64,
 }
 
 /// The peer's MRs that were used lately.
@@ -64,7 +67,12 @@ impl RemoteMrs {
         });
         // If mapping failed, the next access tries again.
         let tag = if entry.backing.is_some() && mapping.is_none() { !tag } else { tag };
-        self.0[index] = Some(RemoteMr { tag, entry, mapping });
+        let start = mapping
+            .as_ref()
+            .zip(entry.backing)
+            .map(|(mapping, backing)| backing.start.wrapping_add(mapping.span().addr()));
+        let displacement = start.unwrap_or(0).wrapping_sub(entry.permissions.iova);
+        self.0[index] = Some(RemoteMr { tag, entry, mapping, displacement });
         Some(())
     }
 
@@ -240,6 +248,15 @@ impl Link {
     #[inline(always)]
     pub(super) fn allows(&self, access: ibv_access_flags) -> bool {
         self.segment.attrs.direct_access.load(Relaxed) & access != 0
+    }
+
+    /// Has the line at `addr` travel while a WRITE to it is being checked.
+    #[inline(always)]
+    pub(super) fn expect_write(&self, (addr, key): (u64, u32)) {
+        if let Some(mr) = &self.mrs.0[key_index(key) % CACHED_MRS] {
+            let ours = addr.wrapping_add(mr.displacement) as usize;
+            prefetch::for_writing(ptr::without_provenance::<u8>(ours));
+        }
     }
 
     /// Takes an access slot, and then checks that the key allows `access` to all of `range`.

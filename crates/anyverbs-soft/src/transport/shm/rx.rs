@@ -28,7 +28,7 @@ impl RxProbe {
 
     #[inline(always)]
     pub(crate) fn has_request(&self) -> bool {
-        self.segment.requests.peek(self.cursor.load(Relaxed)).is_some()
+        self.segment.requests.is_ready(self.cursor.load(Relaxed))
     }
 
     #[inline(always)]
