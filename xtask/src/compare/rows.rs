@@ -265,8 +265,9 @@ fn large_rows() -> Vec<Row> {
 }
 
 /// The first size in whole words that takes another route, beside the last that does not.
-fn hand_over_rows() -> [Row; 6] {
+fn hand_over_rows() -> [Row; 7] {
     [
+        ("send", Unit::Latency, 56, "library", 1.5),
         ("send", Unit::Latency, 120, "library", 1.5),
         ("send", Unit::Latency, 2 << 10, "library", 1.25),
         ("send", Unit::Bandwidth, 2 << 10, "library", 0.8),

@@ -1,7 +1,7 @@
 //! UD and raw-packet QPs, which have no one peer.
 //!
 //! In shared memory a datagram travels as one fragment: its GRH, and then its payload. A short
-//! one that differs from the last only in its payload is eager instead, and takes one cache line.
+//! one that differs from the last only in its payload is eager instead, and takes just a slot.
 
 mod channel;
 mod frames;
