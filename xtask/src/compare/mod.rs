@@ -2,6 +2,7 @@
 //!
 //! The latency between two cores can change fourfold within seconds, so only figures taken back to
 //! back compare. Each round makes one such pair for every row, and the median ratio counts.
+//! Where that latency is most of a figure, near and far cores get a median each.
 
 mod cores;
 mod kernel;
@@ -20,9 +21,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use cores::Distance;
 use links::{Link, Network};
 use report::Sample;
-use rows::{Row, Side, Unit};
+use rows::{BARE_LINE, Row, Side, Unit};
 use ucx::Ucx;
 
 use crate::net::NETDEV;
@@ -30,6 +32,8 @@ use crate::{instructions, workspace};
 
 /// About as long as one of UCX's runs.
 const MILLIS: u64 = 60;
+/// Long enough to tell near cores from far ones.
+const DISTANCE_MILLIS: u64 = 3;
 /// Bounds a server or a client that hangs.
 const LIMIT: Duration = Duration::from_secs(60);
 
@@ -82,17 +86,19 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     let mut samples = vec![Vec::new(); rows.len()];
     for round in 1..=args.rounds {
-        let mut previous: Option<(&Row, f64)> = None;
+        let mut previous: Option<(&Row, Sample)> = None;
         for (row, samples) in rows.iter().zip(&mut samples) {
             // A count is the same every time.
             if row.unit == Unit::Instructions && round > 1 {
                 continue;
             }
-            let shared = previous.filter(|(previous, _)| row.shares_peer_with(previous));
+            let shared = previous.filter(|(previous, sample)| {
+                row.shares_peer_with(previous) && sample.distance != Distance::Changed
+            });
             let sample = programs
-                .sample(row, shared.map(|(_, peer)| peer))
+                .sample(row, shared.map(|(_, sample)| sample))
                 .with_context(|| format!("cannot measure {}", row.name))?;
-            previous = Some((row, sample.peer));
+            previous = Some((row, sample));
             eprintln!("{round}/{} {}: {}", args.rounds, row.name, sample.describe(row.unit));
             samples.push(sample);
         }
@@ -122,9 +128,26 @@ struct Programs<'a> {
 
 impl Programs<'_> {
     /// The peer goes first: UCX is slow to start, and that way the timed parts are adjacent.
-    fn sample(&self, row: &Row, known_peer: Option<f64>) -> Result<Sample> {
-        let peer = known_peer.map_or_else(|| self.measure(&row.peer), Ok)?;
-        Ok(Sample { ours: self.measure(&row.ours)?, peer })
+    /// `shared` is the sample just before, if its run of the peer serves this row too.
+    fn sample(&self, row: &Row, shared: Option<Sample>) -> Result<Sample> {
+        let (before, peer, between) = match shared {
+            Some(sample) => (sample.distance, sample.peer, sample.distance),
+            None => (self.distance(row)?, self.measure(&row.peer)?, self.distance(row)?),
+        };
+        let (ours, after) = (self.measure(&row.ours)?, self.distance(row)?);
+        let distance = if [before, between] == [after; 2] { after } else { Distance::Changed };
+        Ok(Sample { ours, peer, distance })
+    }
+
+    fn distance(&self, row: &Row) -> Result<Distance> {
+        if !row.depends_on_distance() {
+            return Ok(Distance::Unmeasured);
+        }
+        Ok(Distance::of_cache_line(self.baseline(BARE_LINE, DISTANCE_MILLIS)?))
+    }
+
+    fn baseline(&self, name: &str, millis: u64) -> Result<f64> {
+        first_value(Command::new(self.baselines).args(["--bench", name]), millis)
     }
 
     fn measure(&self, side: &Side) -> Result<f64> {
@@ -141,11 +164,10 @@ impl Programs<'_> {
                         .args(["--measure", measure, "--size", &size.to_string()])
                         .args(["--memory", memory])
                         .args(flags),
+                    MILLIS,
                 )
             }
-            Side::Baseline(name) => {
-                first_value(Command::new(self.baselines).args(["--bench", name]))
-            }
+            Side::Baseline(name) => self.baseline(name, MILLIS),
             Side::Perftest { test, flags, served, link } => {
                 let netdev = (*link != Link::Loopback).then_some(("ANYVERBS_NETDEV", NETDEV));
                 let mut launcher = Command::new(self.anyverbs);
@@ -170,8 +192,8 @@ impl Programs<'_> {
 }
 
 /// Runs one of our programs, which print a JSON array of rows.
-fn first_value(command: &mut Command) -> Result<f64> {
-    let json = workspace::quiet_output(command.args(["--millis", &MILLIS.to_string()]))?;
+fn first_value(command: &mut Command, millis: u64) -> Result<f64> {
+    let json = workspace::quiet_output(command.args(["--millis", &millis.to_string()]))?;
     let rows: serde_json::Value = serde_json::from_str(&json)?;
     rows[0]["value"].as_f64().with_context(|| format!("{command:?} printed no value"))
 }

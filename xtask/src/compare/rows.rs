@@ -6,6 +6,9 @@ use crate::instructions::Mode;
 const KIB_64: usize = 1 << 16;
 const MIB: usize = 1 << 20;
 
+/// The baseline that passes one cache line back and forth.
+pub(super) const BARE_LINE: &str = "bare-line";
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Unit {
     Latency,
@@ -152,6 +155,15 @@ pub(super) struct Row {
 }
 
 impl Row {
+    /// Whether each message moves a cache line between the cores. Its target is then for near ones.
+    pub(super) fn depends_on_distance(&self) -> bool {
+        match &self.peer {
+            Side::Ucx(_) => true,
+            Side::Baseline(name) => name == BARE_LINE,
+            _ => false,
+        }
+    }
+
     /// Whether one run of UCX, which is slow to start, can serve both this row and the one before.
     /// `anyverbs bench` is quick enough that the runs are still close in time.
     pub(super) fn shares_peer_with(&self, previous: &Self) -> bool {
@@ -202,7 +214,7 @@ fn small_rows() -> Vec<Row> {
     };
     vec![
         ucx("send", Latency),
-        bare(("send", Latency, "library"), "bare-line", "a bare cache line", 1.3),
+        bare(("send", Latency, "library"), BARE_LINE, "a bare cache line", 1.3),
         ucx("send", Rate),
         ucx("write", Latency),
         ucx("write", Rate),
