@@ -75,8 +75,8 @@ fn panel(
     curves: &Curves,
 ) -> Result<()> {
     let (scale, range, axis, corner) = match unit {
-        Unit::Latency => (1e-3, 0.05..5000.0, "µs", SeriesLabelPosition::UpperLeft),
-        _ => (1.0, 0.01..100.0, "GB/s", SeriesLabelPosition::LowerRight),
+        Unit::Latency => (1e-3, 0.03..5000.0, "µs", SeriesLabelPosition::UpperLeft),
+        _ => (1.0, 0.01..200.0, "GB/s", SeriesLabelPosition::LowerRight),
     };
     let mut chart = ChartBuilder::on(area)
         .caption(title, ("sans-serif", 20))
