@@ -149,6 +149,8 @@ CASE(a_peer_lets_go_of_a_file_that_is_deregistered)
 		OK(ibv_dereg_mr(mr));
 	for (long long end = now_ms() + WAIT_MS; maps_a_file(); usleep(500))
 		CHECK(now_ms() < end, "the file is still mapped");
+	/* A peer that never mapped the file has not waited for the deregistration. */
+	meet();
 	if (!owns)
 		GIVES(l, write_to(0, rkey, 64, 1), IBV_WC_REM_ACCESS_ERR);
 	meet();
