@@ -112,6 +112,7 @@ causes! {
     MtuMismatch = 83, IBV_WC_REM_INV_REQ_ERR, "the two ends' path_mtu differ, and the message is longer than the smaller";
     RemoteCopy = 84, IBV_WC_REM_ACCESS_ERR, "the remote region's GPU or file has failed a copy";
     PeerOtherLayout = 85, IBV_WC_RETRY_EXC_ERR, "the peer's soft0 has another shared-memory layout, and UDP cannot be used instead; build both with the same release";
+    PeerFellSilent = 86, IBV_WC_RETRY_EXC_ERR, "the peer had been answering and has stopped; its process or host has died, or the link is cut or overloaded";
 
     TagGone = 96, IBV_WC_TM_ERR, "the tag is not in the list; a message has matched it, or it was deleted";
     RendezvousLeft = 97, IBV_WC_TM_RNDV_INCOMPLETE, "the buffer is too small or the queue pair cannot read, so it holds the rendezvous request instead";
