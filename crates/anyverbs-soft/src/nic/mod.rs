@@ -104,7 +104,8 @@ impl Nic {
         })?;
         let gid = &self.gids.entries()[if is_group(local) { 0 } else { index.into() }];
         let owner = (&*self.host, &self.sockets);
-        let socket = UdpSocket::shared(owner, local, gid.interface, self.settings.udp_port)?;
+        let Settings { udp_port, socket_buffer, .. } = self.settings;
+        let socket = UdpSocket::shared(owner, local, gid.interface, udp_port, socket_buffer)?;
         socket.segments.fetch_and(!self.settings.sends_singly, Ordering::Relaxed);
         used.push(Arc::clone(&socket));
         Ok(socket)

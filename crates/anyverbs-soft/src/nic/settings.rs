@@ -25,6 +25,8 @@ pub(crate) struct Settings {
     pub(crate) udp_port: u16,
     /// Whether the kernel is to be given each packet by itself.
     pub(crate) sends_singly: bool,
+    /// The bytes asked for each of a socket's buffers. The host may grant fewer.
+    pub(crate) socket_buffer: usize,
     pub(crate) is_infiniband: bool,
     pub(crate) ports: u8,
     pub(crate) pkeys: Vec<u16>,
@@ -57,6 +59,7 @@ impl Settings {
             more_netdevs: netdevs.collect(),
             udp_port: Setting::new("udp_port", options.udp_port).number(PORT, 1, u16::MAX)?,
             sends_singly: Setting::new("segmentation", None).either("auto", "off")?,
+            socket_buffer: Setting::new("socket_buffer", None).number(4 << 20, 1 << 16, 1 << 30)?,
             is_infiniband: link.either("ethernet", "infiniband")?,
             ports: Setting::new("ports", options.ports.map(usize::from)).number(
                 least_ports,

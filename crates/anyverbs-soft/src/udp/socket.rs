@@ -21,8 +21,6 @@ use crate::limits::MAX_QP;
 use crate::os::udp::{self, ECN_BITS, IpFields};
 use crate::os::{CloseOnFork, fd, unpoisoned};
 
-/// What is asked for each of a socket's buffers. The host may grant less.
-const BUFFER: usize = 4 << 20;
 /// More than this in flight no longer fits the processors' caches.
 const MAX_WINDOW: usize = 1 << 20;
 /// How long a sender waits for a link that is slower than it is, before it loses the batch.
@@ -77,12 +75,13 @@ fn bind_exclusively(socket: CloseOnFork, local: SocketAddr) -> Result<CloseOnFor
 }
 
 impl UdpSocket {
-    /// The process's socket for `gid`, opened if need be.
+    /// The process's socket for `gid`, opened if need be with buffers of `buffer` bytes.
     pub(crate) fn shared(
         (host, sockets): (&Host, &Arc<Sockets>),
         gid: Ipv6Addr,
         interface: u32,
         udp_port: u16,
+        buffer: usize,
     ) -> Result<Arc<Self>> {
         let local = socket_address(gid, udp_port, interface);
         let mut open = unpoisoned(sockets.open.lock());
@@ -94,7 +93,7 @@ impl UdpSocket {
         }
         let is_steered =
             steering::is_supported(family(local)).map_err(|errno| refusal(local, errno, true))?;
-        let socket = Self::bind(local, interface, host.range, is_steered);
+        let socket = Self::bind(local, interface, host.range, is_steered, buffer);
         let socket = Arc::new(socket.map_err(|errno| refusal(local, errno, is_steered))?);
         let (owner, weak) = (Arc::downgrade(sockets), Arc::downgrade(&socket));
         let packets = host.service.listen(socket.fd(), {
@@ -125,11 +124,12 @@ impl UdpSocket {
         interface: u32,
         range: u32,
         is_steered: bool,
+        buffer: usize,
     ) -> Result<Self, Errno> {
         let socket = net::socket_with(family(local), SocketType::DGRAM, SOCKET_FLAGS, None)?;
         udp::configure(socket.as_fd(), local.is_ipv6())?;
-        sockopt::set_socket_recv_buffer_size(&socket, BUFFER)?;
-        sockopt::set_socket_send_buffer_size(&socket, BUFFER)?;
+        sockopt::set_socket_recv_buffer_size(&socket, buffer)?;
+        sockopt::set_socket_send_buffer_size(&socket, buffer)?;
         // The kernel grants twice what it means to, since a packet's bookkeeping takes room too.
         let window = (sockopt::socket_recv_buffer_size(&socket)? / 2).min(MAX_WINDOW) as u32;
         let segments = udp::can_segment(socket.as_fd()).into();
