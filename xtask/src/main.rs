@@ -1,8 +1,10 @@
 //! Development tasks, run as `cargo xtask`.
 
 mod bindings;
+mod cc;
 mod compare;
 mod cross;
+mod flow;
 mod instructions;
 mod interop;
 mod net;

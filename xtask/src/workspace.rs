@@ -87,6 +87,17 @@ fn micromamba(spec: &str, more: &[&str], prefix: &Path) -> Result<()> {
         .with_context(|| format!("cannot install {spec}; micromamba must be on PATH"))
 }
 
+/// Installs packages such as `numpy==2.4.6` from PyPI into a virtual environment in the user's
+/// cache, once, without the packages that they depend on.
+pub(crate) fn lone_python_packages(specs: &[&str]) -> Result<PathBuf> {
+    cached(&specs.join("-").replace("==", "-"), |prefix| {
+        run(Command::new("python3").args(["-m", "venv"]).arg(prefix))
+            .context("cannot make a virtual environment; Debian needs python3-venv for that")?;
+        let mut pip = Command::new(prefix.join("bin/pip"));
+        run(pip.args(["install", "--quiet", "--no-deps", "--only-binary=:all:"]).args(specs))
+    })
+}
+
 /// Unpacks packages of a Debian release into the user's cache, once. The system's own lists and
 /// packages stay as they are.
 pub(crate) fn debian_packages(release: &str, packages: &[&str]) -> Result<PathBuf> {

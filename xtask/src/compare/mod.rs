@@ -7,6 +7,7 @@
 mod cores;
 mod kernel;
 mod links;
+mod nixl;
 mod perftest;
 mod plots;
 mod report;
@@ -23,10 +24,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use cores::Distance;
 use links::{Link, Network};
+use nixl::Nixl;
 use report::Sample;
-use rows::{BARE_LINE, Row, Side, Unit};
+use rows::{BARE_LINE, Row, Side};
 use ucx::Ucx;
 
+use crate::flow::Flow;
 use crate::net::NETDEV;
 use crate::{instructions, workspace};
 
@@ -34,12 +37,14 @@ use crate::{instructions, workspace};
 const MILLIS: u64 = 60;
 /// Long enough to tell near cores from far ones.
 const DISTANCE_MILLIS: u64 = 3;
+/// Of a stream through a router: long enough that slow start is a small part.
+const STREAM_TIME: Duration = Duration::from_secs(4);
 /// Bounds a server or a client that hangs.
 const LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// How many pairs of runs each row gets
+    /// How many pairs of runs each row gets. The routed and NIXL rows get at most 3
     #[arg(long, value_name = "N", default_value_t = 11, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Measure only the rows whose names contain this, in either case
@@ -69,6 +74,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let mut rows = rows::all();
     rows.retain(|row| row.name.to_lowercase().contains(&args.only.to_lowercase()));
     ensure!(!rows.is_empty(), "no row's name contains {:?}", args.only);
+    rows.retain(|row| args.plots.is_none() || !row.is_slow());
+    let needs_nixl = rows.iter().any(|row| matches!(row.ours, Side::Nixl { .. }));
+    let nixl = needs_nixl.then(Nixl::install).transpose()?;
     let needs_ucx = rows.iter().any(|row| row.peer.is_ucx());
     let ucx = needs_ucx.then(|| Ucx::find(args.new_ucx.as_deref(), &args.old_ucx)).transpose()?;
     let [anyverbs, baselines] = &args.built[..] else { return build_and_isolate() };
@@ -80,7 +88,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             entry.insert(link.build()?);
         }
     }
-    let programs = Programs { anyverbs, baselines, ucx, networks };
+    let programs = Programs { anyverbs, baselines, ucx, nixl, networks };
     if let Some(folder) = &args.plots {
         return plots::draw(folder, args.rounds, |side| programs.measure(side));
     }
@@ -88,8 +96,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     for round in 1..=args.rounds {
         let mut previous: Option<(&Row, Sample)> = None;
         for (row, samples) in rows.iter().zip(&mut samples) {
-            // A count is the same every time.
-            if row.unit == Unit::Instructions && round > 1 {
+            if round > row.most_rounds() {
                 continue;
             }
             let shared = previous.filter(|(previous, sample)| {
@@ -123,6 +130,7 @@ struct Programs<'a> {
     anyverbs: &'a Path,
     baselines: &'a Path,
     ucx: Option<Ucx>,
+    nixl: Option<Nixl>,
     networks: HashMap<Link, Network>,
 }
 
@@ -134,7 +142,15 @@ impl Programs<'_> {
             Some(sample) => (sample.distance, sample.peer, sample.distance),
             None => (self.distance(row)?, self.measure(&row.peer)?, self.distance(row)?),
         };
-        let (ours, after) = (self.measure(&row.ours)?, self.distance(row)?);
+        let ours = match self.measure(&row.ours) {
+            // A connection that dies on a bad link is a result, and the other rows still count.
+            Err(error) if matches!(row.ours, Side::Flow(..)) => {
+                eprintln!("{}: {error:#}", row.name);
+                report::FAILED
+            }
+            ours => ours?,
+        };
+        let after = self.distance(row)?;
         let distance = if [before, between] == [after; 2] { after } else { Distance::Changed };
         Ok(Sample { ours, peer, distance })
     }
@@ -152,6 +168,7 @@ impl Programs<'_> {
 
     fn measure(&self, side: &Side) -> Result<f64> {
         let ucx = self.ucx.as_ref().context("UCX was not looked for");
+        let nixl = self.nixl.as_ref().context("NIXL was not installed");
         let network = &self.networks[&side.link()];
         let route = network.route();
         match side {
@@ -187,6 +204,19 @@ impl Programs<'_> {
             Side::UcxOverTcp(test) => ucx?.over_tcp(test, route),
             Side::Instructions(Some(mode)) => Ok(instructions::count(self.anyverbs, *mode)? as f64),
             Side::Instructions(None) => Ok(instructions::count_ucx(ucx?.prefix()?)? as f64),
+            Side::Flow(flow, _) => {
+                let program = Flow::build(&workspace::scratch()?)?;
+                let sides = [(); 2].map(|()| {
+                    let mut command = Command::new(self.anyverbs);
+                    command.args(["run", "--netdev", NETDEV, "--"]).arg(&program);
+                    command
+                });
+                flow.run(sides, route, STREAM_TIME)
+            }
+            Side::RoutedTcp(_) => tcp::throughput(network.connect()?, STREAM_TIME),
+            Side::LinkRate(mbits) => Ok(f64::from(*mbits)),
+            Side::Nixl { verb, uses_soft0: true } => nixl?.over_soft0(self.anyverbs, verb, route),
+            Side::Nixl { verb, uses_soft0: false } => nixl?.over_tcp(verb, route),
         }
     }
 }

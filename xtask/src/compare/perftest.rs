@@ -26,7 +26,9 @@ pub(super) fn measure(
         Unit::Bandwidth => ("--output=bandwidth", Unit::GB_PER_MIB),
         Unit::Rate => ("--output=message_rate", 1.0),
         Unit::RoundTrips => ("--output=message_rate", 1e3),
-        Unit::Instructions => bail!("perftest counts no instructions"),
+        Unit::Instructions | Unit::Throughput | Unit::Time => {
+            bail!("perftest is not read in this unit")
+        }
     };
     let side = |core: usize| {
         let mut command = program::under(["taskset", "--cpu-list", &core.to_string()], launcher);

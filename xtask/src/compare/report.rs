@@ -6,6 +6,9 @@ use super::rows::{Row, Unit};
 /// The cores can move and come back unseen, which a median of fewer rounds would not withstand.
 const FEWEST_FAR_ROUNDS: usize = 3;
 
+/// Our figure for a run that failed, which makes its row miss whatever the other rounds give.
+pub(super) const FAILED: f64 = f64::NAN;
+
 /// Two figures that were taken back to back.
 #[derive(Clone, Copy)]
 pub(super) struct Sample {
@@ -15,12 +18,19 @@ pub(super) struct Sample {
 }
 
 impl Sample {
+    fn has_failed(&self) -> bool {
+        self.ours.is_nan()
+    }
+
     fn ratio(&self) -> f64 {
         self.ours / self.peer
     }
 
     pub(super) fn describe(&self, unit: Unit) -> String {
         let (ours, peer) = (unit.format(self.ours), unit.format(self.peer));
+        if self.has_failed() {
+            return format!("failed, against {peer}");
+        }
         let distance = match self.distance {
             Distance::Near => ", near",
             Distance::Far => ", far",
@@ -57,6 +67,10 @@ fn cells(row: &Row, samples: &[Sample]) -> String {
         .map(|figure| figure.map_or("-".into(), |figure| row.unit.format(figure)));
     let (ratio, target, is_cost) =
         (median(&counted, Sample::ratio), row.target, row.unit.is_cost());
+    let sign = if is_cost { '≤' } else { '≥' };
+    if samples.iter().any(Sample::has_failed) {
+        return format!("failed | {peer} | - | {sign} {target:.2} | **no**");
+    }
     let holds = match ratio.map(|ratio| if is_cost { ratio <= target } else { ratio >= target }) {
         Some(true) => "yes",
         Some(false) => "**no**",
@@ -65,7 +79,6 @@ fn cells(row: &Row, samples: &[Sample]) -> String {
     let ratio = ratio.map_or("-".into(), |ratio| format!("{ratio:.2}"));
     let far = median(&far, Sample::ratio).filter(|_| far.len() >= FEWEST_FAR_ROUNDS);
     let far = far.map_or(String::new(), |far| format!(" (far: {far:.2})"));
-    let sign = if is_cost { '≤' } else { '≥' };
     format!("{ours} | {peer} | {ratio}{far} | {sign} {target:.2} | {holds}")
 }
 
@@ -89,6 +102,12 @@ mod tests {
             "110 ns | 100 ns | 1.10 (far: 0.50) | ≤ 0.90 | **no**"
         );
         assert_eq!(latency_cells(&[far, far, changed]), "- | - | - | ≤ 0.90 | no near round");
+    }
+
+    #[test]
+    fn one_failed_round_makes_a_row_miss() {
+        let rounds = [70.0, FAILED, 80.0].map(|ours| (ours, 100.0, Unmeasured));
+        assert_eq!(latency_cells(&rounds), "failed | 100 ns | - | ≤ 0.90 | **no**");
     }
 
     #[test]

@@ -1,7 +1,9 @@
 //! What is compared with what, and the ratio to reach.
 
 use super::links::Link;
+use crate::flow::Flow;
 use crate::instructions::Mode;
+use crate::net::Impairment;
 
 const KIB_64: usize = 1 << 16;
 const MIB: usize = 1 << 20;
@@ -16,6 +18,10 @@ pub(super) enum Unit {
     Bandwidth,
     RoundTrips,
     Instructions,
+    /// Bandwidth on a slow link.
+    Throughput,
+    /// Of a whole transfer.
+    Time,
 }
 
 impl Unit {
@@ -28,11 +34,13 @@ impl Unit {
             Self::Bandwidth => format!("{value:.2} GB/s"),
             Self::RoundTrips => format!("{value:.1} k/s"),
             Self::Instructions => format!("{value:.0}"),
+            Self::Throughput => format!("{value:.0} Mbit/s"),
+            Self::Time => format!("{value:.1} ms"),
         }
     }
 
     pub(super) fn is_cost(self) -> bool {
-        matches!(self, Self::Latency | Self::Instructions)
+        matches!(self, Self::Latency | Self::Instructions | Self::Time)
     }
 
     pub(super) fn better(self, a: f64, b: f64) -> f64 {
@@ -46,6 +54,8 @@ impl Unit {
             Self::Bandwidth => "bandwidth",
             Self::RoundTrips => "round trips",
             Self::Instructions => "instructions",
+            Self::Throughput => "throughput",
+            Self::Time => "time",
         }
     }
 }
@@ -121,6 +131,14 @@ pub(super) enum Side {
     UcxOverTcp(Test),
     /// A count of `cargo xtask instructions`: ours, or else UCX 1.22's.
     Instructions(Option<Mode>),
+    /// `flow.c` under `anyverbs run`, through a router.
+    Flow(Flow, Impairment),
+    /// One TCP stream through a router, for as long as a flow.
+    RoutedTcp(Impairment),
+    /// The Mbit/s to which a router is limited.
+    LinkRate(u32),
+    /// Scattered pages through NIXL on a veth, over soft0 or else TCP.
+    Nixl { verb: &'static str, uses_soft0: bool },
 }
 
 impl Side {
@@ -139,6 +157,8 @@ impl Side {
     pub(super) fn link(&self) -> Link {
         match self {
             Self::Perftest { link, .. } | Self::Tcp(_, link) => *link,
+            Self::Flow(_, impairment) | Self::RoutedTcp(impairment) => Link::Routed(*impairment),
+            Self::Nixl { .. } => Link::VETH,
             _ => Link::Loopback,
         }
     }
@@ -164,11 +184,26 @@ impl Row {
         }
     }
 
-    /// Whether one run of UCX, which is slow to start, can serve both this row and the one before.
+    /// Whether a round takes seconds.
+    pub(super) fn is_slow(&self) -> bool {
+        matches!(self.ours, Side::Flow(..) | Side::Nixl { .. })
+    }
+
+    pub(super) fn most_rounds(&self) -> u32 {
+        match self.unit {
+            // A count is the same every time.
+            Unit::Instructions => 1,
+            _ if self.is_slow() => 3,
+            _ => u32::MAX,
+        }
+    }
+
+    /// Whether one run of a slow peer can serve both this row and the one before. Beside UCX,
     /// `anyverbs bench` is quick enough that the runs are still close in time.
     pub(super) fn shares_peer_with(&self, previous: &Self) -> bool {
         let are_quick = [self, previous].iter().all(|row| matches!(row.ours, Side::Bench { .. }));
-        are_quick && self.peer.is_ucx() && self.peer == previous.peer
+        let is_routed = matches!(self.peer, Side::RoutedTcp(_));
+        (is_routed || (are_quick && self.peer.is_ucx())) && self.peer == previous.peer
     }
 }
 
@@ -182,6 +217,8 @@ pub(super) fn all() -> Vec<Row> {
     rows.extend(perftest_rows());
     rows.extend(loopback_rows());
     rows.extend(veth_rows());
+    rows.extend(nixl_rows());
+    rows.extend(routed_rows());
     rows
 }
 
@@ -373,7 +410,7 @@ fn loopback_rows() -> [Row; 5] {
         row(op, Unit::Latency, 8, peer, &format!("UCX 1.22 `{name}` over TCP"), 1.0)
     };
     let stream =
-        |op| row(op, Unit::Bandwidth, MIB, Side::Tcp(MIB, Link::Loopback), "one TCP stream", 0.6);
+        |op| row(op, Unit::Bandwidth, MIB, Side::Tcp(MIB, Link::Loopback), "one TCP stream", 0.7);
     [
         row("send", Unit::Latency, 8, Side::SpinningTcp, "spinning TCP", 1.15),
         ucx("send", "tag_lat"),
@@ -407,6 +444,39 @@ fn veth_rows() -> [Row; 3] {
         lossy("batches", false, 200),
         lossy("single packets", true, 40),
     ]
+}
+
+fn nixl_rows() -> [Row; 2] {
+    ["write", "read"].map(|verb| Row {
+        name: format!("NIXL {} of 1,000 scattered 32 KiB pages on a veth", verb.to_uppercase()),
+        unit: Unit::Time,
+        ours: Side::Nixl { verb, uses_soft0: true },
+        peer: Side::Nixl { verb, uses_soft0: false },
+        peer_name: "NIXL over TCP".into(),
+        target: 1.0,
+    })
+}
+
+fn routed_rows() -> Vec<Row> {
+    let row = |flow, impairment, peer, peer_name: &str, target| Row {
+        name: format!("{flow}, routed {impairment}"),
+        unit: Unit::Throughput,
+        ours: Side::Flow(flow, impairment),
+        peer,
+        peer_name: peer_name.to_owned(),
+        target,
+    };
+    let mut rows = Vec::from([64, 256].map(|connections| {
+        let (flow, mbits) = (Flow::crowd("write", connections), 100);
+        row(flow, Impairment::Bottleneck { mbits }, Side::LinkRate(mbits), "the link's rate", 0.85)
+    }));
+    for (millis, swaps_per_mille, target) in [(5, 1, 0.7), (5, 10, 0.5), (20, 0, 0.8)] {
+        let delay = Impairment::Delay { millis, swaps_per_mille };
+        rows.extend(["write", "read"].map(|verb| {
+            row(Flow::stream(verb), delay, Side::RoutedTcp(delay), "one TCP stream", target)
+        }));
+    }
+    rows
 }
 
 fn bench(

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -42,6 +43,23 @@ pub(super) fn bandwidth(ends: [TcpStream; 2], size: usize) -> Result<f64> {
     let seconds = time(ends, 4, |end| end.write_all(&bytes), |end| end.read_exact(&mut landed))?;
     ensure!(landed.iter().all(|&byte| byte == 1), "the stream arrived changed");
     Ok(size as f64 / seconds / 1e9)
+}
+
+/// Mbit/s of a stream that is written for `time`, until its last byte has arrived.
+pub(super) fn throughput([mut server, mut client]: [TcpStream; 2], time: Duration) -> Result<f64> {
+    let (bytes, mut landed, start) = (vec![1; 64 << 10], vec![0; 256 << 10], Instant::now());
+    let writing = thread::spawn(move || {
+        while start.elapsed() < time {
+            client.write_all(&bytes)?;
+        }
+        io::Result::Ok(())
+    });
+    let mut arrived = 0;
+    while let count @ 1.. = server.read(&mut landed)? {
+        arrived += count;
+    }
+    writing.join().ok().context("the client panicked")??;
+    Ok(arrived as f64 * 8e-6 / start.elapsed().as_secs_f64())
 }
 
 /// Nanoseconds for half a round trip of 8 bytes.

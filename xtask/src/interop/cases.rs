@@ -1,15 +1,15 @@
 //! Builds the programs in `tests/c`, and runs their cases.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Result, bail, ensure};
 use anyverbs_support::program;
 
 use super::stage::{DEVICE, LIMIT, Release, Stage, Way};
 use super::tally::{Outcome, Tally};
-use crate::workspace;
+use crate::{cc, workspace};
 
 /// A case's exit status when something that it needs is missing.
 const SKIPPED: i32 = 77;
@@ -115,11 +115,9 @@ impl Case {
         if program.exists() {
             return Ok(program);
         }
-        let mut cc = Command::new(env::var_os("CC").unwrap_or_else(|| "cc".into()));
+        let mut cc = cc::command(&self.source, &program);
         // The headers' `ibv_reg_mr` calls one symbol when optimized and another when not.
         cc.arg(if release == Release::System { "-O1" } else { "-O0" });
-        cc.args(["-Wall", "-Wextra", "-Werror", "-pthread", "-o"]);
-        cc.arg(&program).arg(&self.source);
         if release == Release::Latest {
             let (prefix, rpath) = (release.prefix()?, ["-Xlinker", "-rpath", "-Xlinker"]);
             cc.arg("-isystem").arg(prefix.join("include")).arg("-L").arg(prefix.join("lib"));

@@ -12,6 +12,7 @@ mod libtest;
 mod network;
 mod perftest;
 mod reference;
+mod routed;
 mod stacks;
 mod stage;
 mod suite;
@@ -38,6 +39,8 @@ enum Group {
     Cm,
     /// soft0 between two network namespaces, with faults
     Network,
+    /// soft0 behind a router, and with small socket buffers on busy cores
+    Routed,
     /// UCX, libfabric and Open MPI on soft0
     Stacks,
     /// rdma-core's test suite on soft0
@@ -58,7 +61,8 @@ enum Group {
 
 impl Group {
     fn runs_unnamed(self, quick: bool) -> bool {
-        self != Self::Reference && !(quick && matches!(self, Self::Install | Self::Arm))
+        self != Self::Reference
+            && !(quick && matches!(self, Self::Install | Self::Arm | Self::Routed))
     }
 }
 
@@ -102,6 +106,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             Group::Cases => cases::check(&stage, args.quick, &mut tally)?,
             Group::Cm => cm::check(&stage, args.quick, &mut tally),
             Group::Network => network::check(&stage, args.quick, &mut tally),
+            Group::Routed => routed::check(&stage, args.quick, &mut tally),
             Group::Stacks => stacks::check(&stage, args.quick, &mut tally),
             Group::Kernel => kernel::check(&stage, &mut tally),
             Group::Suite => suite::check(&stage, &mut tally),

@@ -13,8 +13,8 @@ use super::route::lists_listener;
 use super::{ADMIN_PATH, Family, Lack, ListenPort, Machine, NETDEV, ROCE_PORT};
 
 /// For a command that sets the network up.
-const LIMIT: Duration = Duration::from_secs(60);
-const LIFETIME: Duration = Duration::from_secs(4 * 3600);
+pub(super) const LIMIT: Duration = Duration::from_secs(60);
+pub(super) const LIFETIME: Duration = Duration::from_secs(4 * 3600);
 
 /// Has only loopback at first. It goes away when dropped, with its interfaces and rules.
 pub(crate) struct Host {
@@ -83,9 +83,13 @@ impl Host {
     }
 
     pub(crate) fn await_carrier(&self) -> Result<()> {
+        self.await_carrier_of(NETDEV)
+    }
+
+    pub(super) fn await_carrier_of(&self, netdev: &str) -> Result<()> {
         let deadline = Instant::now() + LIMIT;
-        while !self.run(&format!("ip link show {NETDEV}"))?.contains("state UP") {
-            ensure!(Instant::now() < deadline, "{NETDEV} did not come up");
+        while !self.run(&format!("ip link show {netdev}"))?.contains("state UP") {
+            ensure!(Instant::now() < deadline, "{netdev} did not come up");
         }
         Ok(())
     }

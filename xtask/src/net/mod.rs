@@ -3,6 +3,7 @@
 mod host;
 pub(crate) mod remote;
 mod route;
+mod router;
 mod tap;
 mod veth;
 
@@ -11,6 +12,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub(crate) use host::Host;
 pub(crate) use route::{ListenPort, Machine, Pair, Route, next_port};
+pub(crate) use router::{Impairment, Router};
 pub(crate) use tap::{GUEST_END, HOST_END, Tap};
 pub(crate) use veth::Veth;
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use anyverbs_support::program::{Finished, Program};
 
-use super::{Host, LOOPBACK, Veth};
+use super::{Host, LOOPBACK, Router, Veth};
 
 /// Below the ephemeral ports, which any connection may take before the server binds.
 const PORTS: Range<u16> = 20000..30000;
@@ -50,6 +50,10 @@ impl<'a> Route<'a> {
 
     pub(crate) fn across(veth: &'a Veth) -> Self {
         Self { machines: [&veth.hosts[0], &veth.hosts[1]], address: veth.family.address(0) }
+    }
+
+    pub(crate) fn through(router: &'a Router) -> Self {
+        Self { machines: [&router.hosts[0], &router.hosts[1]], address: Router::SERVER }
     }
 
     /// Starts the server, and the client once the server listens.
