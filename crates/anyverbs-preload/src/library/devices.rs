@@ -91,7 +91,9 @@ pub(super) unsafe fn gid_type(
             return -1;
         }
         let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
-        if (soft()._ibv_query_gid_ex)(context, port.into(), index, &mut entry, 0, size) != 0 {
+        let errno = (soft()._ibv_query_gid_ex)(context, port.into(), index, &mut entry, 0, size);
+        // As in rdma-core, an empty entry has the type 0.
+        if errno != 0 && errno != libc::ENODATA {
             return -1;
         }
         kind.write((entry.gid_type == IBV_GID_TYPE_ROCE_V2.0).into());

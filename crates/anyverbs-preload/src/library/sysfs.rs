@@ -82,7 +82,8 @@ fn stand_in(path: &CStr) -> Option<(CString, Option<File>)> {
             address.segments().map(|segment| format!("{segment:04x}")).join(":")
         }
         ["soft0", "ports", port, "gid_attrs", "types", index] => {
-            let is_roce = gid(port, index)?.gid_type == IBV_GID_TYPE_ROCE_V2.0;
+            let entry = gid(port, index).filter(|entry| entry.port_num != 0)?;
+            let is_roce = entry.gid_type == IBV_GID_TYPE_ROCE_V2.0;
             if is_roce { "RoCE v2" } else { "IB/RoCE v1" }.into()
         }
         ["soft0", "ports", port, "gid_attrs", "ndevs", index] => {
@@ -116,24 +117,28 @@ fn folder(entry: &Path) -> Option<PathBuf> {
     Some(root.join(entry))
 }
 
-/// Asks the device, so that the files and the verbs always agree.
+/// Asks the device, so that the files and the verbs always agree. An empty entry is all zeros.
 fn gid(port: &str, index: &str) -> Option<ibv_gid_entry> {
-    let place: (u32, u32) = (port.parse().ok()?, index.parse().ok()?);
-    let mut table = vec![ibv_gid_entry::default(); 1024];
-    // SAFETY: the table has the length given, and the context is closed once.
-    let count = unsafe {
+    let (port, index): (u8, u32) = (port.parse().ok()?, index.parse().ok()?);
+    let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
+    let (mut device, mut attr) = (ibv_device_attr::default(), ibv_port_attr::default());
+    // SAFETY: each output is writable and has the size given, and the context is closed once.
+    unsafe {
         let context = (soft().ibv_open_device)(devices::soft0());
         if context.is_null() {
             return None;
         }
-        let size = size_of::<ibv_gid_entry>();
-        let count =
-            (soft()._ibv_query_gid_table)(context, table.as_mut_ptr(), table.len(), 0, size);
+        // The bounds are checked first, since a query beyond them is reported on stderr.
+        let exists = (soft().ibv_query_device)(context, &mut device) == 0
+            && (1..=device.phys_port_cnt).contains(&port)
+            && (soft().ibv_query_port)(context, port, (&raw mut attr).cast()) == 0
+            && index < attr.gid_tbl_len.cast_unsigned();
+        if exists {
+            (soft()._ibv_query_gid_ex)(context, port.into(), index, &mut entry, 0, size);
+        }
         (soft().ibv_close_device)(context);
-        count
-    };
-    table.truncate(count.try_into().ok()?);
-    table.into_iter().find(|entry| (entry.port_num, entry.gid_index) == place)
+        exists.then_some(entry)
+    }
 }
 
 fn interface(index: u32) -> Option<String> {

@@ -103,12 +103,11 @@ unsafe fn reply_address(
         )
     })?;
     let Grh { source, destination, traffic_class, flow_label, hop_limit } = route;
+    let gids = context.gids.current();
+    let index_of = |address| gids.port(port_num).find(address).map(|(index, _)| index);
     let sgid_index = match port_num == 1 && !context.fabric.is_infiniband {
-        true => context.gids.index_for(destination),
-        false => {
-            let mut gids = context.fabric.gids(port_num).iter();
-            Some(gids.position(|gid| gid.address == destination).unwrap_or(0) as u8)
-        }
+        true => gids.answering(destination).and_then(|gid| index_of(gid.address)),
+        false => index_of(destination).or(Some(0)),
     };
     let sgid_index = sgid_index.ok_or_else(|| {
         Error::new(Errno::NOENT, format_args!("the port has no GID {destination}"))

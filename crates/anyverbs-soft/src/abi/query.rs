@@ -12,7 +12,7 @@ use crate::cq::Cq;
 use crate::device::Context;
 use crate::error::{Error, Result, known_bits};
 use crate::limits::CHECK;
-use crate::nic::attributes;
+use crate::nic::{Gid, attributes};
 
 pub(super) fn check_port(context: &Context, port_num: impl Into<u32>) -> Result<()> {
     Ok(CHECK.within("port_num", port_num.into(), 1..=context.fabric.ports().into())?)
@@ -81,18 +81,24 @@ pub(super) extern "C" fn data_in_order(_: *mut ibv_qp, _: ibv_wr_opcode, _: u32)
     0
 }
 
-fn gid_entry(context: &Context, port_num: u32, index: i64) -> Result<ibv_gid_entry> {
+/// `None` stands for an entry whose address has been removed.
+fn gid_entry(context: &Context, port_num: u32, index: i64) -> Result<Option<ibv_gid_entry>> {
     check_port(context, port_num)?;
-    let (gids, is_infiniband) = (context.fabric.gids(port_num as u8), context.fabric.is_infiniband);
-    CHECK.at_most("the GID index", index, gids.len() as u64 - 1)?;
-    let gid = &gids[index as usize];
-    Ok(ibv_gid_entry {
+    let (gids, number) = (context.gids.current(), port_num as u8);
+    let port = gids.port(number);
+    CHECK.at_most("the GID index", index, port.table_len() as u64 - 1)?;
+    Ok(port.gid(index as u8).map(|gid| describe(context, number, (index as u8, gid))))
+}
+
+fn describe(context: &Context, port: u8, (index, gid): (u8, &Gid)) -> ibv_gid_entry {
+    let is_infiniband = context.fabric.is_infiniband;
+    ibv_gid_entry {
         gid: gid.address.into(),
-        gid_index: index as u32,
-        port_num,
+        gid_index: index.into(),
+        port_num: port.into(),
         gid_type: if is_infiniband { IBV_GID_TYPE_IB.0 } else { IBV_GID_TYPE_ROCE_V2.0 },
         ndev_ifindex: if is_infiniband { 0 } else { gid.interface },
-    })
+    }
 }
 
 pub(super) unsafe extern "C" fn gid(
@@ -103,7 +109,8 @@ pub(super) unsafe extern "C" fn gid(
 ) -> c_int {
     // SAFETY: the program passes a live `context` and a writable `gid`, or null.
     minus_one("query a GID", || unsafe {
-        output("gid", gid, gid_entry(any_context(context)?, port_num.into(), index.into())?.gid)
+        let entry = gid_entry(any_context(context)?, port_num.into(), index.into())?;
+        output("gid", gid, entry.unwrap_or_default().gid)
     })
 }
 
@@ -124,6 +131,8 @@ pub(super) unsafe extern "C" fn gid_ex(
     status("query a GID", || unsafe {
         check_entry_request(flags, entry_size)?;
         let value = gid_entry(any_context(context)?, port_num, index.into())?;
+        let value =
+            value.ok_or_else(|| Error::new(Errno::NODATA, "the entry is empty").routine())?;
         output_sized("entry", entry, entry_size, value)
     })
 }
@@ -139,13 +148,13 @@ pub(super) unsafe extern "C" fn gid_table(
     // or null. No more than that many are written.
     let count = attempt("query the GID table", || unsafe {
         let context = any_context(context)?;
-        let of_port = |port| (0..context.fabric.gids(port).len()).map(move |index| (port, index));
-        let all = (1..=context.fabric.ports()).flat_map(of_port);
+        let gids = context.gids.current();
+        let all = gids.ports().flat_map(|(number, port)| port.gids().map(move |gid| (number, gid)));
         let count = all.clone().count();
         check_entry_request(flags, entry_size)?;
         CHECK.within("max_entries", max_entries, count as u64..=u64::MAX)?;
-        for (place, (port, index)) in all.enumerate() {
-            let entry = gid_entry(context, port.into(), index as i64)?;
+        for (place, (port, gid)) in all.enumerate() {
+            let entry = describe(context, port, gid);
             let target = entries.wrapping_byte_add(place * entry_size);
             output_sized("entries", target, entry_size, entry)?;
         }

@@ -1,12 +1,12 @@
 //! From IP addresses to a path: the source address, the GIDs and the MTU.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyverbs_sys::*;
 use rustix::io::Errno;
 
 use crate::error::{Error, Result};
-use crate::nic::Nic;
+use crate::nic::{Nic, routing};
 use crate::udp::gid;
 
 /// With it, a queue pair waits half a second for an acknowledgement, as under the kernel's manager.
@@ -15,6 +15,7 @@ const HOP_LIMIT: u8 = 64;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Path {
+    pub(crate) port: u8,
     pub(super) sgid_index: u8,
     pub(crate) sgid: Ipv6Addr,
     pub(crate) dgid: Ipv6Addr,
@@ -30,21 +31,22 @@ pub(crate) struct Path {
 impl Path {
     /// `source` is an address of this host.
     pub(super) fn new(nic: &Nic, source: Ipv6Addr, destination: Ipv6Addr) -> Result<Self> {
-        let gids = &nic.gids;
-        let sgid_index = gids.index_for(source).ok_or_else(|| {
-            let source = source.to_canonical();
-            let reason = format!("{source} was not this host's address when soft0 was opened");
+        let gids = nic.gids.current();
+        let lacks = || {
+            let reason = format!("no GID of soft0 is {}", source.to_canonical());
             Error::new(Errno::NODEV, reason)
-        })?;
-        let entry = |index: u8| &gids.entries()[usize::from(index)];
-        let mtu = |index| entry(index).path_mtu().0;
+        };
+        let own = gids.answering(source).ok_or_else(lacks)?;
+        let place = if nic.fabric.is_infiniband { Some((1, 0)) } else { gids.locate(own.address) };
+        let (port, sgid_index) = place.ok_or_else(lacks)?;
         // Loopback has more addresses than GIDs.
-        let near = gids.index_for(destination).filter(|_| gids.is_local(destination));
+        let near = gids.answering(destination).filter(|_| gids.is_local(destination));
         Ok(Self {
+            port,
             sgid_index,
-            sgid: entry(sgid_index).address,
-            dgid: near.map_or(destination, |index| entry(index).address),
-            mtu: ibv_mtu(mtu(sgid_index).min(near.map_or(u32::MAX, mtu))),
+            sgid: own.address,
+            dgid: near.map_or(destination, |gid| gid.address),
+            mtu: ibv_mtu(own.path_mtu().0.min(near.map_or(u32::MAX, |gid| gid.path_mtu().0))),
             lid: nic.fabric.lid(1).into(),
             flow_label: 0,
             traffic_class: 0,
@@ -56,9 +58,8 @@ impl Path {
     pub(super) fn ah_attr(&self) -> ibv_ah_attr {
         let Self { sgid_index, flow_label, traffic_class, hop_limit, .. } = *self;
         let (dgid, dlid) = (self.dgid.into(), self.lid);
-        let sgid_index = if dlid == 0 { sgid_index } else { 0 };
         let grh = ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class };
-        ibv_ah_attr { grh, dlid, is_global: 1, port_num: 1, ..Default::default() }
+        ibv_ah_attr { grh, dlid, is_global: 1, port_num: self.port, ..Default::default() }
     }
 
     pub(crate) fn record(&self) -> ibv_sa_path_rec {
@@ -93,12 +94,12 @@ pub(super) fn or_loopback(destination: IpAddr, source: Option<IpAddr>) -> IpAddr
     }
 }
 
-/// The routing table's choice, unless that is off the interface which the user has named.
+/// The routing table's choice, unless that is off the interfaces which the user has named.
 pub(super) fn source_for(nic: &Nic, destination: SocketAddr) -> Result<IpAddr> {
-    let (gids, ip) = (&nic.gids, destination.ip().to_canonical());
-    let routed = if gids.is_local(gid(ip)) { Ok(ip) } else { ask_routing_table(destination) };
+    let (gids, ip) = (nic.gids.current(), destination.ip().to_canonical());
+    let routed = if gids.is_local(gid(ip)) { Ok(ip) } else { routing::source_towards(destination) };
     let is_link_local = |ip: IpAddr| gid(ip).is_unicast_link_local();
-    let own = gids.primary().map(|gid| gid.address.to_canonical());
+    let own = gids.chosen(&nic.settings).map(|gid| gid.address.to_canonical());
     let own: Vec<_> = own.filter(|own| own.is_ipv4() == ip.is_ipv4()).collect();
     let fallback = own.iter().min_by_key(|&&own| is_link_local(own) != is_link_local(ip));
     let is_named = nic.settings.netdev.is_some() && !ip.is_loopback();
@@ -111,19 +112,4 @@ pub(super) fn source_for(nic: &Nic, destination: SocketAddr) -> Result<IpAddr> {
         (routed, _) => routed?,
     };
     Ok(if destination.is_ipv6() { gid(source).into() } else { source })
-}
-
-/// Connecting a datagram socket sends nothing.
-fn ask_routing_table(mut destination: SocketAddr) -> Result<IpAddr> {
-    destination.set_ip(destination.ip().to_canonical());
-    destination.set_port(destination.port().max(1));
-    let any = if destination.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) };
-    let socket = UdpSocket::bind((any, 0))?;
-    let source = socket.connect(destination).and_then(|()| socket.local_addr());
-    source.map(|it| it.ip()).ok().filter(|ip| !ip.is_unspecified()).ok_or_else(|| {
-        Error::new(
-            Errno::NETUNREACH,
-            format_args!("this host has no route to {}", destination.ip()),
-        )
-    })
 }

@@ -53,7 +53,7 @@ impl Id {
         let mut reservation = Err(Errno::ADDRINUSE);
         for port in Some(asked).filter(|&port| port != 0).into_iter().chain(&mut spare) {
             address.set_port(port);
-            reservation = self.port_request(address).reserve(&self.nic.gids);
+            reservation = self.port_request(address).reserve(&self.nic.gids.current());
             if !matches!(reservation, Err(Errno::ADDRINUSE)) {
                 break;
             }
@@ -105,30 +105,10 @@ impl State {
         // The options may have changed since it was bound.
         if id.reservation.len() != port_request.names().len() {
             id.reservation.clear();
-            id.reservation = port_request.reserve(&nic.gids).map_err(taken(local))?;
+            id.reservation = port_request.reserve(&nic.gids.current()).map_err(taken(local))?;
         }
-
-        let (settings, mut ports) = (&nic.settings, Vec::new());
-        let is_specific = !local.ip().to_canonical().is_unspecified();
-        let own = nic.gids.index_for(gid(local.ip())).filter(|_| is_specific);
-        for (index, entry) in nic.gids.entries().iter().enumerate() {
-            let ip = entry.address.to_canonical();
-            let is_named = settings.netdev.as_ref().map(|netdev| *netdev == entry.netdev);
-            let is_wanted = match own {
-                Some(own) => index == own.into(),
-                None => {
-                    port_request.covers(ip)
-                        && (is_named != Some(false) || (settings.forces_udp && ip.is_loopback()))
-                }
-            };
-            match is_wanted.then(|| self.ports.open(nic, entry.address)) {
-                Some(Ok(port)) => ports.push(port),
-                // The wildcard passes over an address that is not ready, as a new IPv6 one is.
-                Some(Err(error)) if own.is_none() && error.0.errno == Errno::ADDRNOTAVAIL => {}
-                Some(Err(error)) if settings.wants_network() => return Err(error),
-                _ => {}
-            }
-        }
+        let ports =
+            self.ports.open_for_listener(nic, port_request, nic.settings.wants_network())?;
 
         let names = port_request.names();
         let mad_sockets =
@@ -137,6 +117,17 @@ impl State {
         (id.stage, id.listen_state) = (Stage::Listening, ListenState { backlog, ports });
         self.listeners.extend(names.into_iter().map(|name| (name, key)));
         Ok(())
+    }
+
+    /// Has the listeners of the context `nic` take requests on the addresses that it has now.
+    pub(super) fn follow_addresses(&mut self, nic: u64) {
+        let listens = |id: &&mut Id| id.stage == Stage::Listening && id.nic.id == nic;
+        for id in self.ids.all.values_mut().filter(listens) {
+            let open = |local| self.ports.open_for_listener(&id.nic, id.port_request(local), false);
+            if let Some(Ok(ports)) = id.local.map(open) {
+                id.listen_state.ports = ports;
+            }
+        }
     }
 
     /// After `setuid`, moves the process's socket and each id's port to the names of the new user,
@@ -152,7 +143,7 @@ impl State {
             let Some(local) = id.local else { continue };
             let port_request = id.port_request(local);
             let mut rename = || {
-                id.reservation = port_request.reserve(&id.nic.gids)?;
+                id.reservation = port_request.reserve(&id.nic.gids.current())?;
                 if id.stage == Stage::Listening {
                     let names = port_request.names().into_iter();
                     id.mad_sockets =

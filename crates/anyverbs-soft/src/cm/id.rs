@@ -83,7 +83,7 @@ impl Id {
     /// nor does binding to loopback if the device is on another interface: programs that see no
     /// device there go on to look for an address that other hosts can reach.
     pub(crate) fn is_on_device(&self) -> bool {
-        let is_elsewhere = !self.nic.gids.entries()[0].address.to_canonical().is_loopback();
+        let is_elsewhere = self.nic.settings.netdev.as_ref().is_some_and(|name| name != "lo");
         let ip = self.local.map(|local| local.ip().to_canonical());
         self.path.is_some()
             || ip.is_some_and(|ip| !(ip.is_unspecified() || (ip.is_loopback() && is_elsewhere)))
@@ -112,7 +112,12 @@ impl Id {
     /// What moves its QP to `state`, and the mask that selects it.
     pub(crate) fn qp_attr(&self, state: ibv_qp_state) -> Result<(ibv_qp_attr, ibv_qp_attr_mask)> {
         self.check_on_device()?;
-        self.negotiated.qp_attr((self.qp_type, self.chosen_path()), state)
+        self.negotiated.qp_attr((self.qp_type, self.port(), self.chosen_path()), state)
+    }
+
+    /// The number of the device's port that has its address.
+    pub(crate) fn port(&self) -> u8 {
+        self.path.or_else(|| self.stub_path()).map_or(1, |path| path.port)
     }
 
     pub(crate) fn has_route(&self) -> bool {

@@ -92,6 +92,13 @@ impl Cm {
         }
     }
 
+    /// Catches up with a change to the addresses of the context `nic`.
+    pub(crate) fn follow_addresses(&self, nic: u64) {
+        if let Some(state) = &mut *unpoisoned(self.0.lock()) {
+            state.follow_addresses(nic);
+        }
+    }
+
     /// Ends it when the device stops.
     pub(crate) fn stop(&self) {
         let mut state = unpoisoned(self.0.lock()).take();

@@ -76,7 +76,7 @@ impl PortRequest {
         // Conflicts are checked after binding, so that two processes cannot both win a race.
         let ip = self.ip.to_canonical();
         let conflicts = if ip.is_unspecified() {
-            let own = gids.entries().iter().map(|gid| gid.address.to_canonical());
+            let own = gids.addresses().iter().map(|gid| gid.address.to_canonical());
             own.filter(|&ip| self.covers(ip)).map(|ip| name(self.service, ip)).collect()
         } else {
             vec![wildcard(self.service, ip.is_ipv4())]

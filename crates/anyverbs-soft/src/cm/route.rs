@@ -5,12 +5,14 @@ use std::net::{Ipv6Addr, SocketAddrV6};
 use std::sync::{Arc, Weak};
 
 use anyverbs_proto::cm::Mad;
+use rustix::io::Errno;
 
 use super::local;
+use super::reservation::PortRequest;
 use crate::error::Result;
 use crate::host::Reserve;
 use crate::nic::Nic;
-use crate::udp::UdpSocket;
+use crate::udp::{UdpSocket, gid};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Route {
@@ -55,8 +57,41 @@ pub(super) struct UdpSockets(HashMap<SocketAddrV6, Weak<UdpSocket>>);
 impl UdpSockets {
     pub(super) fn open(&mut self, nic: &Nic, gid: Ipv6Addr) -> Result<SocketAddrV6> {
         let port = nic.socket(gid)?;
+        self.0.retain(|_, port| port.strong_count() > 0);
         self.0.insert(name_of(&port), Arc::downgrade(&port));
         Ok(name_of(&port))
+    }
+
+    /// Opens the sockets on which a listener takes requests from the network. One that cannot be
+    /// opened is passed over, unless they are `required`.
+    pub(super) fn open_for_listener(
+        &mut self,
+        nic: &Nic,
+        request: PortRequest,
+        required: bool,
+    ) -> Result<Vec<SocketAddrV6>> {
+        let (settings, gids) = (&nic.settings, nic.gids.current());
+        if !request.ip.to_canonical().is_unspecified() {
+            return match gids.answering(gid(request.ip)).map(|own| self.open(nic, own.address)) {
+                Some(Err(error)) if required => Err(error),
+                opened => Ok(opened.into_iter().flatten().collect()),
+            };
+        }
+        let mut ports = Vec::new();
+        for own in gids.addresses().iter().filter(|own| request.covers(own.address.into())) {
+            let is_wanted = settings.netdev.is_none()
+                || settings.netdevs().any(|name| name == own.netdev)
+                || (settings.forces_udp && own.address.to_canonical().is_loopback());
+            match is_wanted.then(|| self.open(nic, own.address)) {
+                Some(Ok(port)) => ports.push(port),
+                // A new IPv6 address is not ready at once.
+                Some(Err(error)) if required && error.0.errno != Errno::ADDRNOTAVAIL => {
+                    return Err(error);
+                }
+                _ => {}
+            }
+        }
+        Ok(ports)
     }
 
     /// Returns the answer to a local message whose destination does not exist.

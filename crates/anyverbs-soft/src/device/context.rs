@@ -15,7 +15,8 @@ use crate::engine::Qp;
 use crate::error::{Error, Result};
 use crate::extensions::Options;
 use crate::limits::CHECK;
-use crate::nic::{EventQueue, GidTable, Nic, Settings, Source};
+use crate::nic::{EventQueue, Interfaces, Nic, Settings, Source};
+use crate::types::QpType;
 use crate::udp::Trace;
 
 pub(crate) struct Context {
@@ -36,12 +37,15 @@ impl Deref for Context {
 impl Context {
     pub(crate) fn open(options: &Options) -> Result<Arc<Self>> {
         let settings = Settings::new(options)?;
-        let (gids, events) = (GidTable::read(&settings)?, EventQueue::new()?);
+        let events = EventQueue::new()?;
         settings.pcap.as_deref().map(Trace::start).transpose()?;
         let device = Device::acquire()?;
-        let nic = Nic::new((&device.host, &device.memory, &device.sockets), settings, gids, events);
-        let context =
-            Arc::new(Self { device, nic, leaks: LeakTracker::default(), objects: Arc::default() });
+        let open = |settings, gids| {
+            let shared = (&device.host, &device.memory, &device.sockets);
+            let (nic, device) = (Nic::new(shared, settings, gids, events), Arc::clone(&device));
+            Arc::new(Self { device, nic, leaks: LeakTracker::default(), objects: Arc::default() })
+        };
+        let context = device.watcher.add(settings, open).inspect_err(|_| device.release())?;
         if context.settings.is_strict || context.settings.stats {
             exit::finish_at_exit(&context);
         }
@@ -60,6 +64,7 @@ impl Context {
 
     /// Stops and frees what the program has left in it, as closing a card does.
     pub(crate) fn close(&self) {
+        self.device.watcher.remove(self);
         let release_qps = || self.qps().iter().for_each(|qp| qp.release_handle());
         release_qps();
         self.finish("the device is closed");
@@ -135,8 +140,33 @@ impl Context {
     fn change_port(&self, port: u8, is_down: bool) {
         if self.faults.set_down(port, is_down) {
             self.qps().iter().for_each(|qp| qp.follow_faults());
-            let event = if is_down { IBV_EVENT_PORT_ERR } else { IBV_EVENT_PORT_ACTIVE };
-            self.events.push(&Source::of_port(port), event);
+            if !self.gids.current().port(port).is_link_down {
+                self.raise_port_event(port, is_down);
+            }
+        }
+    }
+
+    fn raise_port_event(&self, port: u8, is_down: bool) {
+        let event = if is_down { IBV_EVENT_PORT_ERR } else { IBV_EVENT_PORT_ACTIVE };
+        self.events.push(&Source::of_port(port), event);
+    }
+
+    /// Catches up with the host's addresses and links. The events come last, so that a program
+    /// which takes one finds the listeners and queue pairs ready.
+    pub(super) fn follow_host(&self, interfaces: &Interfaces) {
+        let (before, now) = self.update_gids(interfaces);
+        // Even if no GID has changed: a new IPv6 address can be bound only after its check.
+        self.device.cm.follow_addresses(self.id);
+        let is_ud = |qp: &Qp| qp.config.nic.id == self.id && qp.config.qp_type == QpType::Ud;
+        self.device.engine.qps(is_ud).iter().for_each(|qp| qp.follow_addresses());
+        for (number, port) in now.ports() {
+            let earlier = before.port(number);
+            if port.is_link_down != earlier.is_link_down && !self.faults.is_down(number) {
+                self.raise_port_event(number, port.is_link_down);
+            }
+            if !port.has_gids_of(earlier) {
+                self.events.push(&Source::of_port(number), IBV_EVENT_GID_CHANGE);
+            }
         }
     }
 

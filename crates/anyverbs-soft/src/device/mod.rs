@@ -5,12 +5,14 @@ mod exit;
 mod leaks;
 mod objects;
 mod service;
+mod watcher;
 mod xrcd;
 
 use std::sync::{Arc, Mutex};
 
 pub(crate) use context::Context;
 pub(crate) use objects::Listed;
+use watcher::Watcher;
 pub(crate) use xrcd::XrcDomain;
 
 use crate::cm::{self, Cm};
@@ -27,6 +29,7 @@ pub(crate) struct Device {
     host: Arc<Host>,
     memory: Arc<Memory>,
     sockets: Arc<Sockets>,
+    watcher: Watcher,
     pub(crate) engine: Arc<Engine>,
     pub(crate) cm: Arc<Cm>,
     pub(crate) pds: Quota,
@@ -53,12 +56,14 @@ impl Running {
             memory: Arc::new(Memory::new(&host)),
             engine: Engine::new(&host, &sockets),
             cm: Arc::default(),
+            watcher: Watcher::default(),
             pds: Quota::new("protection domains", MAX_PD),
             srqs: Quota::new("shared receive queues", MAX_SRQ),
             device_memory: Quota::new("bytes of device memory", MAX_DM),
             host,
             sockets,
         });
+        Watcher::start(&device)?;
         let thread = ServiceThread::start(&device.host, service::Service::new(&device))?;
         let running = Self { device, contexts: 0, thread };
         if let Err(error) = monitor::start(&running.device.host) {
@@ -72,6 +77,7 @@ impl Running {
     fn stop(self) {
         self.device.cm.stop();
         self.thread.stop();
+        self.device.watcher.stop();
     }
 }
 

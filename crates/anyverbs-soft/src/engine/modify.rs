@@ -13,7 +13,7 @@ use crate::error::{Error, Result, known_bits};
 use crate::host::Contact;
 use crate::host::handshake::range_of;
 use crate::limits::{CHECK, MAX_RATE};
-use crate::nic::{Address, Gid};
+use crate::nic::{Address, Gid, routing};
 use crate::shm::to_port;
 use crate::transport::{Peering, RoceConn, Transport, switch};
 use crate::types::QpType;
@@ -73,11 +73,15 @@ impl Qp {
     /// host.
     fn find_peer(&self, attr: &ibv_qp_attr) -> Result<Reach> {
         let (nic, host, path) = (&self.config.nic, &*self.config.nic.host, &attr.ah_attr);
+        let (gids, dgid) = (nic.gids.current(), path.grh.dgid.into());
         let needs_udp =
-            |source: &Gid| nic.needs_udp(source.address, path.grh.dgid.into(), attr.dest_qp_num);
+            |source: &Gid| nic.needs_udp(&gids, (source.address, dgid), attr.dest_qp_num);
         let is_here = nic.port_at(path) != to_port::ELSEWHERE;
         let asks_for_udp = is_here && nic.wants_packets();
-        let uses_udp = asks_for_udp || nic.fabric.source(path).is_some_and(needs_udp);
+        let uses_udp = asks_for_udp || gids.source(path).is_some_and(needs_udp);
+        if let Some(source) = gids.source(path).filter(|_| uses_udp && !is_here) {
+            routing::check_route(source, dgid, nic.settings.udp_port)?;
+        }
         if !is_here || (uses_udp && !asks_for_udp) {
             return Ok(Reach { uses_udp, ..Reach::default() });
         }
@@ -102,6 +106,19 @@ impl Qp {
             }
             (peer, _) => Ok(Reach { uses_udp, peering: Peering { peer: peer.ok(), contact } }),
         }
+    }
+
+    /// Has a UD QP that listens to the network do so on its port's new addresses too.
+    pub(crate) fn follow_addresses(&self) {
+        self.with_lock(|locked| {
+            let ibv_qp_attr { qp_state, port_num, .. } = locked.core.attr;
+            if !matches!(qp_state, IBV_QPS_RESET | IBV_QPS_INIT | IBV_QPS_ERR) {
+                let is_needed = self.engine.has_met_other_layout.load(SeqCst);
+                // An address that is not ready is tried again at the next change.
+                let _ = switch::listen_if_wanted(&self.config, port_num, is_needed);
+                locked.transport.publish(locked.core);
+            }
+        });
     }
 
     pub(crate) fn limit_rate(&self, kilobits: u32, burst: u32) -> Result<()> {
@@ -182,7 +199,7 @@ impl Qp {
             ibv_qp_attr {
                 cur_qp_state: attr.qp_state,
                 path_mtu: if config.qp_type == QpType::Ud {
-                    config.nic.fabric.mtu(attr.port_num)
+                    config.nic.gids.current().port(attr.port_num).mtu()
                 } else {
                     attr.path_mtu
                 },

@@ -1,7 +1,7 @@
 //! Descriptors that the service thread watches for other modules.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -54,6 +54,10 @@ impl Listeners {
 }
 
 impl Listening {
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+
     /// Stops the descriptor from waking the thread. It leaves the epoll set, whose callback would
     /// cost each packet time.
     pub(crate) fn mute(&self) {

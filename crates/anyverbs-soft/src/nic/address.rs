@@ -4,9 +4,10 @@ use std::net::Ipv6Addr;
 
 use anyverbs_proto::Grh;
 use anyverbs_sys::*;
+use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Fabric, LMC, Nic};
+use super::{GidTable, LMC, Nic};
 use crate::error::{Error, Result};
 use crate::limits::CHECK;
 use crate::shm::DatagramHeader;
@@ -39,8 +40,8 @@ pub(crate) struct Address {
 impl Address {
     /// `name` is what the program calls `attr`.
     pub(crate) fn new(nic: &Nic, name: &str, attr: &ibv_ah_attr) -> Result<Self> {
-        Self::check(&nic.fabric, attr)
-            .map_err(|error| Error::invalid(format_args!("{name}.{}", error.0.reason)))?;
+        Self::check(nic, attr)
+            .map_err(|Error(it)| Error::new(it.errno, format_args!("{name}.{}", it.reason)))?;
         Ok(Self::unchecked(nic, attr))
     }
 
@@ -76,7 +77,8 @@ impl Address {
     }
 
     /// Each reason begins with a field's name.
-    fn check(fabric: &Fabric, attr: &ibv_ah_attr) -> Result<()> {
+    fn check(nic: &Nic, attr: &ibv_ah_attr) -> Result<()> {
+        let fabric = &nic.fabric;
         if attr.is_global == 0 && !fabric.is_infiniband {
             return Err(Error::invalid("is_global is 0, but RoCE addresses by GID"));
         }
@@ -86,8 +88,17 @@ impl Address {
             CHECK.at_most("src_path_bits", attr.src_path_bits, PATH_BITS)?;
         }
         if attr.is_global != 0 {
-            let last = fabric.gids(attr.port_num).len() as u64 - 1;
-            CHECK.at_most("grh.sgid_index", attr.grh.sgid_index, last)?;
+            let (gids, index) = (nic.gids.current(), attr.grh.sgid_index);
+            CHECK.at_most(
+                "grh.sgid_index",
+                index,
+                gids.port(attr.port_num).table_len() as u64 - 1,
+            )?;
+            if gids.source(attr).is_none() {
+                let reason =
+                    format!("grh.sgid_index is {index}, but that address has been removed");
+                return Err(Error::new(Errno::NODATA, reason));
+            }
         }
         Ok(())
     }
@@ -96,8 +107,12 @@ impl Address {
         self.route & HAS_GRH != 0
     }
 
-    pub(crate) fn grh(&self, fabric: &Fabric) -> Option<Grh> {
-        let source = fabric.gids(self.port).get(usize::from(self.sgid_index))?.address;
+    pub(crate) fn destination(&self) -> Ipv6Addr {
+        self.dgid.into()
+    }
+
+    pub(crate) fn grh(&self, gids: &GidTable) -> Option<Grh> {
+        let source = gids.port(self.port).last_address(self.sgid_index)?;
         let Self { dgid, flow_label, hop_limit, traffic_class, .. } = *self;
         Some(Grh { source, destination: dgid.into(), traffic_class, flow_label, hop_limit })
     }

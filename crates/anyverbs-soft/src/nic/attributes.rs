@@ -133,12 +133,13 @@ pub(crate) fn port(nic: &Nic, port: u8) -> ibv_port_attr {
     const LINK_UP: u8 = 5;
     const GRH_REQUIRED: u8 = 1;
     let (fabric, violations) = (&nic.fabric, nic.host.directory.violations(port));
-    let is_down = nic.faults.is_down(port);
+    let gids = nic.gids.current();
+    let is_down = nic.faults.is_down(port) || gids.port(port).is_link_down;
     let attr = ibv_port_attr {
         state: if is_down { IBV_PORT_DOWN } else { IBV_PORT_ACTIVE },
         max_mtu: IBV_MTU_4096,
-        active_mtu: fabric.mtu(port),
-        gid_tbl_len: fabric.gids(port).len() as _,
+        active_mtu: gids.port(port).mtu(),
+        gid_tbl_len: gids.port(port).table_len() as _,
         port_cap_flags: IBV_PORT_AUTO_MIGR_SUP | IBV_PORT_IP_BASED_GIDS,
         max_msg_sz: MAX_MESSAGE,
         bad_pkey_cntr: violations.pkey.load(Relaxed),

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyverbs_proto::packet::PORT;
 
-use super::{Gid, GidTable, Settings};
+use super::{Gid, GidTable, Interfaces, Settings};
 use crate::error::say;
 use crate::extensions::Options;
 
@@ -21,14 +21,14 @@ const CARDS: &str = "/sys/class/infiniband";
 /// the cause. The ways out follow a semicolon.
 pub fn find_card_on_udp_port(options: &Options) -> Option<String> {
     let settings = Settings::new(options).ok()?;
-    conflict(Path::new(CARDS), &settings, GidTable::read(&settings).ok()?.entries())
+    conflict(Path::new(CARDS), &settings, &Interfaces::read().ok()?.addresses)
 }
 
 /// Writes the first conflict that this process meets to stderr.
 pub(super) fn warn_once(settings: &Settings, gids: &GidTable) {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     if !HAS_WARNED.load(Relaxed)
-        && let Some(sentence) = conflict(Path::new(CARDS), settings, gids.entries())
+        && let Some(sentence) = conflict(Path::new(CARDS), settings, gids.addresses())
         && !HAS_WARNED.swap(true, Relaxed)
     {
         say(sentence);
@@ -37,9 +37,7 @@ pub(super) fn warn_once(settings: &Settings, gids: &GidTable) {
 
 /// Says which of the interfaces in `settings` has a card among `cards` that takes our port.
 fn conflict(cards: &Path, settings: &Settings, gids: &[Gid]) -> Option<String> {
-    let is_named = |gid: &&Gid| {
-        settings.netdev.iter().chain(&settings.more_netdevs).any(|name| *name == gid.netdev)
-    };
+    let is_named = |gid: &&Gid| settings.netdevs().any(|name| name == gid.netdev);
     let named: Vec<_> = gids.iter().filter(is_named).collect();
     if settings.udp_port != PORT || named.is_empty() {
         return None;

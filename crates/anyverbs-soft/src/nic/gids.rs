@@ -1,109 +1,150 @@
-//! The host's IP addresses, which are the GIDs on Ethernet.
+//! Which of the host's addresses each port has.
+//!
+//! Every process on a host that has a port of some number gives it the same addresses, since queue
+//! pair numbers tell processes apart.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::os::fd::AsFd;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
-use anyverbs_proto::packet::MAX_OVERHEAD;
 use anyverbs_sys::*;
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use super::Settings;
-use crate::error::{Error, Result};
+use super::interfaces::LOOPBACK;
+use super::{Gid, Interfaces, Port, Settings, attributes};
 use crate::host::is_group;
-use crate::os::udp;
+use crate::os::unpoisoned;
 
-/// A source GID is chosen by an 8-bit index.
-const MAX_GIDS: usize = 256;
-const LOOPBACK_INDEX: u32 = 1;
-
-#[derive(Clone)]
-pub(crate) struct Gid {
-    pub(crate) address: Ipv6Addr,
-    /// Its interface's index, name and MTU.
-    pub(crate) interface: u32,
-    pub(crate) netdev: String,
-    pub(crate) link_mtu: u32,
+/// The addresses and the ports at one moment.
+pub(crate) struct GidTable {
+    /// Those of the chosen interface, or else of loopback, first, and those of later ports last.
+    addresses: Vec<Gid>,
+    ports: Vec<Port>,
 }
-
-impl Gid {
-    /// An address that is on no interface but loopback.
-    pub(crate) fn on_loopback(address: Ipv6Addr) -> Self {
-        Self { address, interface: LOOPBACK_INDEX, netdev: "lo".into(), link_mtu: u32::MAX }
-    }
-
-    /// The largest path MTU whose packets fit the link.
-    pub(crate) fn path_mtu(&self) -> ibv_mtu {
-        let fits = |code: &u32| (128 << code) + MAX_OVERHEAD <= self.link_mtu;
-        (IBV_MTU_256.0..=IBV_MTU_4096.0).rfind(fits).map_or(IBV_MTU_256, ibv_mtu)
-    }
-
-    pub(crate) fn is_ipv4(&self) -> bool {
-        self.address.to_ipv4_mapped().is_some()
-    }
-}
-
-/// The addresses as they were when the device was opened: those of the chosen interface, or else of
-/// loopback, first, those of later ports last, and IPv4 before IPv6.
-pub(crate) struct GidTable(Vec<Gid>);
 
 impl GidTable {
-    pub(crate) fn read(settings: &Settings) -> Result<Self> {
-        let (netdev, more) = (settings.netdev.as_deref(), &settings.more_netdevs);
-        let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-        let mut addresses: Vec<_> = interfaces
-            .iter()
-            .map(|it| (it.index.unwrap_or(u32::MAX), it.ip(), it.name.as_str()))
-            .collect();
-        // Shared memory works even while `lo` is down.
-        addresses.push((LOOPBACK_INDEX, Ipv4Addr::LOCALHOST.into(), "lo"));
-        addresses.sort_by_key(|&(interface, ip, name)| {
-            let is_later = more.iter().any(|later| later == name);
-            (Some(name) != netdev, is_later, interface, ip != Ipv4Addr::LOCALHOST, ip)
-        });
-        addresses.dedup();
-        let mut named = netdev.into_iter().chain(more.iter().map(String::as_str));
-        if let Some(netdev) = named.find(|netdev| addresses.iter().all(|it| it.2 != *netdev)) {
-            let mut names: Vec<_> = addresses.iter().map(|(_, _, name)| *name).collect();
-            names.dedup();
-            let names = names.join(", ");
-            let reason = format!(
-                "netdev is {netdev:?}, but the interfaces that have an address are {names}"
-            );
-            return Err(Error::new(Errno::NODEV, reason));
-        }
-        let socket =
-            net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-        let gid = |(interface, ip, name): (u32, IpAddr, &str)| Gid {
-            address: crate::udp::gid(ip),
-            interface,
-            netdev: name.to_owned(),
-            link_mtu: udp::link_mtu(socket.as_fd(), name).unwrap_or(u32::MAX),
+    /// The GIDs that `earlier` has keep their indices. It is of the same interfaces and ports.
+    pub(crate) fn new(settings: &Settings, host: &Interfaces, earlier: Option<&Self>) -> Self {
+        let is_later = |gid: &Gid| settings.more_netdevs.contains(&gid.netdev);
+        let mut addresses = host.addresses.clone();
+        addresses.sort_by_key(|gid| (Some(&gid.netdev) != settings.netdev.as_ref(), is_later(gid)));
+        let port = |number: u8| {
+            let index = usize::from(number - 1);
+            let netdev = settings.netdevs().nth(index);
+            let is_own = |gid: &&Gid| match number {
+                _ if settings.is_infiniband => false,
+                1 => !is_later(gid),
+                _ => netdev == Some(&gid.netdev),
+            };
+            let mut own: Vec<_> = addresses.iter().filter(is_own).collect();
+            let made_up = made_up_gid(settings, number);
+            if own.is_empty() && (netdev.is_none() || number == 1) {
+                own.push(&made_up);
+            }
+            let first = || Port::new(own.first().copied().unwrap_or(&made_up).clone());
+            let mut port = earlier.map_or_else(first, |earlier| earlier.ports[index].clone());
+            port.update(&own);
+            let is_down = |name| name != LOOPBACK && !host.with_carrier.iter().any(|it| it == name);
+            port.is_link_down = netdev.is_some_and(is_down);
+            port
         };
-        Ok(Self(addresses.into_iter().take(MAX_GIDS).map(gid).collect()))
+        Self { ports: (1..=settings.ports).map(port).collect(), addresses }
     }
 
-    /// The GIDs of the interface that was chosen.
-    pub(crate) fn primary(&self) -> impl Iterator<Item = &Gid> {
-        self.0.iter().take_while(|gid| gid.interface == self.0[0].interface)
+    /// A queue pair in Reset is on no port, and gets the first.
+    pub(crate) fn port(&self, number: u8) -> &Port {
+        self.ports.get(usize::from(number).wrapping_sub(1)).unwrap_or(&self.ports[0])
     }
 
-    pub(crate) fn entries(&self) -> &[Gid] {
-        &self.0
+    /// The ports, with their numbers.
+    pub(crate) fn ports(&self) -> impl Iterator<Item = (u8, &Port)> + Clone {
+        (1..).zip(&self.ports)
     }
 
-    /// The index from which to answer what came to `address`: its own, or the first of its family.
-    pub(crate) fn index_for(&self, address: Ipv6Addr) -> Option<u8> {
-        let is_ipv4 = |address: Ipv6Addr| address.to_ipv4_mapped().is_some();
-        let own = self.0.iter().position(|gid| gid.address == address);
-        let stand_in =
-            || self.0.iter().position(|gid| is_ipv4(gid.address) == is_ipv4(address)).or(Some(0));
+    /// The GID that a path starts from.
+    pub(crate) fn source(&self, path: &ibv_ah_attr) -> Option<&Gid> {
+        self.port(path.port_num).gid(path.grh.sgid_index)
+    }
+
+    /// All the host's addresses. On InfiniBand no port has them.
+    pub(crate) fn addresses(&self) -> &[Gid] {
+        &self.addresses
+    }
+
+    /// The addresses of the interfaces that `settings` name, or else of loopback.
+    pub(crate) fn chosen<'a>(&'a self, settings: &'a Settings) -> impl Iterator<Item = &'a Gid> {
+        let is_named = |gid: &&Gid| settings.netdevs().any(|name| name == gid.netdev);
+        // An address with a label, such as `eth0:1`, has only its interface's index in common.
+        self.addresses.iter().filter(move |gid| match settings.netdev {
+            Some(_) => {
+                self.addresses.iter().filter(is_named).any(|it| it.interface == gid.interface)
+            }
+            None => gid.interface == self.addresses[0].interface,
+        })
+    }
+
+    /// The address from which to answer what came to `address`: itself, or the first of its family.
+    pub(crate) fn answering(&self, address: Ipv6Addr) -> Option<&Gid> {
+        let is_ipv4 = address.to_ipv4_mapped().is_some();
+        let own = self.addresses.iter().find(|gid| gid.address == address);
+        let stand_in = || self.addresses.iter().min_by_key(|gid| gid.is_ipv4() != is_ipv4);
         own.or_else(|| stand_in().filter(|_| self.is_local(address) || is_group(address)))
-            .map(|index| index as u8)
+    }
+
+    /// The number of the port that has `address`, and its index there.
+    pub(crate) fn locate(&self, address: Ipv6Addr) -> Option<(u8, u8)> {
+        self.ports().find_map(|(number, port)| Some((number, port.find(address)?.0)))
     }
 
     /// Whether `address` is this host's.
     pub(crate) fn is_local(&self, address: Ipv6Addr) -> bool {
-        address.to_canonical().is_loopback() || self.0.iter().any(|gid| gid.address == address)
+        address.to_canonical().is_loopback()
+            || self.addresses.iter().any(|gid| gid.address == address)
+    }
+}
+
+/// The GID of a port that has no interface.
+fn made_up_gid(settings: &Settings, port: u8) -> Gid {
+    if settings.is_infiniband {
+        let guid = u64::from_be(attributes::guid()).wrapping_add(port.into());
+        return Gid::on_loopback((0xfe80 << 112 | u128::from(guid)).into());
+    }
+    Gid::on_loopback(Ipv4Addr::new(127, 0, 0, port).to_ipv6_mapped())
+}
+
+/// A context's table, which is replaced when the host changes.
+pub(crate) struct Gids {
+    table: Mutex<Arc<GidTable>>,
+    /// The table's address, which is only compared.
+    latest: AtomicPtr<GidTable>,
+}
+
+impl Gids {
+    pub(super) fn new(table: GidTable) -> Self {
+        let table = Arc::new(table);
+        Self { latest: Arc::as_ptr(&table).cast_mut().into(), table: table.into() }
+    }
+
+    pub(crate) fn current(&self) -> Arc<GidTable> {
+        unpoisoned(self.table.lock()).clone()
+    }
+
+    /// Makes `copy` the current table. That takes no lock if it is so already.
+    #[inline]
+    pub(crate) fn refresh(&self, copy: &mut Arc<GidTable>) {
+        if !std::ptr::eq(self.latest.load(Relaxed), Arc::as_ptr(copy)) {
+            *copy = self.current();
+        }
+    }
+
+    pub(super) fn replace(&self, table: &Arc<GidTable>) {
+        let mut current = unpoisoned(self.table.lock());
+        self.latest.store(Arc::as_ptr(table).cast_mut(), Relaxed);
+        *current = Arc::clone(table);
+    }
+
+    /// Whether `address` is this host's.
+    pub(crate) fn is_local(&self, address: Ipv6Addr) -> bool {
+        unpoisoned(self.table.lock()).is_local(address)
     }
 }

@@ -7,6 +7,9 @@ mod events;
 mod fabric;
 mod faults;
 mod gids;
+mod interfaces;
+mod port;
+pub(crate) mod routing;
 mod settings;
 
 use std::net::Ipv6Addr;
@@ -19,7 +22,9 @@ pub use cards::find_card_on_udp_port;
 pub(crate) use events::{EventQueue, Source};
 pub(crate) use fabric::{Fabric, LMC};
 use faults::Faults;
-pub(crate) use gids::{Gid, GidTable};
+pub(crate) use gids::{GidTable, Gids};
+pub(crate) use interfaces::{Gid, Interfaces};
+pub(crate) use port::Port;
 use rustix::io::Errno;
 pub(crate) use settings::Settings;
 
@@ -36,7 +41,7 @@ pub(crate) struct Nic {
     pub(crate) sockets: Arc<Sockets>,
     pub(crate) id: u64,
     pub(crate) settings: Settings,
-    pub(crate) gids: GidTable,
+    pub(crate) gids: Gids,
     pub(crate) fabric: Fabric,
     pub(crate) events: EventQueue<ibv_event_type>,
     pub(crate) faults: Faults,
@@ -60,8 +65,8 @@ impl Nic {
             memory: Arc::clone(memory),
             sockets: Arc::clone(sockets),
             id: os::random(),
-            fabric: Fabric::new(&settings, &gids),
-            gids,
+            fabric: Fabric::new(&settings),
+            gids: Gids::new(gids),
             events,
             settings,
             faults: Faults::default(),
@@ -78,8 +83,13 @@ impl Nic {
     }
 
     /// Whether the QP `qp_num` at `dgid` is reached through UDP. `source` is our GID.
-    pub(crate) fn needs_udp(&self, source: Ipv6Addr, dgid: Ipv6Addr, qp_num: u32) -> bool {
-        match self.gids.is_local(dgid) {
+    pub(crate) fn needs_udp(
+        &self,
+        gids: &GidTable,
+        (source, dgid): (Ipv6Addr, Ipv6Addr),
+        qp_num: u32,
+    ) -> bool {
+        match gids.is_local(dgid) {
             _ if self.fabric.is_infiniband => false,
             // Nothing leaves the host from loopback.
             false => !source.to_canonical().is_loopback(),
@@ -99,10 +109,11 @@ impl Nic {
         if let Some(socket) = used.iter().find(|socket| socket.gid() == local) {
             return Ok(Arc::clone(socket));
         }
-        let index = self.gids.index_for(local).ok_or_else(|| {
+        let gids = self.gids.current();
+        let gid = gids.answering(local).ok_or_else(|| {
             Error::new(Errno::ADDRNOTAVAIL, format_args!("{local} is not an address of this host"))
         })?;
-        let gid = &self.gids.entries()[if is_group(local) { 0 } else { index.into() }];
+        let gid = if is_group(local) { &gids.addresses()[0] } else { gid };
         let owner = (&*self.host, &self.sockets);
         let Settings { udp_port, socket_buffer, .. } = self.settings;
         let socket = UdpSocket::shared(owner, local, gid.interface, udp_port, socket_buffer)?;
@@ -113,7 +124,21 @@ impl Nic {
 
     /// As [`Fabric::port_at`].
     pub(crate) fn port_at(&self, path: &ibv_ah_attr) -> u8 {
-        self.fabric.port_at(&self.gids, path)
+        self.fabric.port_at(&self.gids.current(), path)
+    }
+
+    /// Replaces the GID table, and returns the old one and the new.
+    pub(crate) fn update_gids(&self, interfaces: &Interfaces) -> (Arc<GidTable>, Arc<GidTable>) {
+        let before = self.gids.current();
+        let now = Arc::new(GidTable::new(&self.settings, interfaces, Some(&before)));
+        self.gids.replace(&now);
+        let interface = |gids: &GidTable, address| {
+            gids.addresses().iter().find(|gid| gid.address == address).map(|gid| gid.interface)
+        };
+        // The socket of an address that has gone closes with its last queue pair.
+        unpoisoned(self.used_sockets.lock())
+            .retain(|socket| interface(&before, socket.gid()) == interface(&now, socket.gid()));
+        (before, now)
     }
 
     /// Stops listening to a multicast group.

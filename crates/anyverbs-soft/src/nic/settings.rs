@@ -97,6 +97,17 @@ impl Settings {
         Ok(settings)
     }
 
+    /// The interfaces that are named, from the first port on.
+    pub(crate) fn netdevs(&self) -> impl Iterator<Item = &str> {
+        self.netdev.iter().chain(&self.more_netdevs).map(String::as_str)
+    }
+
+    /// Whether `other` gives the device the same ports, with the same addresses.
+    pub(crate) fn has_ports_of(&self, other: &Self) -> bool {
+        (self.ports, self.is_infiniband) == (other.ports, other.is_infiniband)
+            && self.netdevs().eq(other.netdevs())
+    }
+
     /// Whether even the verbs that post and poll are to be traced.
     pub(crate) fn traces_verbs(&self) -> bool {
         self.logs || self.is_strict || !self.faults.is_empty()

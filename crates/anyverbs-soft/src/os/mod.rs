@@ -8,6 +8,7 @@ pub(crate) mod fd;
 pub(crate) mod filter;
 pub(crate) mod fork;
 mod lines;
+pub(crate) mod links;
 mod lock;
 mod mapping;
 pub(crate) mod maps;

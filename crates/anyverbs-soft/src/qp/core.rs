@@ -13,6 +13,7 @@ use crate::error::{Result, announce};
 use crate::extensions::Counters;
 use crate::limits::{MAX_MESSAGE, MAX_TAG_SGE};
 use crate::mr::{Invalidator, MrCache};
+use crate::nic::GidTable;
 use crate::os::{Allocator, Span};
 use crate::shm::PathEnd;
 use crate::types::AccessError;
@@ -50,6 +51,8 @@ pub(crate) struct QpCore {
     pub(crate) pacer: Option<Pacer>,
     pub(super) strict: Option<Box<Strict>>,
     pub(crate) rng: Arc<Rng>,
+    /// For datagrams, which read it without a lock. Each one's route refreshes it.
+    pub(crate) gids: Arc<GidTable>,
 }
 
 impl QpCore {
@@ -80,6 +83,7 @@ impl QpCore {
             pacer: None,
             strict: nic.settings.is_strict.then(Box::default),
             rng: Arc::new(rng),
+            gids: nic.gids.current(),
             config,
         })
     }

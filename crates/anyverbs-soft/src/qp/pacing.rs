@@ -40,9 +40,8 @@ fn cost(config: &QpConfig, wqe: &SendWqe, attr: &ibv_qp_attr) -> u64 {
     let (packets, each) = match config.qp_type {
         QpType::Raw => return u64::from(wqe.len) + 4,
         QpType::Ud => {
-            let (address, fabric) = (wqe.address(), &config.nic.fabric);
-            let dgid = address.grh(fabric).map_or(Ipv6Addr::UNSPECIFIED, |grh| grh.destination);
-            (1, framing(&config.nic.fabric, dgid, address.is_global()) + 8)
+            let address = wqe.address();
+            (1, framing(&config.nic.fabric, address.destination(), address.is_global()) + 8)
         }
         qp_type => (
             payload.div_ceil(128 << attr.path_mtu.0).max(1),

@@ -92,7 +92,10 @@ impl PathEnd {
 
     /// Checks a message from the other end.
     pub(crate) fn admit_peer(self, other: Self) -> Result<(), Cause> {
-        self.admit(other.pkey, other.to_port, other.ethernet_ports == 0)
+        // A device that lacks our port takes that port's addresses to be the first port's.
+        let is_spare = other.to_port == 1 && (1..self.port).contains(&other.ethernet_ports);
+        let to = if is_spare { self.port } else { other.to_port };
+        self.admit(other.pkey, to, other.ethernet_ports == 0)
     }
 
     /// Whether the two ends accept each other's messages.

@@ -17,6 +17,8 @@ use crate::{ConnectOptions, Endpoint, Error, ErrorKind, Mtu, QueuePair, Result};
 pub(crate) struct Link {
     id: Id,
     pub(crate) peer: SocketAddr,
+    /// The number of the port that has our address.
+    pub(crate) port: u8,
     pub(crate) private_data: Vec<u8>,
     /// Whether the peer has said that a keepalive's WRITE would end the connection.
     #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
@@ -105,8 +107,8 @@ impl<'a> Side<'a> {
     }
 
     /// Moves the queue pair to ReadyToSend, along the path that the connection manager found.
-    /// Returns the PSN of the peer's first packet.
-    fn make_ready(&mut self, id: &Id, params: &ConnParams) -> Result<u32> {
+    /// Returns the PSN of the peer's first packet, and the path's port.
+    fn make_ready(&mut self, id: &Id, params: &ConnParams) -> Result<(u32, u8)> {
         let (action, ours) = (self.action, &mut self.ours);
         ours.max_dest_rd_atomic = ours.max_dest_rd_atomic.min(params.incoming);
         ours.max_rd_atomic = ours.max_rd_atomic.min(params.outgoing);
@@ -134,7 +136,7 @@ impl<'a> Side<'a> {
             };
             self.qp.raw_mut().modify(attr, mask)?;
         }
-        Ok(steps[1].0.rq_psn)
+        Ok((steps[1].0.rq_psn, steps[0].0.port_num))
     }
 }
 
@@ -206,10 +208,13 @@ impl<'a> Connect<'a> {
         let mut params = id.wait_for_phase(action, Phase::Answered).await?;
         let refuses_probes = take_no_writes_flag(&mut params.private_data, ACCEPTANCE);
         let ready = side.make_ready(&id, &params);
-        if let Err(error) = ready.and_then(|_| id.answer(action, |raw| raw.establish(action))) {
-            return side.qp.rewind().and(Err(error));
-        }
-        Ok(Link { id, peer, private_data: params.private_data, refuses_probes }.attach(side.qp))
+        let establish = |(_, port)| id.answer(action, |raw| raw.establish(action)).map(|()| port);
+        let port = match ready.and_then(establish) {
+            Ok(port) => port,
+            Err(error) => return side.qp.rewind().and(Err(error)),
+        };
+        Ok(Link { id, peer, port, private_data: params.private_data, refuses_probes }
+            .attach(side.qp))
     }
 }
 
@@ -228,13 +233,14 @@ impl IncomingRequest {
         let Self { id, peer, params, refuses_probes } = self;
         let mut side = Side::new(qp, action, options)?;
         let data = &side.private_data(ACCEPTANCE)?;
-        let sent = side.make_ready(&id, &params).and_then(|psn| {
-            id.answer(action, |raw| raw.accept(action, side.param(), data)).map(|()| psn)
+        let sent = side.make_ready(&id, &params).and_then(|ready| {
+            id.answer(action, |raw| raw.accept(action, side.param(), data)).map(|()| ready)
         });
         match sent {
-            Ok(psn) => {
-                Ok((Link { id, peer, private_data: params.private_data, refuses_probes }, psn))
-            }
+            Ok((psn, port)) => Ok((
+                Link { id, peer, port, private_data: params.private_data, refuses_probes },
+                psn,
+            )),
             Err(error) => qp.rewind().and(Err(error)),
         }
     }

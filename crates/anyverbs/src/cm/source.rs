@@ -18,7 +18,7 @@ pub(super) async fn resolve(
     mut peer: SocketAddr,
     limit: Duration,
 ) -> Result<Id> {
-    let own = port.address_towards(peer.ip()).filter(|_| !device.is_soft());
+    let own = (!device.is_soft()).then(|| device.address_towards(port, peer.ip())).flatten();
     // The kernel finds no RoCE route through the loopback interface.
     if let Some(own) = own.filter(|own| peer.ip().is_loopback() && !own.is_loopback()) {
         peer.set_ip(own);

@@ -147,6 +147,7 @@ impl DeviceOptions {
             ports,
             port,
             gid,
+            is_gid_index_fixed: self.gid_index.is_some(),
         })))
     }
 

@@ -10,6 +10,7 @@ mod limits;
 mod list;
 mod options;
 mod port;
+mod present;
 mod route;
 mod variables;
 
@@ -64,6 +65,8 @@ pub(crate) struct Opened {
     ports: Vec<Port>,
     port: Port,
     gid: GidEntry,
+    /// Whether the program or its user chose that GID's index.
+    is_gid_index_fixed: bool,
 }
 
 impl Device {
@@ -109,7 +112,8 @@ impl Device {
     }
 
     /// The port that queue pairs use unless they [choose](crate::QpBuilder::port) another, as it
-    /// was when the device was opened.
+    /// was when the device was opened. [`query_ports`](Self::query_ports) gives its present state,
+    /// and new connections use its present MTU.
     pub fn port(&self) -> &Port {
         &self.0.port
     }
@@ -120,7 +124,9 @@ impl Device {
         Ok(&self.0.ports[usize::from(number) - 1])
     }
 
-    /// The GID that queue pairs on that port use.
+    /// The GID that was chosen on that port when the device was opened. If its address is removed,
+    /// new [endpoints](crate::QueuePair::endpoint) and routes take the best that the port has then,
+    /// or whichever has the [index](DeviceOptions::gid_index) that was asked for.
     pub fn gid(&self) -> &GidEntry {
         &self.0.gid
     }

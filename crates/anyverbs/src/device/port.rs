@@ -50,7 +50,7 @@ impl Port {
         (1..=device.orig_attr.phys_port_cnt).map(|number| Self::query(context, number)).collect()
     }
 
-    fn query(context: &Context, number: u8) -> Result<Self> {
+    pub(super) fn query(context: &Context, number: u8) -> Result<Self> {
         let attr = context.port(number)?;
         let indices = (0..=u8::MAX).take_while(|&index| i32::from(index) < attr.gid_tbl_len);
         let mut pkeys: Vec<_> =

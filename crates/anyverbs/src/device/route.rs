@@ -207,11 +207,12 @@ impl Device {
     pub fn route(&self, port: u8, gid: Gid, lid: u16) -> Result<Route> {
         let port = self.port_at(port).map_err(|reason| Error::invalid("find a route", reason))?;
         // A datagram can come over either version of IP, and its answer must go back over the same.
-        let fits = |entry: &&GidEntry| entry.gid.is_ipv4() == gid.is_ipv4();
-        let other = || port.gids.iter().filter(fits).min_by_key(|entry| entry.rank());
+        let fits = |entry: &GidEntry| entry.gid.is_ipv4() == gid.is_ipv4();
+        let best = |port: &Port| port.gids.iter().copied().filter(fits).min_by_key(|it| it.rank());
+        let other = || self.choose_present_gid(port, best);
         let usual = self.gid_on(port);
         let from = Some(usual).filter(fits).or_else(other).unwrap_or(usual);
-        Ok(Route::new(port, from, gid, lid).with(self.0.path))
+        Ok(Route::new(port, &from, gid, lid).with(self.0.path))
     }
 
     /// Checks that a queue pair can be on this port. Completions are read for one link layer.
@@ -225,10 +226,5 @@ impl Device {
 
     pub(crate) fn check_pkey_index(&self, field: &'static str, index: u16) -> Result<(), Flaw> {
         Ok(self.checker().at_most(field, index, self.qp_limits().pkeys.saturating_sub(1))?)
-    }
-
-    /// The GID that queue pairs on `port` use.
-    pub(crate) fn gid_on<'a>(&'a self, port: &'a Port) -> &'a GidEntry {
-        if port.number == self.port().number { self.gid() } else { port.best_gid() }
     }
 }

@@ -147,7 +147,7 @@ impl<'a, T: Sends> QpBuilder<'a, T> {
         inner.rules = Rules::new(pd, operations);
         if T::TYPE == QpType::Ud {
             inner.destinations = Destinations::new(cap.max_send_wr + reserve, self.qkey);
-            inner.rules.max_message = inner.port().mtu.bytes();
+            inner.rules.max_message = device.mtu_of(inner.port()).bytes();
         }
         let mut ring_depth = 0;
         if let Some(srq) = self.srq {

@@ -168,7 +168,8 @@ impl QpChange {
             mask |= IBV_QP_CAP;
         }
         if let Some(mtu) = self.mtu {
-            Checker("the port").at_most("mtu", mtu.bytes(), device.port_at(start)?.mtu.bytes())?;
+            let most = device.mtu_of(device.port_at(start)?);
+            Checker("the port").at_most("mtu", mtu.bytes(), most.bytes())?;
         }
         check.qp_attr(&attr, mask, &device.qp_limits())?;
         Ok((attr, mask))

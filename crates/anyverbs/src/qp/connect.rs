@@ -41,7 +41,7 @@ impl<T: Connects> QueuePair<T, Pending> {
             lid: port.lid,
             qp_num: self.qp_num(),
             psn: self.inner.psn,
-            mtu: port.mtu,
+            mtu: self.inner.device.mtu_of(port),
             max_dest_rd_atomic: self.inner.responder_resources,
         }
     }
@@ -124,7 +124,7 @@ impl<T: Connects> QueuePair<T, Pending> {
         Checker("the path").at_most("mtu", mtu.bytes(), largest_mtu.bytes())?;
         check.at_most("the peer's psn", peer.psn, Psn::MAX)?;
         let port = self.inner.port();
-        let usual = Route::new(port, device.gid_on(port), peer.gid, peer.lid).with(device.0.path);
+        let usual = Route::new(port, &device.gid_on(port), peer.gid, peer.lid).with(device.0.path);
         let route = options.route.unwrap_or(usual).with(options.path);
         // The peer sends to the GID in our endpoint, so no other can be taken now.
         let is_card_on_roce = port.link_layer == LinkLayer::Ethernet && !device.is_soft();

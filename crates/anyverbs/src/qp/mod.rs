@@ -182,7 +182,7 @@ impl<T, S> QueuePair<T, S> {
         link: crate::Result<Link>,
     ) -> Result<QueuePair<T>, Refused<Self>> {
         match link {
-            Ok(link) => self.inner.link = Some(Box::new(link)),
+            Ok(link) => (self.inner.port, self.inner.link) = (link.port, Some(Box::new(link))),
             Err(error) => return Err(Refused::new(error, self)),
         }
         Ok(self.into_stage())

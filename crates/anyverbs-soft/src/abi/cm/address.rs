@@ -88,7 +88,10 @@ impl Handle<'_> {
             c.route.addr.__bindgen_anon_1.src_storage = to_c(id.local).0;
             c.route.addr.__bindgen_anon_2.dst_storage = to_c(id.remote).0;
             if id.is_on_device() && c.verbs.is_null() {
-                (c.verbs, c.pd, c.port_num) = (self.defaults.verbs(), self.defaults.pd(), 1);
+                (c.verbs, c.pd) = (self.defaults.verbs(), self.defaults.pd());
+            }
+            if id.is_on_device() {
+                c.port_num = id.port();
             }
             let Some(path) = id.chosen_path().or_else(|| id.stub_path()) else { return result };
             let record @ ibv_sa_path_rec { sgid, dgid, pkey, .. } = path.record();

@@ -16,10 +16,10 @@ impl Negotiated {
     /// What moves a QP to `qp_state`, and the mask that selects it.
     pub(in crate::cm) fn qp_attr(
         &self,
-        (qp_type, path): (ibv_qp_type, Option<Path>),
+        (qp_type, port_num, path): (ibv_qp_type, u8, Option<Path>),
         qp_state: ibv_qp_state,
     ) -> Result<(ibv_qp_attr, ibv_qp_attr_mask)> {
-        let mut attr = ibv_qp_attr { qp_state, port_num: 1, ..<_>::default() };
+        let mut attr = ibv_qp_attr { qp_state, port_num, ..<_>::default() };
         let when = |wanted: bool, bits| if wanted { bits } else { 0 };
         let is = |types: [ibv_qp_type; 2]| types.contains(&qp_type);
         let connection = self

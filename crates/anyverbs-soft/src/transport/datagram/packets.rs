@@ -23,12 +23,14 @@ pub(super) fn send(core: &mut QpCore, route: &Grh, qkey: u32, must: bool) -> Res
     let source = if is_group(route.destination) {
         // Programs leave sgid_index at 0, whatever the group's IP version.
         let is_ipv4 = route.destination.to_ipv4_mapped().is_some();
-        nic.fabric
-            .primary(port)
+        core.gids
+            .port(port)
+            .primary()
             .find(|gid| gid.is_ipv4() == is_ipv4 && nic.settings.netdev.is_some())
     } else {
-        let source = nic.fabric.gids(port).iter().find(|gid| gid.address == route.source);
-        source.filter(|_| must || nic.needs_udp(route.source, route.destination, wqe.destination))
+        let source = core.gids.port(port).find(route.source).map(|(_, gid)| gid);
+        let ends = (route.source, route.destination);
+        source.filter(|_| must || nic.needs_udp(&core.gids, ends, wqe.destination))
     };
     let Some(source) = source else { return Ok(false) };
     let socket = match core.config.socket_towards(source, route.destination) {

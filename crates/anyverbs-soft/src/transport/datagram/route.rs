@@ -27,9 +27,10 @@ pub(super) struct Route {
 }
 
 impl Route {
-    pub(super) fn new(core: &QpCore, address: Address) -> Result<Self, Cause> {
+    pub(super) fn new(core: &mut QpCore, address: Address) -> Result<Self, Cause> {
+        core.config.nic.gids.refresh(&mut core.gids);
         let (fabric, attr) = (&core.config.nic.fabric, &core.attr);
-        let grh = address.grh(fabric).filter(|_| address.port != 0).ok_or(Cause::NoAddress)?;
+        let grh = address.grh(&core.gids).filter(|_| address.port != 0).ok_or(Cause::NoAddress)?;
         if address.port != attr.port_num {
             return Err(Cause::AddressPort);
         }
@@ -37,7 +38,7 @@ impl Route {
             address,
             grh,
             header: address.header(core.config.qp_num, fabric.pkey(attr.pkey_index)),
-            mtu: 128 << fabric.mtu(attr.port_num).0,
+            mtu: 128 << core.gids.port(attr.port_num).mtu().0,
             is_infiniband: fabric.is_infiniband,
             encoded: None,
             last_short: None,

@@ -31,13 +31,14 @@ impl Route {
     /// The primary path of `attr`, which has been checked.
     pub(super) fn open(config: &QpConfig, attr: &ibv_qp_attr) -> Result<Self> {
         let (fabric, grh) = (&config.nic.fabric, &attr.ah_attr.grh);
-        let source = fabric.source(&attr.ah_attr).ok_or_else(|| Error::invalid("it has no GID"))?;
+        let gids = config.nic.gids.current();
+        let source = gids.source(&attr.ah_attr).ok_or_else(|| Error::invalid("it has no GID"))?;
         if attr.path_mtu.0 > source.path_mtu().0 {
             let Gid { netdev, link_mtu, .. } = source;
             let (wanted, most) = (mtu_bytes(attr.path_mtu), mtu_bytes(source.path_mtu()));
             return Err(Error::invalid(format_args!(
                 "path_mtu is {wanted}, but {netdev}'s MTU of {link_mtu} allows at most {most}; \
-                 lower it, or run with --netdev {netdev} so that the port reports that"
+                 lower it, or set ANYVERBS_NETDEV={netdev} so that the port reports that"
             )));
         }
         let peer = grh.dgid.into();

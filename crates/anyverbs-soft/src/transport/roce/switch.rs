@@ -82,8 +82,10 @@ pub(crate) fn listen_if_wanted(config: &QpConfig, port: u8, is_needed: bool) -> 
     if is_wanted || (is_needed && !nic.fabric.is_infiniband) {
         // An IPv6 address cannot be bound while it is being checked, so only the first must work.
         let opened: Vec<_> = nic
-            .fabric
-            .primary(port)
+            .gids
+            .current()
+            .port(port)
+            .primary()
             .map(|gid| config.socket_towards(gid, gid.address).map(drop))
             .collect();
         opened.into_iter().next().unwrap_or(Ok(()))?;
