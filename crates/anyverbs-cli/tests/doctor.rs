@@ -87,7 +87,7 @@ fn text_has_a_line_for_each_check_and_each_fix() {
 #[test]
 fn taken_udp_port_is_a_problem_only_for_those_who_need_it() {
     let _squatter = UdpSocket::bind((Ipv4Addr::LOCALHOST, udp::port())).unwrap();
-    let words = ["is taken", "--udp-port"];
+    let words = ["is taken", "ANYVERBS_UDP_PORT"];
     Report::of(&mut doctor()).expect("udp", "warning", &words);
     Report::of(doctor().args(["--transport", "udp"])).expect("udp", "problem", &words);
 }

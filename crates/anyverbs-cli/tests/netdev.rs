@@ -42,7 +42,7 @@ fn card_that_takes_the_udp_port_is_a_warning_and_one_line_on_opening() {
     assert_eq!((check["status"].as_str(), lines), (Some("warning"), 1));
     assert!(check["finding"].to_string().contains("UDP port 4791 on lo"), "{check}");
     let fix = check["fix"].to_string();
-    assert!(fix.contains("--udp-port") && fix.contains("enable_roce"), "{fix}");
+    assert!(fix.contains("ANYVERBS_UDP_PORT") && fix.contains("enable_roce"), "{fix}");
     assert_eq!(doctor("--netdev lo --thorough").0, Some(check));
     assert_eq!(doctor("--netdev lo --udp-port 4792"), (None, 0));
     assert_eq!(doctor(""), (None, 0));

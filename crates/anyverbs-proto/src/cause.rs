@@ -78,7 +78,7 @@ causes! {
     RemoteSrq = 47, IBV_WC_REM_INV_REQ_ERR, "the peer's XRC domain has no shared receive queue with this number";
 
     NoReceive = 48, IBV_WC_RNR_RETRY_EXC_ERR, "the peer posted no receive in time";
-    PeerUnreachable = 49, IBV_WC_RETRY_EXC_ERR, "no process of this user on this host owns the peer's address and queue pair number; to reach another host, choose an interface with --netdev";
+    PeerUnreachable = 49, IBV_WC_RETRY_EXC_ERR, "no process of this user on this host owns the peer's address and queue pair number; to reach another host, name an interface in ANYVERBS_NETDEV";
     PeerGone = 50, IBV_WC_RETRY_EXC_ERR, "the peer's process ended or closed its device";
     PeerNotReady = 51, IBV_WC_RETRY_EXC_ERR, "the peer's queue pair is not ready to receive, or has failed";
     PeerConnectedElsewhere = 52, IBV_WC_RETRY_EXC_ERR, "the peer's queue pair is connected to another one";
@@ -87,7 +87,7 @@ causes! {
     PeerOtherType = 55, IBV_WC_RETRY_EXC_ERR, "the peer's queue pair is of another type";
 
     NoAnswer = 56, IBV_WC_RETRY_EXC_ERR, "no answer came over the network; check the peer, the link, and that firewalls pass the UDP port";
-    NoRoute = 57, IBV_WC_RETRY_EXC_ERR, "this host has no route from the source GID to the peer; check --netdev and the GID index";
+    NoRoute = 57, IBV_WC_RETRY_EXC_ERR, "this host has no route from the source GID to the peer; check ANYVERBS_NETDEV and the GID index";
     PathTooNarrow = 58, IBV_WC_RETRY_EXC_ERR, "packets of path_mtu do not fit the route to the peer; lower it";
 
     PeerOtherPort = 59, IBV_WC_RETRY_EXC_ERR, "the address of one end's path is not that of the other end's port";

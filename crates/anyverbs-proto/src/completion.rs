@@ -1,5 +1,7 @@
 //! The words for a completion's opcode and status, which C and Rust programs both get.
 
+use std::net::IpAddr;
+
 use anyverbs_sys::*;
 
 use crate::Cause;
@@ -46,8 +48,14 @@ pub fn status_name(status: ibv_wc_status) -> &'static str {
 
 impl Cause {
     /// The whole sentence for a request that failed of this cause.
-    pub fn explain(self, opcode: ibv_wc_opcode, qp_num: u32) -> String {
+    pub fn explain(self, opcode: ibv_wc_opcode, qp_num: u32, peer: Option<IpAddr>) -> String {
         let (operation, status) = (operation_name(opcode), status_name(self.status()));
-        format!("cannot complete {operation} on queue pair {qp_num:#x}: {status}: {self}")
+        format!("cannot complete {operation} on {}: {status}: {self}", describe_qp(qp_num, peer))
     }
+}
+
+/// Names a queue pair, and its peer if that is across the network.
+pub fn describe_qp(qp_num: u32, peer: Option<IpAddr>) -> String {
+    let peer = peer.map(|peer| format!(", whose peer is {peer}")).unwrap_or_default();
+    format!("queue pair {qp_num:#x}{peer}")
 }

@@ -50,6 +50,8 @@ pub struct Extensions {
     pub inject_faults: unsafe fn(context: *mut ibv_context, faults: &[Fault]) -> c_int,
     /// Reads a queue pair's counters.
     pub query_counters: unsafe fn(qp: *mut ibv_qp) -> Option<Counters>,
+    /// The address of the peer of the queue pair with this number, if that is across the network.
+    pub remote_peer: fn(qp_num: u32) -> Option<std::net::IpAddr>,
     /// Registers memory that only `copier` can reach, such as a GPU's. Otherwise it is like
     /// `ibv_reg_mr_iova2`. No copy is in progress once `ibv_dereg_mr` has succeeded.
     pub reg_copied_mr: RegCopiedMr,

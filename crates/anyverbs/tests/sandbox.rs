@@ -245,7 +245,10 @@ fn one_process_has_the_udp_port_and_the_next_is_refused_where_nothing_is_steered
         assert_eq!(report(&first), "carried", "with errno {errno}");
         let second = Child::rerun(&errno.to_string(), &[]).unwrap();
         let refusal = report(&second);
-        assert!(refusal.contains("cannot share it") && refusal.contains("--udp-port"), "{refusal}");
+        assert!(
+            refusal.contains("cannot share it") && refusal.contains("ANYVERBS_UDP_PORT"),
+            "{refusal}"
+        );
         for child in [first, second] {
             child.socket.send(1).unwrap();
             assert_eq!(report(&child), "carried");

@@ -37,6 +37,8 @@ pub enum Event {
     Established,
     /// No answer came to a request, a reply or a lookup.
     Unreachable,
+    /// The peer's host has no connection manager to take a request or a lookup.
+    PortClosed,
     /// The connection has ended.
     Disconnected {
         /// Whether the peer never confirmed that.

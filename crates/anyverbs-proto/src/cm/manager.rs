@@ -55,6 +55,24 @@ impl<R: Clone + Eq + Hash> Manager<R> {
         self.state(id).awaits_answer()
     }
 
+    /// Whether the exchange's request or lookup has timed out without any answer, not even an MRA.
+    pub fn is_unanswered(&self, id: u32) -> bool {
+        self.table.get(id).is_some_and(|exchange| {
+            // Asking again after "nobody listens" counts as a retry, but follows an answer.
+            matches!(exchange.state, State::RequestSent | State::LookupSent)
+                && exchange.mra_deadline.is_none()
+                && exchange.retries > u8::from(exchange.refusals > 0)
+        })
+    }
+
+    /// Ends an [unanswered](Self::is_unanswered) exchange whose peer's host says that the UDP port
+    /// is closed. By then a server that starts late has had as long as a refusal would give it.
+    pub fn port_closed(&mut self, now: Instant, id: u32) {
+        if self.is_unanswered(id) {
+            self.conclude(now, id, State::Over, Event::PortClosed);
+        }
+    }
+
     /// Asks for a connection, and returns the new exchange's ID.
     pub fn connect(&mut self, now: Instant, route: R, request: Request, modifier: u32) -> u32 {
         let local_id = self.open(route, State::RequestSent);

@@ -10,6 +10,7 @@ mod mad;
 mod manager;
 mod message;
 mod receive;
+mod rejection;
 mod steps;
 mod table;
 
@@ -21,3 +22,4 @@ pub use message::{
     DisconnectReply, DisconnectRequest, Lookup, LookupReply, Mra, Ready, Reject, Reply, Request,
 };
 pub use receive::Admission;
+pub use rejection::Rejection;

@@ -87,6 +87,28 @@ fn silent_peer_is_given_up_after_sixteen_seconds() {
 }
 
 #[test]
+fn closed_port_ends_a_request_only_after_the_grace_for_a_late_server() {
+    let net = &mut Network::new(0);
+    net.loss = 100;
+    let client = net.connect(7);
+    for (millis, events) in [(250, vec![]), (50, vec![Event::PortClosed]), (20_000, vec![])] {
+        net.run(millis);
+        net.sides[CLIENT].port_closed(net.now, client);
+        assert_eq!(net.events(CLIENT), events);
+    }
+}
+
+#[test]
+fn closed_port_does_not_end_a_request_that_the_peer_has_taken() {
+    let net = &mut Network::new(0);
+    let (client, _) = requested(net);
+    net.run(300);
+    assert!(!net.sides[CLIENT].is_unanswered(client));
+    net.sides[CLIENT].port_closed(net.now, client);
+    assert_eq!(net.events(CLIENT), []);
+}
+
+#[test]
 fn slow_program_gets_more_time_but_not_for_ever() {
     let net = &mut Network::new(0);
     requested(net);

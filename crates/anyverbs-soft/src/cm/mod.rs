@@ -8,6 +8,7 @@
 
 mod address;
 mod binding;
+mod closed_port;
 mod connection;
 mod event;
 mod groups;
@@ -28,6 +29,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyverbs_proto::cm::{Admission, Manager};
+use closed_port::PortChecks;
 pub(crate) use event::{Channel, Detail, Event, Parameters};
 use id::Ids;
 pub(crate) use id::{Id, Key};
@@ -60,6 +62,7 @@ pub(crate) struct State {
     orphaned: Vec<u32>,
     ports: UdpSockets,
     probes: Probes,
+    port_checks: PortChecks,
     sockets: Sockets,
     reserve: Arc<Reserve>,
     _listening: Listening,
@@ -142,6 +145,7 @@ impl State {
             orphaned: Vec::new(),
             ports: UdpSockets::default(),
             probes: Probes::default(),
+            port_checks: PortChecks::default(),
             _listening: host.service.listen(sockets.fd(), serve)?,
             sockets,
             reserve: Arc::clone(&host.reserve),
@@ -160,6 +164,7 @@ impl State {
         let now = Instant::now();
         let is_paused = |route: &Route, mad: &_| route.is_near() && self.probes.is_paused(now, mad);
         self.manager.wait_for_paused(now, is_paused);
+        self.port_checks.serve(now, &mut self.manager, &mut self.sockets);
         self.manager.expire(now);
         self.flush();
     }
@@ -177,6 +182,12 @@ impl State {
     fn flush(&mut self) {
         loop {
             if let Some((route, mad)) = self.manager.next_message() {
+                let exchange = mad.sender();
+                if self.manager.is_unanswered(exchange)
+                    && let Some(id) = self.ids.of_exchange(exchange)
+                {
+                    self.port_checks.before_repeat((&id.nic, &mut self.sockets), route, exchange);
+                }
                 if let Some(answer) = self.ports.send(self.range, &self.reserve, route, &mad) {
                     self.manager.receive(Instant::now(), route, &answer, || Admission::Defer);
                 }
@@ -187,7 +198,11 @@ impl State {
             } else {
                 let deadline = self.manager.next_deadline();
                 self.probes.trim(deadline);
-                return self.sockets.set_timer(deadline);
+                if deadline.is_none() {
+                    self.port_checks = PortChecks::default();
+                }
+                let deadlines = [deadline, self.port_checks.next_deadline()];
+                return self.sockets.set_timer(deadlines.into_iter().flatten().min());
             }
         }
     }

@@ -1,6 +1,6 @@
 //! What happens to an exchange, as an event of its id.
 
-use anyverbs_proto::cm::{self, LookupReply, Message, Reject};
+use anyverbs_proto::cm::{self, LookupReply, Message, Reject, Rejection};
 use anyverbs_sys::*;
 
 use super::id::Stage;
@@ -24,6 +24,7 @@ pub(super) fn report(id: &mut Id, outcome: cm::Event) {
         cm::Event::Unreachable => {
             plain(RDMA_CM_EVENT_UNREACHABLE).failed(-libc::ETIMEDOUT, no_answer_reason(id))
         }
+        cm::Event::PortClosed => port_closed(id),
         cm::Event::Disconnected { timed_out: false } => plain(RDMA_CM_EVENT_DISCONNECTED),
         cm::Event::Disconnected { .. } => plain(RDMA_CM_EVENT_DISCONNECTED)
             .failed(-libc::ETIMEDOUT, format!("{} did not confirm it", peer(id))),
@@ -48,22 +49,24 @@ fn no_answer_reason(id: &Id) -> String {
     )
 }
 
+/// The event that the peer's connection manager would cause if it ran, and had no listener.
+fn port_closed(id: &Id) -> Event {
+    let (peer, port) = (peer(id), id.nic.settings.udp_port);
+    let reason = format!(
+        "nobody listens on {peer}: UDP port {port} is closed at that address, or a firewall rejects it"
+    );
+    let (kind, status) = match id.is_datagram() {
+        true => (RDMA_CM_EVENT_UNREACHABLE, LookupReply::NO_LISTENER.into()),
+        false => (RDMA_CM_EVENT_REJECTED, Reject::NO_LISTENER.into()),
+    };
+    Event::new(kind, Detail::None).failed(status, reason)
+}
+
 fn rejected(id: &Id, reject: &Reject) -> Event {
     let peer = peer(id);
     let reason = match reject.reason {
         Reject::NO_LISTENER => format!("nobody listens on {peer}"),
-        Reject::NO_RESOURCES => {
-            format!("{peer} is out of resources; if it uses soft0, raise its `ulimit -n`")
-        }
-        Reject::CONSUMER => format!("{peer} rejected the connection"),
-        Reject::TIMEOUT | Reject::INVALID_ID => format!("{peer} has given up waiting"),
-        Reject::STALE => {
-            format!("{peer} had an older connection to this queue pair; try again")
-        }
-        Reject::INVALID_MTU => {
-            format!("the link of {peer} has a smaller MTU than ours; give both the same")
-        }
-        code => format!("{peer} rejected the connection for reason {code}"),
+        code => format!("{peer} {}", Rejection(code)),
     };
     let detail = Detail::Connection(Parameters::of_data(&reject.private_data));
     Event::new(RDMA_CM_EVENT_REJECTED, detail).failed(reject.reason.into(), reason)

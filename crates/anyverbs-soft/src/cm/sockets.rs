@@ -30,6 +30,8 @@ enum Role {
     Listening,
     /// A connection that brings one MAD.
     Accepted,
+    /// Its holder reads it.
+    Watched,
 }
 
 /// A socket that is waited on until its last holder drops it.
@@ -40,6 +42,10 @@ pub(super) struct Socket {
 }
 
 impl Socket {
+    pub(super) fn fd(&self) -> &OwnedFd {
+        &self.fd
+    }
+
     fn token(&self) -> u64 {
         self.fd.as_raw_fd() as u64
     }
@@ -113,6 +119,11 @@ impl Sockets {
         Ok(socket)
     }
 
+    /// Has the service thread woken while `fd` is readable or has an error.
+    pub(super) fn watch(&mut self, fd: CloseOnFork) -> Result<Arc<Socket>, Errno> {
+        self.add(fd, Role::Watched)
+    }
+
     fn add(&mut self, fd: CloseOnFork, role: Role) -> Result<Arc<Socket>, Errno> {
         let socket = Arc::new(Socket { fd, role, epoll: Arc::clone(&self.epoll) });
         let token = socket.token();
@@ -130,6 +141,7 @@ impl Sockets {
             match socket.role {
                 Role::Listening => self.admit(&socket, BATCH, &mut messages),
                 Role::Accepted => self.read_accepted(&mut messages),
+                Role::Watched => {}
             }
         }
         // A connection may have used a spare descriptor.

@@ -8,6 +8,7 @@ mod service;
 mod watcher;
 mod xrcd;
 
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use context::Context;
@@ -97,6 +98,12 @@ impl Device {
     /// The process's device, if it is running and nobody is starting or stopping it.
     pub(crate) fn current() -> Option<Arc<Self>> {
         RUNNING.get().try_lock().ok()?.as_ref().map(|running| Arc::clone(&running.device))
+    }
+
+    /// The address of the peer of this process's QP `qp_num`, if that is across the network.
+    pub(crate) fn remote_peer(qp_num: u32) -> Option<IpAddr> {
+        let device = Arc::clone(&unpoisoned(RUNNING.get().lock()).as_ref()?.device);
+        device.host.owns(qp_num).then(|| device.engine.qp(qp_num))??.remote_peer()
     }
 
     /// Stops the device when its last context closes.

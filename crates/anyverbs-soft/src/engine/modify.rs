@@ -1,5 +1,6 @@
 //! Changing and reading a queue pair's attributes.
 
+use std::net::IpAddr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -189,6 +190,10 @@ impl Qp {
             return Err(Error::invalid("path_mig_state would arm it, but it has no alt_ah_attr"));
         }
         Ok(())
+    }
+
+    pub(crate) fn remote_peer(&self) -> Option<IpAddr> {
+        self.with_lock(|locked| locked.core.remote_peer())
     }
 
     pub(crate) fn query(&self) -> ibv_qp_attr {

@@ -50,7 +50,7 @@ fn conflict(cards: &Path, settings: &Settings, gids: &[Gid]) -> Option<String> {
         let card = card.file_name()?.display();
         Some(format!(
             "{card} takes the packets for UDP port {PORT} on {netdev}, so soft0 gets none from \
-             other hosts; use {card} itself, or --udp-port on every host, or turn its RoCE off \
+             other hosts; use {card} itself, or set ANYVERBS_UDP_PORT on every host, or turn its RoCE off \
              with `devlink dev param set DEV name enable_roce value false cmode driverinit` and \
              `devlink dev reload DEV`"
         ))

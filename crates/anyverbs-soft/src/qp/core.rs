@@ -310,9 +310,14 @@ impl QpCore {
 
     /// Makes a completion fail with `cause`, or as flushed.
     fn failed(&mut self, cqe: Cqe, cause: Option<Cause>) -> Cqe {
+        let cause = cause.map(|cause| self.blame_link(cause));
         if let Some(cause) = cause {
             self.counters.last_error = cause as u32;
-            announce(cause.explain(ibv_wc_opcode(cqe.opcode.into()), self.public_num));
+            announce(cause.explain(
+                ibv_wc_opcode(cqe.opcode.into()),
+                self.public_num,
+                self.remote_peer(),
+            ));
         }
         Cqe { failure: cause.or(Some(Cause::Flushed)), ..cqe }
     }

@@ -1,5 +1,7 @@
 //! A QP's end of its path, and migration to the alternate one.
 
+use std::net::{IpAddr, Ipv6Addr};
+
 use anyverbs_proto::Cause;
 use anyverbs_proto::migration::{self, PeerPath, Step};
 use anyverbs_sys::*;
@@ -26,6 +28,21 @@ impl QpCore {
 
     pub(crate) fn path(&self) -> PathEnd {
         self.path
+    }
+
+    /// The address of its peer, if that is on another host or reached through UDP.
+    pub(crate) fn remote_peer(&self) -> Option<IpAddr> {
+        let (nic, dgid) = (&self.config.nic, Ipv6Addr::from(self.attr.ah_attr.grh.dgid));
+        let is_connected = !nic.fabric.is_infiniband && !dgid.is_unspecified();
+        let is_remote = is_connected && (self.counters.uses_udp || !nic.gids.is_local(dgid));
+        is_remote.then(|| dgid.to_canonical())
+    }
+
+    /// If our own link is down, that is why the network has brought no answer.
+    pub(super) fn blame_link(&self, cause: Cause) -> Cause {
+        let is_silence = matches!(cause, Cause::NoAnswer | Cause::PeerFellSilent | Cause::NoRoute);
+        let is_down = || self.config.nic.gids.current().port(self.attr.port_num).is_link_down;
+        if is_silence && is_down() { Cause::PortDown } else { cause }
     }
 
     /// Works out the path again, after a change of attributes or faults.

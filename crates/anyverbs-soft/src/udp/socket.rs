@@ -272,13 +272,15 @@ fn refusal(local: SocketAddr, errno: Errno, is_steered: bool) -> Error {
         Errno::ADDRINUSE if !is_steered => format!(
             "UDP port {port} on {ip} is taken, and processes cannot share it here, because the \
              kernel or a sandbox does not support SO_ATTACH_REUSEPORT_CBPF; give each process an \
-             address of its own with --netdev, or each group of peers its own --udp-port"
+             address of its own with ANYVERBS_NETDEV, or each group of peers its own ANYVERBS_UDP_PORT"
         ),
         Errno::ADDRINUSE => format!(
             "UDP port {port} on {ip} is taken, by another user, a sandboxed process or the \
-             kernel's Soft-RoCE; use another address, or --udp-port on every host"
+             kernel's Soft-RoCE; use another address, or set ANYVERBS_UDP_PORT on every host"
         ),
-        Errno::ACCESS => format!("UDP port {port} is privileged; choose another with --udp-port"),
+        Errno::ACCESS => {
+            format!("UDP port {port} is privileged; choose another with ANYVERBS_UDP_PORT")
+        }
         Errno::ADDRNOTAVAIL => {
             format!("{ip} cannot be used yet, or any more; check that its interface is up")
         }

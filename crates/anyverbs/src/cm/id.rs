@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 use std::{fmt, io, mem};
 
+use anyverbs_proto::cm::Rejection;
+
 use super::dispatcher::Registry;
 use super::private_data::{REQUEST, take_no_writes_flag};
 use crate::raw::{CmEvent, CmId, ConnParams, QpErrorHandle, Token};
@@ -51,7 +53,10 @@ impl End {
                 let cause = io::Error::from_raw_os_error(status.saturating_abs());
                 error(ErrorKind::Unreachable, &format!("the device has no route there ({cause})"))
             }
-            Self::NoAnswer => error(ErrorKind::TimedOut, "the peer does not answer"),
+            Self::NoAnswer => error(
+                ErrorKind::TimedOut,
+                "the peer does not answer; check that it is running, and that no firewall is in the way",
+            ),
             Self::Rejected(TIMEOUT, _) => {
                 error(ErrorKind::ConnectionRefused, "the peer has given up")
             }
@@ -62,7 +67,7 @@ impl End {
                 error(ErrorKind::Rejected, "the peer's program rejected it").with_private_data(data)
             }
             Self::Rejected(reason, _) => {
-                let reason = format!("the peer's connection manager refused, for reason {reason}");
+                let reason = format!("the peer {}", Rejection(*reason as u16));
                 error(ErrorKind::ConnectionRefused, &reason)
             }
             Self::ByPeer => error(ErrorKind::Disconnected, "the peer has disconnected"),

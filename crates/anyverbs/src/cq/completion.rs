@@ -4,6 +4,7 @@ use std::mem::{self, ManuallyDrop};
 use std::time::{Duration, SystemTime};
 
 use anyverbs_proto::Cause;
+use anyverbs_proto::completion::describe_qp;
 
 use super::{DatagramInfo, FrameInfo, Metadata, Operation, RecvInfo, TagInfo};
 use crate::memory::{Binds, Held};
@@ -299,6 +300,8 @@ extern "C" fn failure(
         (None, 0) => format!("{status}: {}", status.usual_cause()),
         (None, _) => format!("{status} (vendor code {vendor_err:#x}): {}", status.usual_cause()),
     };
-    let action = format_args!("complete {operation} on queue pair {qp_num:#x}");
+    // A completion has no room for the address, and only `soft0` gives causes.
+    let peer = has_cause.then(|| (anyverbs_soft::EXTENSIONS.remote_peer)(qp_num)).flatten();
+    let action = format_args!("complete {operation} on {}", describe_qp(qp_num, peer));
     Error::new(ErrorKind::Completion(status), action, reason)
 }

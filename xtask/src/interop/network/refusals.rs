@@ -13,7 +13,7 @@ use crate::net::{Machine, NETDEV};
 pub(super) fn taken_port(rig: &Rig) -> Result<()> {
     let cause = format!("UDP port 4791 on {} is taken", rig.address(0));
     let refused = run(rig, &case(rig, "a_taken_port_is_refused")?)?;
-    refused.check(|output| expect(output, &[&cause, "--udp-port"], &[]))?;
+    refused.check(|output| expect(output, &[&cause, "ANYVERBS_UDP_PORT"], &[]))?;
     let mut moved = case(rig, "a_taken_port_can_be_avoided")?;
     run(rig, moved.env("ANYVERBS_UDP_PORT", "4792"))?.check(|_| Ok(()))
 }
