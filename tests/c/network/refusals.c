@@ -26,7 +26,7 @@ CASE(a_taken_port_is_refused)
 	SAME(connect_abroad(), EADDRINUSE);
 }
 
-/* For a run with --udp-port. */
+/* For a run with ANYVERBS_UDP_PORT. */
 CASE(a_taken_port_can_be_avoided)
 {
 	take_port();
@@ -39,4 +39,14 @@ CASE(a_path_mtu_beyond_the_link_is_refused)
 	setup();
 	conn.path_mtu = IBV_MTU_2048;
 	SAME(connect_abroad(), EINVAL);
+}
+
+CASE(an_address_without_a_route_is_refused)
+{
+	setup();
+	conn.ah_attr.grh.dgid = gid_of("203.0.113.9");
+	struct ibv_qp *qp = new_qp(IBV_QPT_RC, new_cq());
+	OK(move_qp(qp, IBV_QPS_INIT, rc_masks[0]));
+	SAME(move_qp(qp, IBV_QPS_RTR, rc_masks[1]), ENETUNREACH);
+	SAME(state_of(qp), IBV_QPS_INIT);
 }

@@ -1,7 +1,6 @@
 //! Connecting by IP address.
 
 use std::net::{Ipv6Addr, SocketAddr};
-use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
@@ -183,26 +182,12 @@ fn listeners_timeout_applies_unless_the_options_have_one() {
 #[test]
 fn address_with_no_route_is_unreachable_and_cannot_be_listened_on() {
     const ELSEWHERE: &str = "10.1.2.3:7471";
-    if role().is_some() {
+    in_empty_network(|| {
         let device = Device::open("soft0").unwrap();
         let qp = device.alloc_pd().unwrap().create_qp(&device.create_cq(1).unwrap()).unwrap();
         assert_refused(qp.connect_to(ELSEWHERE), ErrorKind::Unreachable, &[ELSEWHERE]);
-        return assert_refused(device.listen(ELSEWHERE), ErrorKind::NotFound, &["10.1.2.3"]);
-    }
-    let unshare = || {
-        let mut command = Command::new("unshare");
-        command.args(["--map-root-user", "--net"]);
-        command
-    };
-    if !unshare().arg("true").output().is_ok_and(|output| output.status.success()) {
-        return skip("`unshare` cannot make an empty network namespace");
-    }
-    let test = rerun("isolated");
-    let mut command = unshare();
-    command.arg(test.get_program()).args(test.get_args());
-    command.envs(test.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        assert_refused(device.listen(ELSEWHERE), ErrorKind::NotFound, &["10.1.2.3"]);
+    });
 }
 
 #[test]

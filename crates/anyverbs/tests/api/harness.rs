@@ -1,6 +1,7 @@
 //! Runs a test in every configuration of the device, and connects queue pairs for it.
 
 use std::io::{self, Write};
+use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -385,4 +386,27 @@ pub(crate) fn assert_bytes(found: &[u8], expected: &[u8]) {
     assert_eq!(found.len(), expected.len(), "the lengths differ");
     let difference = || found.iter().zip(expected).position(|(a, b)| a != b);
     assert!(found == expected, "of {} bytes, {:?} is the first wrong", found.len(), difference());
+}
+
+/// Runs the current test again in a new network namespace, and `test` there.
+pub(crate) fn in_empty_network(test: impl FnOnce()) {
+    if role().is_some() {
+        return test();
+    }
+    let unshare = || {
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--net"]);
+        command
+    };
+    if !unshare().arg("true").output().is_ok_and(|output| output.status.success()) {
+        return skip("`unshare` cannot make an empty network namespace");
+    }
+    let test = rerun("isolated");
+    let mut command = unshare();
+    command.arg(test.get_program()).args(test.get_args());
+    command.envs(test.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    // It may say that the test was skipped.
+    io::stderr().write_all(&output.stderr).unwrap();
 }

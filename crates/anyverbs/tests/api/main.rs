@@ -17,6 +17,7 @@ mod faults;
 mod frames;
 mod futures;
 mod harness;
+mod host;
 mod limits;
 mod lists;
 mod migration;

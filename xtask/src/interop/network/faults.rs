@@ -6,6 +6,7 @@ use anyverbs_support::program;
 use super::rig::{LIMIT, MIB, Rig, await_flow, check_intact};
 use crate::interop::stage::Way;
 use crate::interop::tally::Outcome;
+use crate::interop::tools::expect;
 use crate::net::{Machine, NETDEV, Veth};
 
 /// The payload of a packet on the veth.
@@ -78,7 +79,10 @@ pub(super) fn cut(rig: &Rig, end: usize) -> Result<Outcome> {
     await_flow(&mut pair.client)?;
     rig.veth.hosts[end].run(&format!("ip link set {NETDEV} down"))?;
     let client = pair.client.finish()?;
-    client.check(|output| Ok(Outcome::Passed(output.lines().last().unwrap_or_default().into())))
+    client.check(|output| {
+        expect(output, &[&format!("whose peer is {}", rig.address(0))], &[])?;
+        Ok(Outcome::Passed(output.lines().last().unwrap_or_default().into()))
+    })
 }
 
 /// Gives each host a second address, and blocks the first while data flows.

@@ -1,5 +1,6 @@
 //! soft0 between two network namespaces, on good links and bad ones.
 
+mod changes;
 mod faults;
 mod refusals;
 mod rig;
@@ -49,6 +50,13 @@ pub(super) fn check(stage: &Stage, quick: bool, tally: &mut Tally) {
     tally.check("the error for a taken port", || refusals::taken_port(&v4()?));
     tally.check("the error for an unknown interface", || refusals::unknown_interface(&v4()?));
     tally.check("the error for too large an MTU", || refusals::large_mtu(&v4()?));
+    tally.check("the error for an address without a route", || refusals::no_route(&v4()?));
+    tally.check("the error for a listener's smaller MTU", || refusals::smaller_mtu(&v4()?));
+    for (family, version) in [(Family::V4, "IPv4"), (Family::V6, "IPv6")] {
+        let name = format!("the error for a closed port over {version}");
+        tally.check(&name, || refusals::closed_port(&rig(family)?));
+    }
+    changes::check(stage, tally);
 }
 
 fn multicast(rig: &Rig) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Runs the programs in `tests/c/network` on a fresh pair of hosts.
 
 use std::fs;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -12,7 +12,8 @@ use anyverbs_support::program::Program;
 use crate::interop::cases::Case;
 use crate::interop::exchanges::{Device, End, Ends};
 use crate::interop::stage::{DEVICE, Release, Stage, Way};
-use crate::net::{Family, Pair, Route, Veth};
+use crate::interop::vm;
+use crate::net::{Family, Machine, Pair, Route, Veth};
 
 pub(super) const MIB: u64 = 1 << 20;
 /// The cases of `streams.c`.
@@ -55,6 +56,18 @@ impl<'a> Rig<'a> {
         let mut command = self.stage.command(way, program);
         command.args(arguments).env("CASE_DEVICE", DEVICE).env("CASE_ADDRESS", address.to_string());
         Ok(command)
+    }
+
+    /// The example `connect`, on the host at one end.
+    pub(super) fn connect(
+        &self,
+        (end, way): (usize, Way),
+        verb: &str,
+        address: (IpAddr, u16),
+    ) -> Result<Command> {
+        let mut command = self.stage.native(way, &vm::example("connect")?)?;
+        command.args([verb, &SocketAddr::from(address).to_string()]);
+        Ok(self.veth.hosts[end].enter(&command))
     }
 
     /// Starts a case on both hosts.
