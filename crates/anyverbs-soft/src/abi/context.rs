@@ -188,6 +188,23 @@ pub(super) unsafe extern "C" fn dropped_packets(context: *mut ibv_context) -> u6
     unsafe { any_context(context) }.map_or(0, |context| context.sockets.dropped.load(Relaxed))
 }
 
+/// Whether an event that this device raises has a pointer for its element, and not a port's number.
+fn names_object(kind: ibv_event_type) -> bool {
+    matches!(
+        kind,
+        IBV_EVENT_CQ_ERR
+            | IBV_EVENT_SRQ_LIMIT_REACHED
+            | IBV_EVENT_QP_FATAL
+            | IBV_EVENT_QP_REQ_ERR
+            | IBV_EVENT_QP_ACCESS_ERR
+            | IBV_EVENT_COMM_EST
+            | IBV_EVENT_SQ_DRAINED
+            | IBV_EVENT_PATH_MIG
+            | IBV_EVENT_PATH_MIG_ERR
+            | IBV_EVENT_QP_LAST_WQE_REACHED
+    )
+}
+
 pub(super) unsafe extern "C" fn get_async_event(
     context: *mut ibv_context,
     event: *mut ibv_async_event,
@@ -201,12 +218,11 @@ pub(super) unsafe extern "C" fn get_async_event(
         }
         let (source, event_type) = context.events.pop()?;
         let mut value = ibv_async_event { event_type, ..Default::default() };
-        match event_type {
-            IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE | IBV_EVENT_DEVICE_FATAL => {
-                value.element.port_num = source.handle::<()>().addr() as c_int;
-            }
+        if names_object(event_type) {
             // The union's pointers coincide.
-            _ => value.element.qp = source.handle(),
+            value.element.qp = source.handle();
+        } else {
+            value.element.port_num = source.handle::<()>().addr() as c_int;
         }
         // SAFETY: the program passes a writable `event`, or null.
         unsafe { output("event", event, value) }
@@ -218,7 +234,7 @@ pub(super) unsafe extern "C" fn ack_async_event(event: *mut ibv_async_event) {
     status("acknowledge an event", || unsafe {
         let event = input("event", event)?;
         let source = Arc::clone(match event.event_type {
-            IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE | IBV_EVENT_DEVICE_FATAL => return Ok(()),
+            kind if !names_object(kind) => return Ok(()),
             IBV_EVENT_CQ_ERR => &CqObject::get("cq", event.element.cq)?.state.poller.cq.source,
             IBV_EVENT_SRQ_LIMIT_REACHED => {
                 &SrqObject::get("srq", event.element.srq)?.state.srq.source

@@ -40,6 +40,7 @@ fn new_endpoints_have_the_present_address_and_mtu() {
         assert_eq!((qp.endpoint().gid, qp.endpoint().mtu), (OWN.into(), Mtu::Bytes1024));
         assert!(ip("link set wire mtu 9000"));
         assert!(ip(&format!("address del {OWN}/24 dev wire")));
+        await_event(device, EventKind::GidsChanged);
         assert!(ip(&format!("address add {NEXT}/24 dev wire")));
         while device.query_ports().unwrap()[0].gids.iter().all(|it| it.gid != NEXT.into()) {
             await_event(device, EventKind::GidsChanged);
