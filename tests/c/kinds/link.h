@@ -43,12 +43,6 @@ static inline int is_over_udp(void)
 	return !strcmp(getenv("ANYVERBS_TRANSPORT") ?: "", "udp");
 }
 
-/* For a case that sends more at once than a socket may hold, and expects it all. */
-static inline void need_lossless_flood(void)
-{
-	NEED(is_reliable() || !is_over_udp(), "a link that loses nothing of a flood");
-}
-
 static inline struct ibv_device_attr_ex extended_attributes(void)
 {
 	struct ibv_device_attr_ex attr;

@@ -49,7 +49,6 @@ CASE(a_stopped_receiver_does_not_stop_an_unreliable_sender, UC, UD)
 
 CASE(a_long_message_arrives_whole, RC, UC, XRC)
 {
-	need_lossless_flood();
 	split();
 	setup();
 	struct link l = crossed_link();

@@ -197,3 +197,16 @@ CASE(a_forbidden_write_leaves_an_unreliable_receiver_working, UC)
 	DONE(l, write_to(0, 0, 64, 1));
 	check_carries(l);
 }
+
+/* A UC responder takes any PSN in a message's first packet. */
+CASE(a_sender_that_is_reset_is_heard_from_its_first_psn_again, UC)
+{
+	setup();
+	struct link l = new_link();
+	for (int round = 0; round < 2; round++) {
+		for (int i = 0; i < 10; i++)
+			check_carries(l);
+		OK(move_qp(l.a, IBV_QPS_RESET, 0));
+		connect_qp(l.a, l.b->qp_num);
+	}
+}

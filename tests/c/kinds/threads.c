@@ -54,7 +54,6 @@ static void *send_and_reap(void *thread)
 
 static void check_each_message_counts_once(int links)
 {
-	need_lossless_flood();
 	caps.max_send_wr = caps.max_recv_wr = TOTAL;
 	recv_mr = new_mr(64 * TOTAL, 0, FULL);
 	struct ibv_cq *cq = MADE(ibv_create_cq(ctx, 2 * TOTAL, NULL, NULL, 0));

@@ -190,7 +190,6 @@ CASE(a_message_waits_for_its_receive, RC, XRC)
 /* A program that is busy elsewhere must not lose what it has posted receives for. */
 CASE(a_burst_reaches_a_process_that_is_not_polling, RC, UC, UD, XRC)
 {
-	need_lossless_flood();
 	enum { BURST = 200, SIZE = 1024 };
 	split();
 	setup();

@@ -15,8 +15,7 @@ use crate::{cc, workspace};
 const SKIPPED: i32 = 77;
 
 /// What a case may lack on soft0, which has every feature that one asks for.
-const ALLOWED_SKIPS: [&str; 4] = [
-    "a link that loses nothing of a flood",
+const ALLOWED_SKIPS: [&str; 3] = [
     "a host with an IPv6 address",
     "a connection over UDP lives in one process",
     "a route on which the kernel copies",

@@ -61,8 +61,7 @@ enum Group {
 
 impl Group {
     fn runs_unnamed(self, quick: bool) -> bool {
-        self != Self::Reference
-            && !(quick && matches!(self, Self::Install | Self::Arm | Self::Routed))
+        self != Self::Reference && !(quick && matches!(self, Self::Install | Self::Arm))
     }
 }
 

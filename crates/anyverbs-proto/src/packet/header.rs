@@ -87,14 +87,16 @@ pub struct Header {
     pub congestion: u8,
     /// The queue pair that it is for.
     pub dest_qp: u32,
-    /// Seven bits that the standard has receivers ignore. One `soft0` tells another a NAK's exact
-    /// [`Cause`](crate::Cause) there.
+    /// Seven bits that the standard has receivers ignore. One `soft0` tells another a fatal NAK's
+    /// exact [`Cause`](crate::Cause) there, and puts [`EXTENDED`](Self::EXTENDED) in other packets.
     pub detail: u8,
     /// Its sequence number, or that of the packet that it answers.
     pub psn: Psn,
+    /// The PSN of the [ACK that it carries](Self::ACKNOWLEDGES).
+    pub acked: u32,
     /// A datagram's Q_Key.
     pub qkey: u32,
-    /// A datagram's sender.
+    /// A datagram's sender, or a credit's.
     pub src_qp: u32,
     /// An XRC request's shared receive queue.
     pub srq_num: u32,
@@ -117,9 +119,42 @@ pub struct Header {
 }
 
 impl Header {
+    /// The `detail` of a `soft0` that has the [extensions](crate::transport). No cause has this code,
+    /// nor the next two.
+    pub const EXTENDED: u8 = 2;
+    /// The same, in a packet that has the opcode and the headers of a message's first and yet
+    /// continues one. Packets of one length can leave in one system call.
+    pub const CONTINUED: u8 = 3;
+    /// The same, in a request that carries an ACK in four bytes after the base header. So a reply and
+    /// its ACK take one system call.
+    pub const ACKNOWLEDGES: u8 = 4;
+
+    /// Whether its sender takes the extensions.
+    #[inline]
+    pub fn is_extended(&self) -> bool {
+        (Self::EXTENDED..=Self::ACKNOWLEDGES).contains(&self.detail)
+    }
+
+    /// The ACK that a request carries.
+    #[inline]
+    pub fn carried_ack(&self) -> Option<Self> {
+        (self.detail == Self::ACKNOWLEDGES && !self.operation.is_response()).then(|| Self {
+            operation: Operation::Ack,
+            syndrome: Syndrome::ACK,
+            detail: Self::EXTENDED,
+            psn: Psn::new(self.acked),
+            ..*self
+        })
+    }
+
+    #[inline]
+    fn looks_first(&self) -> bool {
+        self.is_first || self.detail == Self::CONTINUED
+    }
+
     /// The one description of the headers that follow the base header, to count, write or read
     /// them. `field` gets each big-endian number's length and value, and returns its new value.
-    #[inline]
+    #[inline(always)]
     fn visit(&mut self, mut field: impl FnMut(usize, u64) -> u64) {
         use Operation::*;
         macro_rules! fields {
@@ -128,8 +163,13 @@ impl Header {
             }};
         }
         let mut reserved = 0_u64;
+        if self.detail == Self::ACKNOWLEDGES && !self.operation.is_response() {
+            fields!(reserved => 1, self.acked => 3);
+        }
         match self.service {
-            _ if self.operation == Cnp => fields!(reserved => 8, reserved => 8),
+            _ if self.operation == Cnp => {
+                fields!(reserved => 8, reserved => 5, self.src_qp => 3)
+            }
             Service::Ud => fields!(self.qkey => 4, reserved => 1, self.src_qp => 3),
             Service::Xrc if !self.operation.is_response() => {
                 fields!(reserved => 1, self.srq_num => 3)
@@ -137,7 +177,7 @@ impl Header {
             _ => {}
         }
         let _ = reserved;
-        match (self.operation, self.is_first, self.is_last) {
+        match (self.operation, self.looks_first(), self.is_last) {
             (Send | Cnp, ..) | (Write, false, _) | (ReadResponse, false, false) => {}
             (Write | Read, ..) => fields!(self.remote_addr => 8, self.rkey => 4, self.len => 4),
             // The word counts as payload, and so has no byte order.
@@ -176,7 +216,7 @@ impl Header {
     ///
     /// # Panics
     /// If `packet` is shorter than [`packet_len`](Self::packet_len).
-    #[inline]
+    #[inline(always)]
     pub fn encode<'p>(&self, payload: usize, packet: &'p mut [u8]) -> &'p mut [u8] {
         let ending = match self.extra {
             Extra::None => Ending::Plain,
@@ -184,8 +224,10 @@ impl Header {
             Extra::Invalidate(_) => Ending::Invalidate,
         };
         let pad = payload.next_multiple_of(4) - payload;
-        let opcode =
-            opcode::encode(self.service, (self.operation, self.is_first, self.is_last, ending));
+        let opcode = opcode::encode(
+            self.service,
+            (self.operation, self.looks_first(), self.is_last, ending),
+        );
         let flags = u8::from(self.solicited) << 7 | u8::from(self.migrated) << 6 | (pad as u8) << 4;
         let mut at = 0;
         let mut put = |len: usize, value: u64| {
@@ -204,7 +246,7 @@ impl Header {
     }
 
     /// Reads a packet's headers, and says where its payload is. This does not check the ICRC.
-    #[inline]
+    #[inline(always)]
     pub fn decode(packet: &[u8]) -> Result<(Self, Range<usize>), Malformed> {
         let base: &[u8; BASE_LEN] = packet.first_chunk().ok_or(Malformed::Length)?;
         let (service, (operation, is_first, is_last, ending)) =
@@ -212,7 +254,7 @@ impl Header {
         let mut header = Self {
             service,
             operation,
-            is_first,
+            is_first: is_first && base[8] & 0x7f != Self::CONTINUED,
             is_last,
             solicited: base[1] & 0x80 != 0,
             migrated: base[1] & 0x40 != 0,
@@ -234,8 +276,11 @@ impl Header {
             at += len;
             packet.get(at - len..at).map_or(0, number)
         });
-        let has_payload =
-            matches!(operation, Operation::Send | Operation::Write | Operation::ReadResponse);
+        let has_payload = match operation {
+            Operation::Send | Operation::Write | Operation::ReadResponse => true,
+            Operation::Ack => header.is_extended() && header.syndrome == Syndrome::SEQUENCE,
+            _ => false,
+        };
         match packet.len().checked_sub(ICRC_LEN + usize::from(base[1] >> 4 & 3)) {
             Some(end)
                 if packet.len().is_multiple_of(4) && (end == at || (end > at && has_payload)) =>
@@ -247,7 +292,9 @@ impl Header {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn number(bytes: &[u8]) -> u64 {
-    bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
+    let mut padded = [0; 8];
+    padded[8 - bytes.len()..].copy_from_slice(bytes);
+    u64::from_be_bytes(padded)
 }

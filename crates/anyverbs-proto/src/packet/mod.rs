@@ -7,7 +7,7 @@ mod icrc;
 mod opcode;
 
 pub use header::{Extra, Header, Malformed, Syndrome};
-pub use icrc::Envelope;
+pub use icrc::{Envelope, Icrc};
 pub use opcode::{Operation, Service};
 
 /// The UDP port of RoCEv2.

@@ -99,19 +99,34 @@ const SHAPES: [(u8, Shape); 24] = {
 const RESERVED: u8 = 31;
 const CNP: u8 = 0x81;
 
-pub(super) fn encode(service: Service, shape: Shape) -> u8 {
-    if shape.0 == Operation::Cnp {
-        return CNP;
+/// [`SHAPES`] as a table by code, and as one by [`index`].
+const TABLES: ([Option<Shape>; 32], [u8; 256]) = {
+    let (mut shapes, mut codes, mut next) = ([None; 32], [RESERVED; 256], 0);
+    while next < SHAPES.len() {
+        let (code, shape) = SHAPES[next];
+        (shapes[code as usize], codes[index(shape)]) = (Some(shape), code);
+        next += 1;
     }
-    let code = SHAPES.iter().find(|(_, known)| *known == shape);
-    (service as u8) << 5 | code.map_or(RESERVED, |(code, _)| *code)
+    (shapes, codes)
+};
+static BY_CODE: [Option<Shape>; 32] = TABLES.0;
+static BY_SHAPE: [u8; 256] = TABLES.1;
+
+const fn index((operation, is_first, is_last, ending): Shape) -> usize {
+    (operation as usize) << 4 | (is_first as usize) << 3 | (is_last as usize) << 2 | ending as usize
 }
 
+#[inline]
+pub(super) fn encode(service: Service, shape: Shape) -> u8 {
+    if shape.0 == Operation::Cnp { CNP } else { (service as u8) << 5 | BY_SHAPE[index(shape)] }
+}
+
+#[inline]
 pub(super) fn decode(opcode: u8) -> Option<(Service, Shape)> {
     if opcode == CNP {
         return Some((Service::default(), (Operation::Cnp, true, true, Ending::Plain)));
     }
-    let (code, shape) = *SHAPES.iter().find(|(code, _)| *code == opcode & 31)?;
+    let (code, shape) = (opcode & 31, BY_CODE[usize::from(opcode & 31)]?);
     let service = match opcode >> 5 {
         0 => Service::Rc,
         // The standard has no UC SEND with invalidate, but the verbs do.

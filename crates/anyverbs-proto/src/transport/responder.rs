@@ -1,77 +1,63 @@
-//! The responder: accepting requests once each and in order.
+//! The responder: carrying out requests once each and in order, and acknowledging them.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyverbs_sys::*;
 
-use super::TransportParams;
+use super::early::Early;
 use super::loss::LossScore;
+use super::message::{MAX_MESSAGE, Message};
+use super::responses::{self, MAX_FETCHES, Responses};
+use super::{Congestion, Refusal, Target, TransportParams, sack};
 use crate::packet::{Header, Operation, Service, Syndrome};
 use crate::{Cause, Psn};
 
-pub(super) const MAX_MESSAGE: u32 = 1 << 31;
-/// How many atomics' answers are kept for their duplicates: as many as can be in flight.
-const ATOMICS: usize = 255;
-/// An unreliable packet up to this far behind is late or doubled. Further back, its sender has
-/// started afresh.
-const LATE: u32 = 4096;
+/// PSNs from this far ahead are behind.
+const HALF: u32 = 1 << 23;
 
-/// Why a [`Target`] does not carry out a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    /// No receive is posted.
-    NotReady,
-    /// The outcome is not known yet. No response is sent, so the requester retries.
-    Busy,
-    /// It breaks the connection, and the NAK carries this cause.
-    Fatal(Cause),
-}
-
-/// The memory and the receives that requests act on, and the way to the peer.
-pub trait Target {
-    /// Takes the payload of the present packet, which lies at `offset` in a SEND or a WRITE. Every
-    /// packet of a WRITE is given the first one's address, key and length.
-    fn accept(&mut self, header: &Header, offset: u32) -> Result<(), Refusal>;
-    /// Carries out an atomic of any kind, and returns the word's earlier value.
-    fn atomic(&mut self, header: &Header) -> Result<u64, Refusal>;
-    /// Sends `response` with the `len` bytes at `offset` in what `request` asks for.
-    fn read(
-        &mut self,
-        request: &Header,
-        response: &Header,
-        offset: u32,
-        len: u32,
-    ) -> Result<(), Refusal>;
-    /// Sends a packet without payload.
-    fn transmit(&mut self, header: &Header);
+/// An acknowledgement to send.
+pub struct Ack {
+    /// It covers every packet that has been carried out.
+    pub header: Header,
+    /// Empty, unless it is a SACK.
+    pub payload: Vec<u8>,
 }
 
 /// The receiving half of a connection.
 pub struct Responder {
-    pub(super) expected: Psn,
-    pub(super) msn: u32,
-    /// The first packet of the message that is arriving, and how many of its bytes have.
-    message: Option<(Header, u32)>,
-    /// Since a NAK: how far ahead the latest packet was.
-    pub(super) ahead: Option<u32>,
-    pub(super) ack_pending: bool,
-    /// Whether the expected PSN has been synchronized with an unreliable sender's.
-    is_in_step: bool,
-    pub(super) atomics: VecDeque<(Psn, u64)>,
+    origin: Psn,
+    /// That of the packet that it expects, counted from `origin`.
+    position: u64,
+    msn: u32,
+    message: Message,
+    /// Since a NAK or a refusal: how far ahead the latest packet was. None is kept meanwhile.
+    ahead: Option<u32>,
+    ack_pending: bool,
+    /// Whether the peer has the extensions.
+    is_selective: bool,
+    /// Requests that wait for an earlier one, or for the responses to that.
+    early: Early,
+    responses: Responses,
+    atomics: VecDeque<(Psn, u64)>,
     /// Of the responses to READs.
-    pub(super) loss: LossScore,
+    loss: LossScore,
 }
 
 impl Responder {
     /// A responder that expects `psn`.
-    pub fn new(psn: Psn) -> Self {
+    pub fn new(congestion: &Arc<Congestion>, psn: Psn) -> Self {
         Self {
-            expected: psn,
+            origin: psn,
+            position: 0,
             msn: 0,
-            message: None,
+            message: Message::default(),
             ahead: None,
             ack_pending: false,
-            is_in_step: false,
+            is_selective: false,
+            early: Early::new(congestion),
+            responses: Responses::default(),
             atomics: VecDeque::new(),
             loss: LossScore::default(),
         }
@@ -79,12 +65,12 @@ impl Responder {
 
     /// The number of the packet that it expects.
     pub fn psn(&self) -> Psn {
-        self.expected
+        self.origin.plus(self.position)
     }
 
-    /// Whether an ACK is pending for [`take_ack`](Self::take_ack).
+    /// Whether an ACK is pending for [`take_ack`](Self::take_ack). None may overtake a response.
     pub fn ack_pending(&self) -> bool {
-        self.ack_pending
+        self.ack_pending && self.responses.is_empty()
     }
 
     /// Whether there has been a long run of READs that were asked for again.
@@ -92,172 +78,309 @@ impl Responder {
         self.loss.is_high()
     }
 
+    /// When [`resume`](Self::resume) is due, if responses are waiting.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.responses.paused_until
+    }
+
     /// Makes an unsolicited ACK pending, so that the peer gets a packet from us.
     pub fn schedule_ack(&mut self) {
         self.ack_pending = true;
     }
 
-    /// The pending ACK, which covers every packet so far. Send it soon.
-    pub fn take_ack(&mut self, params: &TransportParams) -> Option<Header> {
-        let latest = self.expected.plus(Psn::MAX.into());
-        std::mem::take(&mut self.ack_pending).then(|| self.response(params, Operation::Ack, latest))
+    /// The pending ACK. Send it soon.
+    pub fn take_ack(&mut self, params: &TransportParams) -> Option<Ack> {
+        self.ack_pending().then(|| self.ack_pending = false)?;
+        let ack = |psn| responses::response(params, Operation::Ack, psn, self.msn);
+        if self.early.is_empty() || !self.is_selective || self.ahead.is_some() {
+            return Some(Ack {
+                header: ack(self.psn().plus(Psn::MAX.into())),
+                payload: Vec::new(),
+            });
+        }
+        Some(Ack {
+            header: Header {
+                syndrome: Syndrome::SEQUENCE,
+                detail: Header::EXTENDED,
+                ..ack(self.psn())
+            },
+            payload: sack::encode(self.position, self.early.ranges()),
+        })
     }
 
-    /// Takes a request with `len` bytes of payload. Returns false if it had no effect: it is a
-    /// duplicate, out of order, or found no receive. An error ends the connection, and the
-    /// requester has been told.
+    /// Has `request`, which has `len` bytes of payload, carry the pending ACK if it can.
+    pub fn attach_ack(
+        &mut self,
+        params: &TransportParams,
+        request: &Header,
+        len: u32,
+    ) -> Option<Header> {
+        let is_plain = self.ack_pending() && self.is_selective && self.early.is_empty();
+        (is_plain && request.detail == Header::EXTENDED && len < params.mtu - 4).then(|| {
+            self.ack_pending = false;
+            let acked = self.psn().plus(Psn::MAX.into()).get();
+            Header { detail: Header::ACKNOWLEDGES, acked, ..*request }
+        })
+    }
+
+    /// Takes a card's CNP, which slows down the responses that are being sent.
+    pub fn take_cnp(&mut self, now: Duration) {
+        if !self.responses.is_empty() {
+            self.responses.pace.slow_down(now);
+        }
+    }
+
+    /// Takes a request. Returns false if it is of no use: it is a duplicate, cannot be kept, or found
+    /// no receive. An error ends the connection, and the requester has been told.
     pub fn receive(
         &mut self,
         params: &TransportParams,
         target: &mut impl Target,
         header: &Header,
-        len: u32,
+        payload: &mut [u8],
     ) -> Result<bool, Cause> {
         if header.operation.is_response() {
             return Ok(false);
+        } else if params.service == Service::Uc {
+            return Ok(self.receive_unreliable(params, target, header, payload));
         }
-        if params.service == Service::Uc {
-            return Ok(self.receive_unreliable(params, target, header, len));
-        }
-        match header.psn.since(self.expected) {
-            0 => match self.execute(params, target, header, len) {
-                Ok(()) => {
-                    self.ahead = None;
-                    return Ok(true);
-                }
-                Err(Refusal::NotReady) => {
-                    self.refuse(params, target, Syndrome::not_ready(params.min_rnr_timer), 0)
-                }
-                Err(Refusal::Busy) => self.ahead = Some(0),
-                Err(Refusal::Fatal(cause)) => {
-                    let syndrome = match cause.status() {
-                        IBV_WC_REM_ACCESS_ERR => Syndrome::ACCESS,
-                        IBV_WC_REM_INV_REQ_ERR => Syndrome::INVALID_REQUEST,
-                        _ => Syndrome::OPERATION,
-                    };
-                    self.refuse(params, target, syndrome, cause as u8);
-                    return Err(cause);
-                }
-            },
-            ahead @ ..0x80_0000 => {
-                // One NAK is enough, unless the requester has started over and lost the packet
-                // again.
-                if self.ahead.is_none_or(|earlier| ahead < earlier) {
-                    self.refuse(params, target, Syndrome::SEQUENCE, 0);
-                }
-                self.ahead = Some(ahead);
+        self.is_selective |= header.is_extended();
+        let (is_taken, is_waiting) = match header.psn.since(self.psn()) {
+            0 if self.responses.is_empty() => {
+                (self.execute(params, target, header, payload)?, false)
             }
-            _ => self.repeat(params, target, header),
+            ahead @ ..HALF => {
+                return Ok(self.receive_early(params, target, (header, payload), ahead));
+            }
+            _ => (false, self.repeat(params, header, target.now())),
+        };
+        if is_waiting || (is_taken && !(self.responses.is_empty() && self.early.is_empty())) {
+            self.go_on(params, target)?;
         }
-        Ok(false)
+        Ok(is_taken)
     }
 
-    /// A lost packet loses its message, and the next one starts afresh.
+    /// Sends the next slice of the responses, at the [`deadline`](Self::deadline).
+    pub fn resume(
+        &mut self,
+        params: &TransportParams,
+        target: &mut impl Target,
+    ) -> Result<(), Cause> {
+        let now = target.now();
+        if self.deadline().is_none_or(|deadline| now < deadline) {
+            return Ok(());
+        }
+        self.responses.pace.speed_up(now);
+        self.go_on(params, target)
+    }
+
+    /// Sends responses, and carries out the requests that have waited, as far as it can.
+    fn go_on(&mut self, params: &TransportParams, target: &mut impl Target) -> Result<(), Cause> {
+        loop {
+            match self.responses.send((params, self.msn), target) {
+                Ok(()) if !self.responses.is_empty() => return Ok(()),
+                Ok(()) => {}
+                // One that can no longer be answered may be very old. If some responses have left,
+                // the rest will be asked for as a duplicate.
+                Err((read, refusal))
+                    if read.is_duplicate || (refusal == Refusal::Busy && read.sent > 0) =>
+                {
+                    continue;
+                }
+                // A requester ignores a NAK for a response that it already has.
+                Err((read, refusal)) => {
+                    self.position -= responses::count(params, &read.request) - read.sent;
+                    self.msn = self.msn.wrapping_sub(1) & Psn::MAX;
+                    return self.refuse(params, target, refusal);
+                }
+            }
+            let Some((header, mut payload)) = self.early.take(self.position) else { break };
+            if !self.execute(params, target, &header, &mut payload)? {
+                return Ok(());
+            }
+        }
+        if self.is_selective {
+            self.ack_pending |= !self.early.is_empty();
+        } else if !self.early.is_empty() {
+            self.early.clear();
+            self.nak(params, target, Syndrome::SEQUENCE, None);
+        }
+        Ok(())
+    }
+
+    fn receive_early(
+        &mut self,
+        params: &TransportParams,
+        target: &mut impl Target,
+        (header, payload): (&Header, &[u8]),
+        ahead: u32,
+    ) -> bool {
+        let is_answering = !self.responses.is_empty();
+        if is_answering || (self.is_selective && self.ahead.is_none()) {
+            self.ack_pending |= self.is_selective;
+            return ahead <= sack::MAX_AHEAD
+                && payload.len() <= params.mtu as usize
+                && self.early.keep(self.position + u64::from(ahead), header, payload)
+                || self.drop_early(params, target, is_answering);
+        }
+        // One NAK is enough, unless the requester has started over and lost the packet again.
+        if self.ahead.is_none_or(|earlier| ahead < earlier) {
+            self.nak(params, target, Syndrome::SEQUENCE, None);
+        }
+        self.ahead = Some(ahead);
+        false
+    }
+
+    /// With nothing kept there is no SACK, so a NAK says where the gap is. Returns false.
+    fn drop_early(
+        &mut self,
+        params: &TransportParams,
+        target: &mut impl Target,
+        is_answering: bool,
+    ) -> bool {
+        if self.early.is_empty() && !is_answering {
+            self.nak(params, target, Syndrome::SEQUENCE, None);
+        }
+        false
+    }
+
+    /// Has a duplicate answered. Returns whether that takes responses.
+    fn repeat(&mut self, params: &TransportParams, header: &Header, now: Duration) -> bool {
+        let request = match header.operation {
+            Operation::Send | Operation::Write => {
+                self.ack_pending = true;
+                None
+            }
+            Operation::Read => Some(*header).filter(|read| {
+                read.len <= MAX_MESSAGE
+                    && params.packets(read.len) <= self.psn().since(read.psn).into()
+            }),
+            _ => {
+                let known = self.atomics.iter().find(|(psn, _)| *psn == header.psn);
+                known.map(|&(_, word)| Header { word, ..*header })
+            }
+        };
+        if request.is_some_and(|it| it.operation == Operation::Read) {
+            self.loss.note_retry();
+            self.responses.pace.slow_down(now);
+        }
+        request.map(|request| self.responses.push(params, request, true)).is_some()
+    }
+
+    /// A message may start at any PSN, and a lost packet loses its message.
     fn receive_unreliable(
         &mut self,
         params: &TransportParams,
         target: &mut impl Target,
         header: &Header,
-        len: u32,
+        payload: &mut [u8],
     ) -> bool {
-        if self.is_in_step && (1..=LATE).contains(&self.expected.since(header.psn)) {
-            return false;
-        }
         if header.is_first {
-            (self.expected, self.message, self.is_in_step) = (header.psn, None, true);
+            (self.origin, self.position, self.message) = (header.psn, 0, Message::default());
         }
-        let is_taken =
-            header.psn == self.expected && self.accept(params, target, header, len).is_ok();
-        self.message.take_if(|_| !is_taken);
+        let ahead = header.psn.since(self.psn());
+        let is_taken = ahead == 0 && self.accept(params, target, header, payload).is_ok();
+        if !is_taken && ahead < HALF {
+            self.message = Message::default();
+        }
         self.ack_pending = false;
         is_taken
     }
 
+    /// Carries out the expected request, or refuses it. Its responses are left to be sent.
     fn execute(
         &mut self,
         params: &TransportParams,
         target: &mut impl Target,
         header: &Header,
-        len: u32,
-    ) -> Result<(), Refusal> {
-        if !header.operation.fetches() {
-            return self.accept(params, target, header, len);
+        payload: &mut [u8],
+    ) -> Result<bool, Cause> {
+        let done = match header.operation.fetches() {
+            true => self.fetch(params, target, header),
+            false => self.accept(params, target, header, payload),
+        };
+        self.ahead = None;
+        done.map(|()| true).or_else(|refusal| self.refuse(params, target, refusal).map(|()| false))
+    }
+
+    fn refuse(
+        &mut self,
+        params: &TransportParams,
+        target: &mut impl Target,
+        refusal: Refusal,
+    ) -> Result<(), Cause> {
+        match refusal {
+            Refusal::NotReady => {
+                self.nak(params, target, Syndrome::not_ready(params.min_rnr_timer), None)
+            }
+            Refusal::Busy => self.ahead = Some(0),
+            Refusal::Fatal(cause) => {
+                let syndrome = match cause.status() {
+                    IBV_WC_REM_ACCESS_ERR => Syndrome::ACCESS,
+                    IBV_WC_REM_INV_REQ_ERR => Syndrome::INVALID_REQUEST,
+                    _ => Syndrome::OPERATION,
+                };
+                self.nak(params, target, syndrome, Some(cause));
+                return Err(cause);
+            }
         }
-        let is_read = header.operation == Operation::Read;
-        if self.message.is_some()
+        Ok(())
+    }
+
+    /// Sends a NAK for the expected packet, which acknowledges all before it.
+    fn nak(
+        &mut self,
+        params: &TransportParams,
+        target: &mut impl Target,
+        syndrome: Syndrome,
+        cause: Option<Cause>,
+    ) {
+        (self.ack_pending, self.ahead) = (false, Some(0));
+        let nak = responses::response(params, Operation::Ack, self.psn(), self.msn);
+        let detail = cause.filter(|_| params.offers_extensions).map_or(nak.detail, |it| it as u8);
+        target.transmit(&Header { syndrome, detail, ..nak });
+    }
+
+    /// Takes a READ or an atomic.
+    fn fetch(
+        &mut self,
+        params: &TransportParams,
+        target: &mut impl Target,
+        header: &Header,
+    ) -> Result<(), Refusal> {
+        if self.message.is_arriving()
             || header.len > MAX_MESSAGE
             || (header.operation == Operation::AtomicWrite && header.len != 8)
         {
             return Err(Refusal::Fatal(Cause::BadRequest));
         }
-        if is_read {
-            // The MSN in its responses includes it.
-            let before = self.count_message();
-            self.loss.note_progress(params.packets(header.len) as u32);
-            match self.answer_read(params, target, header) {
-                Ok(()) => {}
-                // Some responses have left, so the rest will be asked for as a duplicate.
-                Err((psn, Refusal::Busy)) if psn != header.psn => {}
-                // A requester ignores a NAK for a response that it already has.
-                Err((psn, refusal)) => {
-                    (self.expected, self.msn) = (psn, before);
-                    return Err(refusal);
-                }
-            }
+        let (mut request, count) = (*header, responses::count(params, header));
+        if header.operation == Operation::Read {
+            self.loss.note_progress(count as u32);
         } else {
-            let before = target.atomic(header)?;
-            self.count_message();
-            self.atomics.truncate(ATOMICS - 1);
-            self.atomics.push_front((header.psn, before));
-            self.answer_atomic(params, target, header, before);
+            request.word = target.atomic(header)?;
+            self.atomics.truncate(MAX_FETCHES - 1);
+            self.atomics.push_front((header.psn, request.word));
         }
-        self.expected = self.expected.plus(if is_read { params.packets(header.len) } else { 1 });
+        self.responses.push(params, request, false);
+        (self.position, self.msn) = (self.position + count, (self.msn + 1) & Psn::MAX);
         // A response acknowledges all before it.
         self.ack_pending = false;
         Ok(())
     }
 
-    /// Returns the count before.
-    fn count_message(&mut self) -> u32 {
-        let before = self.msn;
-        self.msn = (before + 1) & Psn::MAX;
-        before
-    }
-
     /// Takes a packet of a SEND or a WRITE.
+    #[inline]
     fn accept(
         &mut self,
         params: &TransportParams,
         target: &mut impl Target,
         header: &Header,
-        len: u32,
+        payload: &mut [u8],
     ) -> Result<(), Refusal> {
-        let (first, offset) = match self.message {
-            None if header.is_first => (*header, 0),
-            Some((first, offset))
-                if !header.is_first
-                    && (first.operation, first.srq_num) == (header.operation, header.srq_num) =>
-            {
-                (first, offset)
-            }
-            _ => return Err(Refusal::Fatal(Cause::BadRequest)),
-        };
-        let (end, is_write) = (offset.saturating_add(len), header.operation == Operation::Write);
-        let fits = match (header.is_last, is_write) {
-            (true, true) => len <= params.mtu && end == first.len,
-            (true, false) => len <= params.mtu,
-            (false, _) => len == params.mtu && (!is_write || end < first.len),
-        };
-        if !fits || end > MAX_MESSAGE || header.operation.fetches() {
-            return Err(Refusal::Fatal(Cause::BadRequest));
-        }
-        let Header { remote_addr, rkey, len, .. } = first;
-        target.accept(&Header { remote_addr, rkey, len, ..*header }, offset)?;
-        self.message = (!header.is_last).then_some((first, end));
-        if header.is_last {
-            self.count_message();
-        }
-        self.expected = self.expected.plus(1);
+        self.message.accept(params, target, header, payload)?;
+        self.msn = (self.msn + u32::from(header.is_last)) & Psn::MAX;
+        self.position += 1;
         self.ack_pending |= header.ack_request;
         Ok(())
     }

@@ -1,113 +1,105 @@
-//! How much a requester may have in flight, and how long it waits before it sends again.
+//! The congestion window: how many packets may be in flight to one peer.
 //!
 //! RoCE expects a lossless fabric, and UDP has no flow control. So the window grows and shrinks as
-//! TCP's does, and retries follow the measured round trip rather than the queue pair's timeout.
+//! TCP's does. It also stops growing once the packets that wait on the way would fill the peer's
+//! socket.
 
-use std::time::Duration;
-
-/// The window after a timeout, and the least after a loss, in packets.
-const PROBE: u32 = 4;
-const FLOOR: u32 = 16;
+/// The least window, in packets.
+const FLOOR: u64 = 16;
 /// The window at the start, in bytes.
 const INITIAL: u32 = 64 << 10;
-/// The wait for an answer before any has come, and the shortest ever.
-const FIRST_WAIT: Duration = Duration::from_millis(20);
-const SHORTEST_WAIT: Duration = Duration::from_millis(1);
+/// More bytes than this in a socket no longer fit the processors' caches.
+const MAX_QUEUED: u32 = 1 << 20;
+/// The growth in the first round trip after a loss. Each later one adds a packet more, so that a
+/// long path fills again within seconds.
+const FIRST_STEP: u64 = 4;
+
+/// How many packets a requester may be ahead of its oldest unacknowledged one.
+pub(super) fn reach(mtu: u32) -> u64 {
+    ((16 << 20) / mtu).min(1 << 14).into()
+}
 
 pub(super) struct Window {
-    /// In packets.
-    size: u32,
-    limit: u32,
+    size: u64,
+    /// How many packets may wait, in the peer's socket or in any other queue.
+    budget: u64,
+    /// The budget, and what the path itself holds.
+    limit: u64,
+    most: u64,
     /// Up to here the size doubles with each round trip.
-    threshold: u32,
-    /// Beyond that, packets acknowledged towards the next step.
-    credit: u32,
-    /// The smoothed round trip and its deviation.
-    round_trip: Option<(Duration, Duration)>,
-    /// Timeouts since a round trip was measured or a packet known to be lost. Progress alone does
-    /// not clear them: if waits are shorter than the round trip, none could ever be measured.
-    backoff: u32,
-    /// Whether there has been a timeout since the last progress.
-    is_stalled: bool,
+    threshold: u64,
+    /// Beyond that: the growth in this round trip, and the packets delivered in it.
+    step: u64,
+    delivered: u64,
+    /// How many packets from before the last loss are still in flight.
+    recovery: u64,
+    /// The size and the threshold before that loss.
+    before_loss: Option<(u64, u64)>,
 }
 
 impl Window {
-    pub(super) fn new(limit: u32, mtu: u32) -> Self {
-        let limit = (limit / mtu).max(FLOOR);
-        let size = (INITIAL / mtu).min(limit);
+    /// `budget` is in bytes.
+    pub(super) fn new(budget: u32, mtu: u32) -> Self {
+        let budget = u64::from(budget.min(MAX_QUEUED) / mtu).max(FLOOR);
         Self {
-            size,
-            limit,
-            threshold: limit,
-            credit: 0,
-            round_trip: None,
-            backoff: 0,
-            is_stalled: false,
+            size: u64::from(INITIAL / mtu).min(budget),
+            budget,
+            limit: budget,
+            most: reach(mtu),
+            threshold: u64::MAX,
+            step: FIRST_STEP,
+            delivered: 0,
+            recovery: 0,
+            before_loss: None,
         }
     }
 
     pub(super) fn size(&self) -> u64 {
-        self.size.into()
+        self.size
     }
 
-    /// How many responses to ask for at once, so that the next request overlaps them.
-    pub(super) fn part(&self) -> u64 {
-        (self.size.max(FLOOR) / 2).into()
+    /// Notes that packets are no longer in flight, for any reason.
+    pub(super) fn settle(&mut self, packets: u64) {
+        self.recovery = self.recovery.saturating_sub(packets);
     }
 
-    pub(super) fn limit(&self) -> u32 {
-        self.limit
-    }
-
-    pub(super) fn grow(&mut self, packets: u32) {
-        self.is_stalled = false;
-        if self.size < self.threshold {
-            self.size = (self.size + packets).min(self.threshold);
+    pub(super) fn grow(&mut self, delivered: u64) {
+        if self.recovery > 0 || self.size == self.limit {
+            return;
+        } else if self.size < self.threshold {
+            self.size = (self.size + delivered).min(self.threshold);
         } else {
-            self.credit += packets;
-            let steps = self.credit / self.size;
-            self.credit %= self.size;
-            self.size = (self.size + steps * PROBE).min(self.limit);
+            self.delivered += delivered;
+            if self.delivered >= self.size {
+                (self.size, self.step, self.delivered) = (self.size + self.step, self.step + 1, 0);
+            }
+        }
+        self.size = self.size.min(self.limit);
+    }
+
+    /// Shrinks at most once for each round trip, since losses and CNPs come in bursts.
+    pub(super) fn shrink(&mut self, in_flight: u64) {
+        if self.recovery == 0 {
+            self.before_loss = Some((self.size, self.threshold));
+            self.threshold = (self.size * 7 / 10).max(FLOOR);
+            (self.size, self.recovery) = (self.threshold, in_flight);
+            (self.step, self.delivered) = (FIRST_STEP, 0);
         }
     }
 
-    pub(super) fn halve(&mut self) {
-        self.threshold = (self.size / 2).max(FLOOR);
-        (self.size, self.credit, self.backoff) = (self.size.min(self.threshold), 0, 0);
-    }
-
-    /// Sends just a few packets until one is answered. A peer that waits for a core is silent too,
-    /// so the window regrows quickly.
-    pub(super) fn collapse(&mut self) {
-        self.threshold = self.threshold.min(self.size.max(self.threshold * 3 / 4)).max(FLOOR);
-        self.size = PROBE;
-    }
-
-    pub(super) fn back_off(&mut self) {
-        if !std::mem::replace(&mut self.is_stalled, true) {
-            self.collapse();
+    /// The last loss was none: the packet came late.
+    pub(super) fn undo(&mut self) {
+        if let Some((size, threshold)) = self.before_loss.take() {
+            self.size = self.size.max(size).min(self.limit);
+            (self.threshold, self.recovery) = (threshold, 0);
         }
-        self.backoff += 1;
     }
 
-    pub(super) fn forget_path(&mut self) {
-        (self.round_trip, self.backoff) = (None, 0);
-    }
-
-    pub(super) fn measure(&mut self, sample: Duration) {
-        self.backoff = 0;
-        self.round_trip =
-            Some(self.round_trip.map_or((sample, sample / 2), |(mean, deviation)| {
-                ((mean * 7 + sample) / 8, (deviation * 3 + mean.abs_diff(sample)) / 4)
-            }));
-    }
-
-    /// How long to wait for the next answer, at most `longest`.
-    pub(super) fn wait(&self, longest: Duration) -> Duration {
-        let usual = self.round_trip.map_or(FIRST_WAIT, |(mean, deviation)| mean + deviation * 4);
-        usual
-            .max(SHORTEST_WAIT)
-            .saturating_mul(1 << self.backoff.min(20))
-            .min(longest.max(SHORTEST_WAIT))
+    /// The path itself holds `on_path` packets, by the latest measurement. One low figure may only
+    /// mean that there was little to send. Half as much again lets the next measurement be higher.
+    pub(super) fn follow(&mut self, on_path: u64) {
+        let before = self.limit - self.budget;
+        self.limit = (self.budget + (on_path * 3 / 2).max(before * 7 / 8)).min(self.most);
+        self.size = self.size.min(self.limit);
     }
 }

@@ -44,6 +44,7 @@ impl Input<'_> {
             dest_qp: 0x4011,
             pkey: 0xffff,
             is_migrated: true,
+            offers_extensions: self.pick(&[true, false]),
             is_paced: false,
             mtu: self.pick(&[256, 4096]),
             max_rd_atomic: self.pick(&[16, 1, 0, 255]),
@@ -54,13 +55,13 @@ impl Input<'_> {
         }
     }
 
-    /// A packet that the parser would pass, and its payload's length.
+    /// A packet that the parser would pass, and its payload.
     pub(crate) fn packet(
         &mut self,
         params: &TransportParams,
         psn: Psn,
         likely: &[Operation],
-    ) -> Option<(Header, u32)> {
+    ) -> Option<(Header, Vec<u8>)> {
         let (is_first, is_last) =
             self.pick(&[(true, true), (true, false), (false, false), (false, true)]);
         let header = Header {
@@ -73,8 +74,9 @@ impl Input<'_> {
             len: self.len(params.mtu),
             srq_num: self.pick(&[1, 2]),
             rkey: self.byte().into(),
-            detail: self.byte(),
-            syndrome: Syndrome(Syndrome::ACK.0 ^ self.byte()),
+            detail: [Header::EXTENDED, 0, self.byte()][usize::from(self.byte() % 3)],
+            syndrome: [Syndrome::ACK, Syndrome::SEQUENCE, Syndrome(self.byte())]
+                [usize::from(self.byte() % 3)],
             extra: self.pick(&[
                 Extra::None,
                 Extra::None,
@@ -84,8 +86,15 @@ impl Input<'_> {
             ..Header::default()
         };
         let header = through_the_wire(&header, 0)?;
-        let len = self.len(params.mtu) % 0x4000;
-        Some((header, if through_the_wire(&header, 4).is_some() { len } else { 0 }))
+        let payload = match header.operation {
+            _ if through_the_wire(&header, 4).is_none() => Vec::new(),
+            // The offsets of a SACK.
+            Operation::Ack => {
+                (0..self.byte() % 7).flat_map(|_| (self.number(1) as u16).to_be_bytes()).collect()
+            }
+            _ => vec![0; self.len(params.mtu) as usize % 0x4000],
+        };
+        Some((header, payload))
     }
 }
 

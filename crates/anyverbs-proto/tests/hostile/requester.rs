@@ -5,26 +5,29 @@ use std::time::Duration;
 
 use anyverbs_proto::packet::Operation::*;
 use anyverbs_proto::packet::{Header, Service};
-use anyverbs_proto::transport::{Request, Requester, SendQueue, TransportParams};
+use anyverbs_proto::transport::{Congestion, Request, Requester, SendQueue, TransportParams};
 use anyverbs_proto::{Cause, Psn};
 
 use crate::input::{Input, through_the_wire};
 
 struct Witness {
     params: TransportParams,
+    now: Duration,
     /// Each request, and how far it has been sent.
     requests: VecDeque<(Request, Option<u32>)>,
     /// How many of them have started, and how much of the oldest has been fetched.
     started: u32,
     placed: u32,
-    /// The length of the present packet's payload.
-    len: u32,
     verdict: Result<bool, Cause>,
     /// The PSN of the oldest request.
     oldest: Psn,
 }
 
 impl SendQueue for Witness {
+    fn now(&mut self) -> Duration {
+        self.now
+    }
+
     fn request(&mut self, index: u32) -> Option<Request> {
         self.requests.get(index as usize).map(|(request, _)| *request)
     }
@@ -48,14 +51,11 @@ impl SendQueue for Witness {
         Ok(())
     }
 
-    fn place(&mut self, response: &Header, offset: u32) -> Result<(), Cause> {
+    fn place(&mut self, bytes: &mut [u8], offset: u32) -> Result<(), Cause> {
         let (request, sent) = self.requests[0];
         assert_eq!(offset, self.placed);
-        self.placed += match (request.operation, response.operation) {
-            (Some(Read), ReadResponse) => self.len,
-            (Some(CompareSwap | FetchAdd), AtomicAck) => 8,
-            pair => panic!("a response that does not fit is placed: {pair:?}"),
-        };
+        assert!(matches!(request.operation, Some(Read | CompareSwap | FetchAdd)));
+        self.placed += bytes.len() as u32;
         assert!(Some(self.placed) <= sent, "nothing is placed that was not asked for");
         Ok(())
     }
@@ -91,30 +91,35 @@ impl Witness {
 pub(crate) fn check(bytes: &[u8]) {
     let mut input = Input(bytes);
     let (params, oldest) = (input.params(), input.psn(Psn::new(Psn::MAX)));
-    let mut requester = Requester::new(params.mtu, oldest, input.pick(&[0, 40]) * params.mtu);
+    let mut requester =
+        Requester::new(&Congestion::new(params.mtu, input.pick(&[0, 40]) * params.mtu), 0, oldest);
     let (requests, verdict) = (VecDeque::new(), Ok(true));
-    let mut queue = Witness { params, requests, started: 0, placed: 0, len: 0, verdict, oldest };
-    let mut now = Duration::ZERO;
+    let mut queue =
+        Witness { params, now: Duration::ZERO, requests, started: 0, placed: 0, verdict, oldest };
     while !input.0.is_empty() {
         let mut result = Ok(());
         match input.byte() % 8 {
             0..3 if !queue.requests.is_empty() => {
                 let next = queue.oldest.plus((queue.placed / params.mtu).into());
                 let likely = [Ack, ReadResponse, AtomicAck, Send, Cnp];
-                let Some((header, len)) = input.packet(&params, next, &likely) else { continue };
-                queue.len = len;
-                result = requester.receive(&params, &mut queue, &header, len, now).map(drop);
+                let Some((header, mut payload)) = input.packet(&params, next, &likely) else {
+                    continue;
+                };
+                result = requester.receive(&params, &mut queue, &header, &mut payload).map(drop);
             }
             0..5 => queue.post(&mut input),
             5 => queue.verdict = input.pick(&[Ok(true), Ok(false), Err(Cause::LocalKey)]),
-            6 => now += Duration::from_micros(input.number(1).into()),
-            _ => now = now.max(requester.deadline().unwrap_or(now)),
+            6 => queue.now += Duration::from_micros(input.number(1).into()),
+            _ => queue.now = queue.now.max(requester.deadline().unwrap_or_default()),
         }
         if result.is_ok() && input.pick(&[true, true, false]) {
-            result = requester.send(&params, &mut queue, now);
+            result = requester.send(&params, &mut queue);
             let is_idle =
                 queue.started == 0 && (queue.requests.is_empty() || queue.verdict != Ok(true));
-            assert!(result.is_err() || is_idle || requester.deadline() > Some(now), "it is stuck");
+            assert!(
+                result.is_err() || is_idle || requester.deadline() > Some(queue.now),
+                "it is stuck"
+            );
         }
         if result.is_err() {
             return assert!(!queue.requests.is_empty(), "an error is some request's");

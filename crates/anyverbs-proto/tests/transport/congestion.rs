@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use anyverbs_proto::Psn;
+use anyverbs_proto::packet::Header;
 use anyverbs_proto::packet::Operation::{self, *};
-use anyverbs_proto::packet::{Header, Service};
-use anyverbs_proto::transport::TransportParams;
 
-use crate::link::{Faults, PACKET_TIME, once};
-use crate::simulation::{MTU, PARAMS, Simulation, WINDOW};
+use crate::link::Faults;
+use crate::simulation::{MTU, PARAMS, STANDARD, Simulation, WINDOW};
 
 /// How many packets a transfer's data takes.
 const PACKETS: u32 = 8000;
@@ -22,7 +20,7 @@ fn transfer(operation: Operation) -> Simulation {
 fn cost(mut simulation: Simulation) -> (f64, f64) {
     simulation.deliver();
     let needed = simulation.requester.psn().get();
-    let rate = (PACKET_TIME * needed).div_duration_f64(simulation.now);
+    let rate = (simulation.queue.link.packet_time * needed).div_duration_f64(simulation.now);
     (simulation.packets() as f64 / f64::from(needed), rate)
 }
 
@@ -44,28 +42,6 @@ fn a_clean_link_is_kept_full_and_nothing_is_sent_twice() {
     for operation in [Send, Write, Read] {
         let (packets, rate) = cost(transfer(operation));
         assert!(packets < 1.15 && rate > 0.95, "{operation:?}: {packets} at {rate}");
-    }
-}
-
-#[test]
-fn faults_cost_a_bounded_number_of_packets_and_a_bounded_time() {
-    for ([loss, doubling, reordering], most, slowest) in [
-        ([1, 0, 0], 2.0, 0.2),
-        ([10, 0, 0], 4.0, 0.02),
-        ([0, 10, 0], 1.5, 0.6),
-        ([0, 0, 10], 5.0, 0.08),
-        ([10, 10, 10], 8.0, 0.03),
-    ] {
-        for operation in [Write, Read] {
-            let (mut simulation, faults) =
-                (transfer(operation), Faults { loss, doubling, reordering });
-            simulation.set_faults(faults);
-            let (packets, rate) = cost(simulation);
-            assert!(
-                packets < most && rate > slowest,
-                "{operation:?}, {faults:?}: {packets} at {rate}"
-            );
-        }
     }
 }
 
@@ -96,13 +72,14 @@ fn the_window_backs_off_under_loss_and_recovers() {
         simulation.queue.link.faults.loss = loss;
         window_during(simulation, packets)
     });
-    assert!((WINDOW * 3 / 4..=WINDOW).contains(&before), "{before}");
-    assert!(during < WINDOW / 4, "{during}");
-    assert_eq!(after, before);
+    // The socket's budget, and what the path holds.
+    assert!((WINDOW..=WINDOW * 7 / 4).contains(&before), "{before}");
+    assert!(during < WINDOW / 2, "{during}");
+    assert!((WINDOW..=WINDOW * 7 / 4).contains(&after), "{after} after {before}");
 }
 
 #[test]
-fn a_burst_of_cnps_halves_the_window_once_and_nothing_is_sent_twice() {
+fn a_burst_of_cnps_shrinks_the_window_once_and_nothing_is_sent_twice() {
     let simulation = &mut Simulation::of(&[]);
     let before = window_during(simulation, 2000);
     simulation.post(Write, WINDOW * MTU);
@@ -111,33 +88,9 @@ fn a_burst_of_cnps_halves_the_window_once_and_nothing_is_sent_twice() {
         simulation.host.link.send(&Header { operation: Cnp, ..Header::default() }, &[]);
     }
     simulation.deliver();
-    let halved = window_during(simulation, 600);
-    assert!((before * 2 / 5..before * 3 / 4).contains(&halved), "{halved} after {before}");
+    let shrunk = window_during(simulation, 600);
+    assert!((before * 3 / 5..before * 4 / 5).contains(&shrunk), "{shrunk} after {before}");
     assert_eq!(simulation.queue.link.log.len() as u32, simulation.requester.psn().get());
-}
-
-#[test]
-fn only_loss_that_goes_on_counts_as_heavy() {
-    for (loss, is_heavy) in [(1, false), (40, true)] {
-        let [mut write, mut read] = [Write, Read].map(|it| Simulation::of(&[(it, 2000 * MTU)]));
-        (write.queue.link.faults.loss, read.host.link.faults.loss) = (loss, loss);
-        for simulation in [&mut write, &mut read] {
-            simulation.params.total_timeout = None;
-            simulation.deliver();
-        }
-        assert_eq!(write.requester.has_had_heavy_loss(), is_heavy, "{loss}%");
-        assert_eq!(read.responder.unwrap().has_had_heavy_loss(), is_heavy, "{loss}%");
-    }
-}
-
-#[test]
-fn one_loss_draws_one_nak_and_needs_no_timeout() {
-    let mut simulation = Simulation::of(&[(Write, 100 * MTU)]);
-    simulation.queue.link.drops = once(|request| request.psn.get() == 10);
-    simulation.deliver();
-    let naks = simulation.host.link.log.iter().filter(|(_, it)| !it.syndrome.is_ack());
-    assert_eq!(naks.map(|(_, nak)| nak.psn).collect::<Vec<_>>(), [Psn::new(10)]);
-    assert!(simulation.now < Duration::from_millis(1));
 }
 
 #[test]
@@ -158,13 +111,104 @@ fn a_response_acknowledges_the_messages_before_it() {
 }
 
 #[test]
-fn uc_is_paced_after_a_first_burst() {
-    let params = TransportParams { service: Service::Uc, mtu: 4096, ..PARAMS };
-    let mut simulation = Simulation::new(params, Psn::new(0), 0);
-    simulation.post(Send, 4 * WINDOW * params.mtu);
-    simulation.deliver();
-    for (count, (at, _)) in simulation.queue.link.log.iter().enumerate() {
-        let allowed = f64::from(WINDOW) + at.as_secs_f64() * 500e6 / f64::from(params.mtu);
-        assert!(count as f64 <= allowed, "packet {count} left at {at:?}");
+fn faults_cost_a_bounded_number_of_packets_and_a_bounded_time() {
+    for ([loss, doubling, reordering], bounds) in [
+        ([1, 0, 0], [(1.3, 0.25), (2.0, 0.2)]),
+        ([10, 0, 0], [(1.7, 0.025), (4.0, 0.015)]),
+        ([0, 10, 0], [(1.2, 0.85), (1.2, 0.85)]),
+        ([0, 0, 10], [(1.5, 0.12), (6.5, 0.08)]),
+        ([10, 10, 10], [(2.0, 0.02), (11.0, 0.03)]),
+    ] {
+        let faults = Faults { loss, doubling, reordering };
+        for (params, (most, slowest)) in [PARAMS, STANDARD].into_iter().zip(bounds) {
+            for operation in [Write, Read] {
+                let mut simulation = Simulation { params, ..transfer(operation) };
+                simulation.set_faults(faults);
+                let (packets, rate) = cost(simulation);
+                assert!(
+                    packets < most && rate > slowest,
+                    "{operation:?}, {faults:?}: {packets} at {rate}"
+                );
+            }
+        }
     }
+}
+
+/// How often the packets that carry the data, of whichever end, were sent.
+fn data_packets(simulation: &Simulation) -> usize {
+    let all = simulation.queue.link.log.iter().chain(&simulation.host.link.log);
+    all.filter(|(_, it)| matches!(it.operation, Write | ReadResponse)).count()
+}
+
+#[test]
+fn only_the_packets_that_were_lost_are_sent_again_and_without_a_timeout() {
+    for (operation, direction) in [(Write, 0), (Read, 1)] {
+        let mut simulation = Simulation::of(&[(operation, 200 * MTU)]);
+        let mut lost: Vec<_> = [10, 12].into_iter().chain(50..90).collect();
+        simulation.links()[direction].drops = Box::new(move |header, len| {
+            len > 0 && lost.extract_if(.., |it| *it == header.psn.get()).count() > 0
+        });
+        simulation.deliver();
+        assert_eq!(data_packets(&simulation), 200 + 42, "{operation:?}");
+        assert!(simulation.now < Duration::from_millis(1));
+    }
+}
+
+#[test]
+fn one_timeout_repairs_a_lost_tail() {
+    for (operation, direction) in [(Write, 0), (Read, 1)] {
+        let mut simulation = Simulation::of(&[(operation, 100 * MTU)]);
+        simulation.deliver();
+        simulation.post(operation, 100 * MTU);
+        let mut lost: Vec<_> = (150..200).collect();
+        simulation.links()[direction].drops = Box::new(move |header, len| {
+            len > 0 && lost.extract_if(.., |it| *it == header.psn.get()).count() > 0
+        });
+        simulation.deliver();
+        // The first probe may be a packet that has arrived.
+        assert!((250..=251).contains(&data_packets(&simulation)), "{operation:?}");
+        assert!(simulation.now < Duration::from_millis(2), "{:?}", simulation.now);
+    }
+}
+
+#[test]
+fn a_peer_that_waits_for_a_core_costs_only_probes() {
+    let simulation = &mut Simulation::of(&[]);
+    let before = window_during(simulation, 2000);
+    simulation.queue.link.poll = 30_000;
+    simulation.post(Write, WINDOW * MTU);
+    simulation.deliver();
+    let again = data_packets(simulation) as u32 - simulation.requester.psn().get();
+    assert!((2..=10).contains(&again), "{again}");
+    simulation.queue.link.poll = 4;
+    assert!(window_during(simulation, 1000) >= before * 3 / 4);
+}
+
+#[test]
+fn a_long_path_is_filled_beyond_the_sockets_budget_though_it_swaps_packets() {
+    for (operation, swaps) in [(Write, 0), (Write, 10), (Read, 10)] {
+        let mut simulation = Simulation::of(&[(operation, 1000 * MTU); 30]);
+        for link in simulation.links() {
+            (link.delay, link.swaps) = (Duration::from_millis(5), swaps);
+            link.packet_time = Duration::from_micros(10);
+        }
+        // The path holds four times the budget.
+        let (packets, rate) = cost(simulation);
+        assert!(packets < 1.1 && rate > 0.85, "{operation:?}, {swaps}: {packets} at {rate}");
+    }
+}
+
+#[test]
+fn packets_that_keep_coming_late_are_soon_not_taken_for_lost() {
+    let mut simulation = transfer(Write);
+    simulation.links().into_iter().for_each(|link| link.delay = Duration::from_millis(1));
+    simulation.post(Send, 8);
+    while simulation.step().unwrap() {
+        // Each burst is overtaken by the next, or is not.
+        let link = &mut simulation.queue.link;
+        link.delay = Duration::from_micros(if link.rng.percent(10) { 1020 } else { 1000 });
+    }
+    simulation.check();
+    let again = data_packets(&simulation) as u32 - PACKETS;
+    assert!(again < PACKETS / 50, "{again}");
 }

@@ -3,24 +3,25 @@
 use anyverbs_proto::Psn;
 use anyverbs_proto::packet::Operation::*;
 use anyverbs_proto::packet::{Extra, Service};
-use anyverbs_proto::transport::{Responder, TransportParams};
+use anyverbs_proto::transport::TransportParams;
 
 use crate::link::{Faults, once};
 use crate::simulation::{MTU, PARAMS, Simulation};
 use crate::work::{Random, mixture};
 
-fn seeds() -> std::ops::Range<u64> {
+pub(crate) fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("ANYVERBS_TEST_SEEDS").map_or(100, |seeds| seeds.parse().unwrap())
 }
 
 /// A connection whose parameters, work and faults all follow from `seed`. Its PSNs soon wrap.
-fn anything(service: Service, seed: u64) -> Simulation {
+pub(crate) fn anything(service: Service, seed: u64) -> Simulation {
     println!("seed {seed}");
     let rng = &mut Random::new(seed);
     let params = TransportParams {
         service,
         mtu: rng.pick(&[256, 1024, 4096]),
         max_rd_atomic: rng.pick(&[1, 2, 16, 255]),
+        offers_extensions: rng.percent(70),
         // With this much loss, any limit on retries is reached now and then.
         total_timeout: None,
         ..PARAMS
@@ -63,53 +64,12 @@ fn a_request_that_is_put_off_counts_as_one_message() {
 }
 
 #[test]
-fn uc_loses_whole_messages_but_doubles_reorders_and_changes_none() {
-    for seed in seeds() {
-        let mut simulation = anything(Service::Uc, seed);
-        assert_eq!(simulation.run(), Ok(()));
-        assert_eq!(simulation.queue.completed.len(), simulation.queue.posted.len());
-        assert!(simulation.host.link.log.is_empty(), "nothing is acknowledged");
-        let mut sent = simulation.ideal().1.into_iter();
-        assert!(simulation.host.effects.iter().all(|effect| sent.any(|it| it == *effect)));
-        assert!(!simulation.host.effects.is_empty());
-    }
-}
-
-#[test]
-fn uc_delivers_everything_unless_packets_are_lost_or_reordered() {
-    let mut simulation = anything(Service::Uc, 0);
-    (simulation.host.unready, simulation.host.busy_percent) = (0, 0);
-    simulation.set_faults(Faults { doubling: 25, ..Faults::default() });
-    simulation.deliver();
-}
-
-#[test]
-fn uc_needs_no_agreement_on_the_first_psn() {
-    for expected in [1, 100, Psn::MAX, 0x80_0000] {
-        let mut simulation = Simulation::of(&[(Send, 3 * MTU), (Write, 1)]);
-        simulation.params.service = Service::Uc;
-        simulation.responder = Some(Responder::new(Psn::new(expected)));
-        simulation.deliver();
-    }
-}
-
-#[test]
 fn atomics_whose_answers_are_lost_are_carried_out_once() {
     let mut simulation = Simulation::of(&[(FetchAdd, 8); 600]);
     simulation.queue.posted.iter_mut().for_each(|work| work.request.word = 1);
     (simulation.params.max_rd_atomic, simulation.host.link.faults.loss) = (255, 20);
     simulation.deliver();
     assert!(simulation.queue.link.log.len() > 600);
-}
-
-#[test]
-fn a_read_is_asked_for_again_from_the_response_that_was_lost() {
-    let mut simulation = Simulation::of(&[(Read, 10 * MTU + 1)]);
-    simulation.host.link.drops = once(|response| response.psn.get() == 4);
-    simulation.deliver();
-    let requests = simulation.queue.link.log.iter();
-    let requests: Vec<_> = requests.map(|(_, it)| (it.psn.get(), it.remote_addr, it.len)).collect();
-    assert_eq!(requests, [(0, 0, 10 * MTU + 1), (4, 4 * u64::from(MTU), 6 * MTU + 1)]);
 }
 
 #[test]

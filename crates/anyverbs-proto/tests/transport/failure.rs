@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyverbs_proto::packet::Extra;
 use anyverbs_proto::packet::Operation::*;
-use anyverbs_proto::transport::Responder;
 use anyverbs_proto::{Cause, Psn, timer};
 
 use crate::link::once;
@@ -12,9 +11,10 @@ use crate::simulation::{MTU, PARAMS, Simulation, TIMEOUT, TOTAL_TIMEOUT};
 use crate::work::ADDRESSES;
 
 #[track_caller]
-fn assert_gives_up_on_time(mut simulation: Simulation) {
-    assert_eq!(simulation.run(), Err(Cause::NoAnswer));
-    let late = simulation.now.checked_sub(TOTAL_TIMEOUT).expect("it gave up early");
+fn assert_gives_up_on_time(mut simulation: Simulation, cause: Cause) {
+    let start = simulation.now;
+    assert_eq!(simulation.run(), Err(cause));
+    let late = simulation.now.checked_sub(start + TOTAL_TIMEOUT).expect("it gave up early");
     assert!(late < Duration::from_millis(2), "it gave up {late:?} late");
     assert!(simulation.packets() < 1000, "it sent {} packets", simulation.packets());
 }
@@ -60,9 +60,11 @@ fn rnr_retry_of_seven_outlasts_any_timeout() {
 #[test]
 fn a_cut_link_fails_the_request_on_time() {
     for (operation, cut) in [(Send, 0), (Write, 1), (Read, 0), (Read, 1)] {
-        let mut simulation = Simulation::of(&[(Send, 8), (operation, 100 * MTU)]);
+        let mut simulation = Simulation::of(&[(Send, 8)]);
+        simulation.deliver();
+        simulation.post(operation, 100 * MTU);
         simulation.links()[cut].drops = Box::new(|header, _| header.psn.get() > 0);
-        assert_gives_up_on_time(simulation);
+        assert_gives_up_on_time(simulation, Cause::PeerFellSilent);
     }
 }
 
@@ -73,7 +75,7 @@ fn a_path_that_loses_only_full_packets_fails_the_request_on_time() {
         for link in simulation.links() {
             link.drops = Box::new(|_, len| len == MTU as usize);
         }
-        assert_gives_up_on_time(simulation);
+        assert_gives_up_on_time(simulation, Cause::PeerFellSilent);
     }
 }
 
@@ -102,7 +104,7 @@ fn a_requester_that_was_stopped_does_not_time_out_early() {
 fn first_psns_that_differ_are_named_as_the_cause() {
     for expected in [Psn::MAX, Psn::MAX - 1000, 1000] {
         let mut simulation = Simulation::of(&[(Send, 8)]);
-        simulation.responder = Some(Responder::new(Psn::new(expected)));
+        simulation.expect(expected);
         assert_eq!(simulation.run(), Err(Cause::PsnMismatch), "the peer expects {expected}");
     }
 }
@@ -138,7 +140,7 @@ fn a_read_whose_response_is_lost_does_not_fail_with_a_later_denial() {
     let mut simulation = Simulation::of(&[(Read, 8), (Write, 8)]);
     simulation.queue.posted[1].request.remote_addr = ADDRESSES;
     simulation.host.link.drops = once(|response| response.operation == ReadResponse);
-    assert_gives_up_on_time(simulation);
+    assert_gives_up_on_time(simulation, Cause::NoAnswer);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! The responder's side: memory and receives that record what is done to them.
 
+use std::time::Duration;
+
 use anyverbs_proto::Cause;
 use anyverbs_proto::packet::{Extra, Header, Operation};
 use anyverbs_proto::transport::{Refusal, Target};
@@ -15,8 +17,6 @@ pub(crate) struct Host {
     pub(crate) unready: u32,
     /// The chance, in percent, that it cannot tell yet what becomes of a packet.
     pub(crate) busy_percent: u32,
-    /// The payload of the packet that is being received.
-    pub(crate) payload: Vec<u8>,
     message: Vec<u8>,
 }
 
@@ -28,8 +28,8 @@ fn reach(request: &Header, offset: u32) -> Result<u64, Refusal> {
 
 impl Host {
     pub(crate) fn new(link: Link) -> Self {
-        let (effects, payload, message) = Default::default();
-        Self { link, memory: Memory::new(), effects, unready: 0, busy_percent: 0, payload, message }
+        let (effects, message) = Default::default();
+        Self { link, memory: Memory::new(), effects, unready: 0, busy_percent: 0, message }
     }
 
     fn hesitate(&mut self) -> Result<(), Refusal> {
@@ -44,7 +44,11 @@ impl Host {
 }
 
 impl Target for Host {
-    fn accept(&mut self, header: &Header, offset: u32) -> Result<(), Refusal> {
+    fn now(&mut self) -> Duration {
+        self.link.now
+    }
+
+    fn accept(&mut self, header: &Header, payload: &mut [u8], offset: u32) -> Result<(), Refusal> {
         self.hesitate()?;
         let is_write = header.operation == Operation::Write;
         let takes_receive = if is_write { header.extra != Extra::None } else { header.is_first };
@@ -53,13 +57,13 @@ impl Target for Host {
             return Err(Refusal::NotReady);
         }
         if is_write {
-            self.memory.write(reach(header, offset)?, &self.payload);
+            self.memory.write(reach(header, offset)?, payload);
         }
         if header.is_first {
             self.message.clear();
         }
         assert_eq!(offset as usize, self.message.len(), "packets are accepted once, in order");
-        self.message.extend(&self.payload);
+        self.message.extend(&*payload);
         if header.is_last {
             self.record(header);
         }

@@ -1,5 +1,7 @@
 //! The requester's side: a send queue that records what becomes of each request.
 
+use std::time::Duration;
+
 use anyverbs_proto::Cause;
 use anyverbs_proto::packet::{Header, Operation};
 use anyverbs_proto::transport::{Request, SendQueue};
@@ -14,20 +16,22 @@ pub(crate) struct Queue {
     pub(crate) completed: Vec<Vec<u8>>,
     /// The request that fails its check.
     pub(crate) faulty: Option<usize>,
-    /// The payload of the packet that is being received.
-    pub(crate) payload: Vec<u8>,
     fetched: Vec<u8>,
     started: usize,
 }
 
 impl Queue {
     pub(crate) fn new(link: Link) -> Self {
-        let (posted, completed, payload, fetched) = Default::default();
-        Self { link, posted, completed, faulty: None, payload, fetched, started: 0 }
+        let (posted, completed, fetched) = Default::default();
+        Self { link, posted, completed, faulty: None, fetched, started: 0 }
     }
 }
 
 impl SendQueue for Queue {
+    fn now(&mut self) -> Duration {
+        self.link.now
+    }
+
     fn request(&mut self, index: u32) -> Option<Request> {
         self.posted.get(self.completed.len() + index as usize).map(|work| work.request)
     }
@@ -55,12 +59,9 @@ impl SendQueue for Queue {
         Ok(())
     }
 
-    fn place(&mut self, response: &Header, offset: u32) -> Result<(), Cause> {
+    fn place(&mut self, bytes: &mut [u8], offset: u32) -> Result<(), Cause> {
         assert_eq!(offset as usize, self.fetched.len(), "responses are placed once, in order");
-        match response.operation {
-            Operation::AtomicAck => self.fetched.extend(response.word.to_le_bytes()),
-            _ => self.fetched.extend(&self.payload),
-        }
+        self.fetched.extend(&*bytes);
         Ok(())
     }
 

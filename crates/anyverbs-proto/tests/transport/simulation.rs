@@ -1,9 +1,10 @@
 //! The two ends of a connection, and the clock that drives them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyverbs_proto::packet::{Operation, Service};
-use anyverbs_proto::transport::{Requester, Responder, TransportParams};
+use anyverbs_proto::transport::{Congestion, Requester, Responder, TransportParams};
 use anyverbs_proto::{Cause, Psn};
 
 use crate::host::Host;
@@ -22,6 +23,7 @@ pub(crate) const PARAMS: TransportParams = TransportParams {
     dest_qp: 0x4011,
     pkey: 0xffff,
     is_migrated: true,
+    offers_extensions: true,
     is_paced: false,
     mtu: MTU,
     max_rd_atomic: 16,
@@ -30,6 +32,9 @@ pub(crate) const PARAMS: TransportParams = TransportParams {
     total_timeout: Some(TOTAL_TIMEOUT),
     timeout: TIMEOUT,
 };
+
+/// With a card at either end.
+pub(crate) const STANDARD: TransportParams = TransportParams { offers_extensions: false, ..PARAMS };
 
 pub(crate) struct Simulation {
     pub(crate) params: TransportParams,
@@ -43,11 +48,22 @@ pub(crate) struct Simulation {
 
 impl Simulation {
     pub(crate) fn new(params: TransportParams, psn: Psn, seed: u64) -> Self {
+        let congestion = Congestion::new(params.mtu, WINDOW * params.mtu);
+        Self::sharing(&congestion, params, psn, seed)
+    }
+
+    /// One of several connections, which `congestion` knows by its seed.
+    pub(crate) fn sharing(
+        congestion: &Arc<Congestion>,
+        params: TransportParams,
+        psn: Psn,
+        seed: u64,
+    ) -> Self {
         Self {
             params,
-            requester: Requester::new(params.mtu, psn, WINDOW * params.mtu),
+            requester: Requester::new(congestion, seed as u32, psn),
             queue: Queue::new(Link::new(2 * seed)),
-            responder: Some(Responder::new(psn)),
+            responder: Some(Responder::new(congestion, psn)),
             host: Host::new(Link::new(2 * seed + 1)),
             now: Duration::ZERO,
         }
@@ -60,8 +76,18 @@ impl Simulation {
         simulation
     }
 
+    /// The same without the extensions.
+    pub(crate) fn standard(requests: &[(Operation, u32)]) -> Self {
+        Self { params: STANDARD, ..Self::of(requests) }
+    }
+
     pub(crate) fn post(&mut self, operation: Operation, len: u32) {
         self.queue.posted.push(Work::new(operation, len));
+    }
+
+    /// Has the responder expect another PSN than the requester sends.
+    pub(crate) fn expect(&mut self, psn: u32) {
+        self.responder = Some(Responder::new(&Congestion::new(MTU, 0), Psn::new(psn)));
     }
 
     pub(crate) fn links(&mut self) -> [&mut Link; 2] {
@@ -89,24 +115,23 @@ impl Simulation {
     pub(crate) fn step(&mut self) -> Result<bool, Cause> {
         let (params, now) = (&self.params.clone(), self.now);
         self.links().into_iter().for_each(|link| link.now = now);
-        while let Some((header, payload)) = self.queue.link.receive() {
-            let len = payload.len() as u32;
-            self.host.payload = payload;
-            self.responder.take_if(|it| it.receive(params, &mut self.host, &header, len).is_err());
+        let host = &mut self.host;
+        while let Some((header, mut payload)) = self.queue.link.receive() {
+            self.responder.take_if(|it| it.receive(params, host, &header, &mut payload).is_err());
         }
+        self.responder.take_if(|it| it.resume(params, host).is_err());
         if let Some(ack) = self.responder.as_mut().and_then(|it| it.take_ack(params)) {
-            self.host.link.send(&ack, &[]);
+            self.host.link.send(&ack.header, &ack.payload);
         }
-        while let Some((header, payload)) = self.host.link.receive() {
-            let len = payload.len() as u32;
-            self.queue.payload = payload;
-            self.requester.receive(params, &mut self.queue, &header, len, now)?;
+        while let Some((header, mut payload)) = self.host.link.receive() {
+            self.requester.receive(params, &mut self.queue, &header, &mut payload)?;
         }
-        self.requester.send(params, &mut self.queue, now)?;
-        let deadline = self.requester.deadline();
-        assert!(deadline.is_none_or(|deadline| deadline > now), "a deadline lies ahead");
+        self.requester.send(params, &mut self.queue)?;
+        let deadlines =
+            [self.requester.deadline(), self.responder.as_ref().and_then(Responder::deadline)];
+        assert!(deadlines.iter().flatten().all(|&deadline| deadline > now), "deadlines lie ahead");
         let arrivals = self.links().map(|link| link.next_arrival());
-        let next = arrivals.into_iter().chain([deadline]).flatten().min();
+        let next = arrivals.into_iter().chain(deadlines).flatten().min();
         self.now = next.unwrap_or(now);
         Ok(next.is_some())
     }
@@ -119,10 +144,15 @@ impl Simulation {
         (memory, effects.into_iter().flatten().collect(), fetched)
     }
 
-    /// Runs, and checks that nothing was lost, doubled, reordered or changed.
     #[track_caller]
     pub(crate) fn deliver(&mut self) {
         assert_eq!(self.run(), Ok(()));
+        self.check();
+    }
+
+    /// Checks that nothing was lost, doubled, reordered or changed.
+    #[track_caller]
+    pub(crate) fn check(&self) {
         let (memory, effects, fetched) = self.ideal();
         assert_eq!(self.queue.completed.len(), fetched.len(), "all requests complete");
         assert!(self.host.effects == effects, "each request has its effect once, in order");

@@ -153,7 +153,7 @@ impl Memory {
             Operation::Write => self.write(remote_addr, &work.data),
             Operation::Read => return (None, self.read(remote_addr, len)),
             Operation::AtomicWrite => _ = self.atomic(operation, remote_addr, word, compare),
-            _ => fetched.extend(self.atomic(operation, remote_addr, word, compare).to_le_bytes()),
+            _ => fetched.extend(self.atomic(operation, remote_addr, word, compare).to_ne_bytes()),
         }
         (Some(Effect { operation, data: work.data.clone(), extra, solicited, srq_num }), fetched)
     }

@@ -1,5 +1,6 @@
 //! A QP whose lock is held. All changes of its state are made here.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use anyverbs_proto::Cause;
@@ -14,9 +15,9 @@ use crate::error::{Error, Result, announce};
 use crate::host::Contact;
 use crate::qp::{Failure, QpCore};
 use crate::shm::NotifyMode;
-use crate::transport::{Datagram, RoceConn, Transport, Wait, switch};
+use crate::transport::{Occasion, RoceConn, Transport, Wait, switch};
 use crate::types::QpType;
-use crate::udp::Packet;
+use crate::udp::Packets;
 use crate::wq::{RecvQueue, SendQueue};
 
 /// Enough turns of a responder to empty a full ring.
@@ -263,28 +264,60 @@ impl<'a> Locked<'a> {
             && !self.core.config.recv_cq.is_armed()
     }
 
-    /// Returns false if the packet is dropped.
-    pub(super) fn receive_packet(&mut self, packet: Packet) -> bool {
-        let engine = &self.qp.engine;
-        let find_srq = |srq_num| {
-            let srq = engine
-                .qp(srq_num)
-                .filter(|it| (it.config.qp_num, it.config.qp_type) == (srq_num, QpType::XrcSrq));
-            srq.map(|srq| srq.config.clone())
-        };
+    /// Returns how many of the packets it has not dropped.
+    pub(super) fn receive(&mut self, packets: &mut Packets) -> usize {
+        let find_srq = |srq_num| self.qp.engine.xrc_srq(srq_num);
         let outcome = match self.transport {
-            Transport::Roce(roce) => roce.receive(self.core, packet, &find_srq),
-            Transport::Datagram(_) if self.core.config.qp_type == QpType::Ud => {
-                Datagram::receive_packet(self.core, packet)
+            Transport::Roce(roce) => roce.receive(self.core, packets, &find_srq),
+            Transport::Datagram(datagram) if self.core.config.qp_type == QpType::Ud => {
+                datagram.receive_packet(self.core, packets).map(usize::from)
             }
-            _ => Ok(false),
+            _ => Ok(0),
         };
-        self.core.counters.drops += u64::from(matches!(outcome, Ok(false)));
-        outcome.unwrap_or_else(|failure| {
+        let taken = outcome.unwrap_or_else(|failure| {
             self.fail(failure);
             self.update_target();
-            true
-        })
+            packets.len()
+        });
+        self.core.counters.drops += (packets.len() - taken) as u64;
+        taken
+    }
+
+    /// Sends what packets have made due. Returns whether an ACK or a credit is held back.
+    pub(super) fn answer(&mut self, occasion: Occasion) -> bool {
+        let (engine, qp_num) = (&self.qp.engine, self.qp.config.qp_num);
+        let holds_back = match self.transport {
+            Transport::Roce(roce) => {
+                let outcome = roce.answer(self.core, occasion, &|srq_num| engine.xrc_srq(srq_num));
+                if let Some(delay) = roce.time_to_next_slice()
+                    && !std::mem::replace(&mut roce.has_alarm, true)
+                {
+                    // A tick may take only a twentieth of the service thread's time.
+                    let owner = Arc::downgrade(engine);
+                    let qp = move || owner.upgrade()?.qp(qp_num);
+                    engine
+                        .host
+                        .service
+                        .set_alarm(delay, move || _ = qp().map(|qp| qp.send_slice()));
+                }
+                let holds_back = outcome.unwrap_or_else(|failure| {
+                    self.fail(failure);
+                    self.update_target();
+                    false
+                });
+                self.update_wait();
+                holds_back
+            }
+            Transport::Datagram(datagram) => {
+                let holds_back = datagram.answer(self.core, occasion);
+                self.conclude(Ok(holds_back))
+            }
+            _ => false,
+        };
+        if holds_back {
+            self.core.request_ticks();
+        }
+        holds_back
     }
 
     pub(super) fn for_each_core(&mut self, mut each: impl FnMut(&mut QpCore)) {

@@ -10,6 +10,7 @@ mod network;
 mod poller;
 mod qp;
 mod reply_delay;
+mod spin;
 pub(crate) mod stats;
 mod timer;
 mod xrc;
@@ -27,7 +28,9 @@ pub(crate) use xrc::XrcHandle;
 use crate::error::Result;
 use crate::host::{Host, Table};
 use crate::limits::MAX_QP;
+use crate::qp::QpConfig;
 use crate::shm::ALL_SENDERS;
+use crate::types::QpType;
 use crate::udp::Sockets;
 use crate::wq::{RecvQueue, Srq};
 
@@ -60,6 +63,13 @@ impl Engine {
 
     pub(crate) fn qp(&self, qp_num: u32) -> Option<Arc<Qp>> {
         self.qps.get(qp_num as usize % MAX_QP)
+    }
+
+    /// The XRC SRQ of this process that has a number.
+    fn xrc_srq(&self, srq_num: u32) -> Option<QpConfig> {
+        let is_it =
+            |it: &Arc<Qp>| (it.config.qp_num, it.config.qp_type) == (srq_num, QpType::XrcSrq);
+        self.qp(srq_num).filter(is_it).map(|srq| srq.config.clone())
     }
 
     pub(crate) fn qps(&self, is_wanted: impl Fn(&Qp) -> bool) -> Vec<Arc<Qp>> {
@@ -98,7 +108,7 @@ impl Engine {
         srq: &Srq,
         fill: impl FnOnce(&mut RecvQueue) -> Result<()>,
     ) -> Result<()> {
-        if srq.has_datagram_users.load(Relaxed) && srq.is_empty() {
+        if srq.has_datagram_users.load(Relaxed) && srq.len() == 0 {
             self.drop_unmatched_datagrams(srq);
         }
         let (posted, has_waiters) = srq.post(fill);

@@ -16,12 +16,12 @@ use crate::error::Result;
 use crate::extensions::Counters;
 use crate::host::is_group;
 use crate::limits::MAX_QP;
-use crate::os::{Allocator, Lock, lock_if_biased, lock_within};
+use crate::os::{Allocator, Guard, Lock, lock_if_biased, lock_within};
 use crate::qp::{QpConfig, QpCore};
 use crate::shm::NotifyMode;
-use crate::transport::{Peering, RxProbe, Transport, Wait};
+use crate::transport::{Occasion, Peering, RxProbe, Transport, Wait};
 use crate::types::QpType;
-use crate::udp::Packet;
+use crate::udp::Packets;
 use crate::wq::{RecvQueue, SendList, SendQueue};
 
 /// How many milliseconds in a row the destruction of a QP waits for its receivers to take more.
@@ -91,13 +91,26 @@ impl Qp {
         let wait = match transport {
             Transport::Rc(conn) => conn.post(core, list),
             Transport::Datagram(datagram) => datagram.post(core, list),
-            _ => return self.end_post(&mut state, list),
+            _ => return self.post_queued(state, list),
         };
         if list.front().is_some() || !self.is_watched(core, wait) || self.has_loose_ends(core) {
             return self.end_post(&mut state, list);
         }
         self.hints.set_wait(wait);
         Ok(())
+    }
+
+    /// Posts on a transport that has no fast path.
+    #[inline(never)]
+    fn post_queued(&self, mut state: Guard<QpState>, list: &mut impl SendList) -> Result<()> {
+        let posted = self.end_post(&mut state, list);
+        let is_window_full =
+            matches!(&state.transport, Transport::Roce(roce) if roce.awaits_turn());
+        drop(state);
+        if is_window_full {
+            self.engine.network.read_for_post();
+        }
+        posted
     }
 
     /// Queues the requests that the transport has not taken.
@@ -260,9 +273,19 @@ impl Qp {
         });
     }
 
-    /// Takes a packet. Returns false if it is dropped.
-    pub(super) fn receive_packet(&self, packet: Packet) -> bool {
-        self.with_lock(|locked| locked.receive_packet(packet))
+    /// Goes on with a long READ's responses.
+    pub(super) fn send_slice(&self) {
+        self.with_lock(|locked| {
+            if let Transport::Roce(roce) = locked.transport {
+                roce.has_alarm = false;
+                locked.answer(Occasion::Other);
+            }
+        });
+    }
+
+    /// Takes packets, and returns how many it has not dropped.
+    pub(super) fn receive(&self, packets: &mut Packets) -> usize {
+        self.with_lock(|locked| locked.receive(packets))
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::locked::Locked;
 use super::qp::{self, Qp};
 use crate::limits::TICK;
-use crate::transport::{Stall, Stopwatch, Transport};
+use crate::transport::{Occasion, Stall, Stopwatch, Transport};
 
 /// How long the ticks go on after the last work, so that steady traffic never has to start them.
 const LINGER: Duration = Duration::from_millis(100);
@@ -63,14 +63,13 @@ impl Locked<'_> {
         let is_paused = self.has_requests_due() && self.transport.is_peer_paused(self.core);
         if let Transport::Roce(roce) = self.transport {
             roce.request_switch(self.core);
-            let outcome = roce.send(self.core, true);
-            outcome.unwrap_or_else(|failure| self.fail(failure));
-            self.update_wait();
+            self.answer(Occasion::Other);
         } else if self.has_requests_due() && !is_tended {
             self.serve_for_program();
             self.kick();
         } else if !self.core.config.qp_type.is_reliable() {
             self.kick();
+            self.answer(Occasion::Other);
         }
         if self.holds_message() {
             self.serve(false);

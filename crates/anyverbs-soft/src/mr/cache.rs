@@ -161,10 +161,13 @@ impl MrCache {
         each: impl Fn(Span, Span),
     ) -> Result<(), AccessError> {
         if let [only] = *list
-            && offset == 0
-            && (1..=only.len as usize).contains(&flat.len())
-            && let Ok(listed) =
-                self.span_in(self.domain_of(role), Sge { len: flat.len() as u32, ..only }, access)
+            && (1..=only.len.saturating_sub(offset) as usize).contains(&flat.len())
+            && let addr = only.addr.wrapping_add(offset.into())
+            && let Ok(listed) = self.span_in(
+                self.domain_of(role),
+                Sge { addr, len: flat.len() as u32, ..only },
+                access,
+            )
         {
             each(listed, flat);
             return Ok(());

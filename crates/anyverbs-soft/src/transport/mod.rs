@@ -2,6 +2,7 @@
 //!
 //! A transport never changes the QP's state. It returns a [`Failure`], on which the engine acts.
 
+mod credit;
 mod datagram;
 mod roce;
 mod shm;
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use anyverbs_proto::Cause;
 use anyverbs_sys::ibv_qp_attr;
+pub(crate) use credit::Occasion;
 pub(crate) use datagram::Datagram;
 pub(crate) use roce::{RoceConn, switch};
 use shm::{Link, Rx, ShmConn, UcConn};
@@ -360,7 +362,7 @@ impl Transport {
     pub(crate) fn stall(&mut self, core: &mut QpCore, is_peer_paused: bool) -> Option<Stall> {
         match self {
             Self::Uc(uc) => Some(uc.stall()),
-            Self::Datagram(datagram) => Some(datagram.outbound.stall(core, is_peer_paused)),
+            Self::Datagram(datagram) => datagram.outbound.stall(core, is_peer_paused),
             other => other.conn().map(|conn| conn.stall(core)),
         }
     }

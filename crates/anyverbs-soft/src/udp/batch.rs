@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyverbs_proto::packet::{Envelope, Header};
+use anyverbs_proto::packet::{Envelope, Header, Icrc};
 use rustix::io::Errno;
 
 use super::{FaultInjector, Rng, UdpSocket};
@@ -17,7 +17,23 @@ pub(super) const MAX_PACKETS: u16 = 64;
 const MAX_BYTES: usize = 65_535 - 48;
 
 thread_local! {
-    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    static SPARE: Cell<Option<Box<Buffer>>> = const { Cell::new(None) };
+}
+
+/// What a thread keeps from one batch to the next.
+struct Buffer {
+    bytes: Vec<u8>,
+    icrc: Icrc,
+}
+
+impl Buffer {
+    #[inline(never)]
+    fn take(envelope: Envelope) -> Box<Self> {
+        let new = || Box::new(Self { bytes: vec![0; MAX_BYTES], icrc: Icrc::new(envelope) });
+        let mut buffer = SPARE.try_with(Cell::take).ok().flatten().unwrap_or_else(new);
+        buffer.icrc.set_envelope(envelope);
+        buffer
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -40,10 +56,8 @@ pub(crate) struct TxBatch<'a> {
     path: Path,
     /// With faults, packets leave one by one.
     tx_faults: Option<TxFaults>,
-    /// An ACK that the peer must see before the packets that are added after it.
-    ack: Option<Header>,
-    /// Empty until there is a packet.
-    bytes: Vec<u8>,
+    /// Absent until there is a packet.
+    buffer: Option<Box<Buffer>>,
     used: usize,
     count: u16,
     /// The length of the first packet. Only the last may be shorter.
@@ -52,14 +66,13 @@ pub(crate) struct TxBatch<'a> {
 }
 
 impl<'a> TxBatch<'a> {
+    #[inline(always)]
     pub(crate) fn new(socket: &'a Arc<UdpSocket>, path: Path) -> Self {
-        let bytes = Vec::new();
         Self {
             socket,
             path,
             tx_faults: None,
-            ack: None,
-            bytes,
+            buffer: None,
             used: 0,
             count: 0,
             segment: 0,
@@ -67,6 +80,7 @@ impl<'a> TxBatch<'a> {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn with_faults(mut self, tx_faults: Option<TxFaults>) -> Self {
         self.tx_faults = tx_faults;
         self
@@ -74,18 +88,15 @@ impl<'a> TxBatch<'a> {
 
     /// Adds a packet that has no payload.
     pub(crate) fn push_bare(&mut self, header: &Header) {
-        let Ok(()) = self.push(header, 0, |_| Ok::<_, Infallible>(()));
+        self.push_whole(header, &[]);
     }
 
-    /// Adds an ACK that the peer is to act on before the packets that follow.
-    ///
-    /// The kernel segments a batch only if no packet but the last is short, so a leading ACK takes
-    /// a system call of its own. On one host a batch arrives whole, and the [parser](super::Parser)
-    /// takes a trailing ACK first. So there the ACK goes last, if it fits.
-    pub(crate) fn lead_with_ack(&mut self, ack: Header) {
-        let is_near =
-            self.path.to.ip() == self.socket.local.ip() || self.path.to.ip().is_loopback();
-        if is_near && self.count == 0 { self.ack = Some(ack) } else { self.push_bare(&ack) }
+    /// Adds a packet whose payload is at hand.
+    pub(crate) fn push_whole(&mut self, header: &Header, payload: &[u8]) {
+        let Ok(()) = self.push(header, payload.len() as u32, |room| {
+            room.copy_from_slice(payload);
+            Ok::<_, Infallible>(())
+        });
     }
 
     /// Whether a packet of `size` bytes can leave with those that are gathered.
@@ -99,11 +110,8 @@ impl<'a> TxBatch<'a> {
             && self.tx_faults.is_none()
     }
 
-    fn envelope(&self) -> Envelope {
-        Envelope { source: self.socket.local, destination: self.path.to }
-    }
-
     /// Adds a packet, if `fill` succeeds in giving it its `len` bytes of payload.
+    #[inline(always)]
     pub(crate) fn push<E>(
         &mut self,
         header: &Header,
@@ -114,25 +122,24 @@ impl<'a> TxBatch<'a> {
         if self.count > 0 && !self.fits(size) {
             self.flush();
         }
-        if self.bytes.is_empty() {
-            self.bytes = SPARE.try_with(Cell::take).unwrap_or_default();
-            self.bytes.resize(MAX_BYTES, 0);
-        }
-        let envelope = self.envelope();
-        let packet = &mut self.bytes[self.used..][..size];
+        let take =
+            || Buffer::take(Envelope { source: self.socket.local, destination: self.path.to });
+        let Buffer { bytes, icrc } = &mut **self.buffer.get_or_insert_with(take);
+        let packet = &mut bytes[self.used..][..size];
         fill(header.encode(len as usize, packet))?;
-        envelope.seal(packet, self.count);
+        icrc.seal(packet, self.count);
         self.segment = self.segment.max(size);
         (self.used, self.count) = (self.used + size, self.count + 1);
         Ok(())
     }
 
     /// Sends what is left, and returns why the kernel refused any packet.
-    pub(crate) fn finish(mut self) -> Option<Errno> {
+    pub(crate) fn finish(&mut self) -> Option<Errno> {
         self.flush();
         self.failure
     }
 
+    #[inline(always)]
     fn transmit(&self, bytes: &[u8], segment: usize) -> Result<(), Errno> {
         match &self.tx_faults {
             None => self.socket.send(self.path, bytes, segment),
@@ -144,27 +151,25 @@ impl<'a> TxBatch<'a> {
         }
     }
 
-    fn flush(&mut self) {
-        match self.ack.take() {
-            Some(ack) if self.fits(ack.packet_len(0)) => self.push_bare(&ack),
-            Some(ack) => {
-                let packet = &mut [0; 64][..ack.packet_len(0)];
-                ack.encode(0, packet);
-                self.envelope().seal(packet, 0);
-                self.failure = self.transmit(packet, packet.len()).err().or(self.failure);
-            }
-            None => {}
+    /// Sends the packets that are gathered.
+    #[inline(always)]
+    pub(crate) fn flush(&mut self) {
+        if self.count > 0
+            && let Some(mut buffer) = self.buffer.take()
+        {
+            self.send(&mut buffer);
+            self.buffer = Some(buffer);
         }
-        if self.count == 0 {
-            return;
-        }
-        let mut sent = self.transmit(&self.bytes[..self.used], self.segment);
+    }
+
+    #[inline(never)]
+    fn send(&mut self, Buffer { bytes, icrc }: &mut Buffer) {
+        let mut sent = self.transmit(&bytes[..self.used], self.segment);
         if self.count > 1
             && let Err(Errno::IO | Errno::INVAL | Errno::NOPROTOOPT | Errno::MSGSIZE) = sent
         {
-            let envelope = self.envelope();
-            sent = self.bytes[..self.used].chunks_mut(self.segment).try_for_each(|packet| {
-                envelope.seal(packet, 0);
+            sent = bytes[..self.used].chunks_mut(self.segment).try_for_each(|packet| {
+                icrc.seal(packet, 0);
                 self.socket.send(self.path, packet, packet.len())
             });
             // If they go one by one, it was the batch that the kernel or the interface refused.
@@ -176,10 +181,11 @@ impl<'a> TxBatch<'a> {
 }
 
 impl Drop for TxBatch<'_> {
+    #[inline]
     fn drop(&mut self) {
         self.flush();
-        if !self.bytes.is_empty() {
-            let _ = SPARE.try_with(|spare| spare.set(std::mem::take(&mut self.bytes)));
+        if let Some(buffer) = self.buffer.take() {
+            let _ = SPARE.try_with(|spare| spare.set(Some(buffer)));
         }
     }
 }

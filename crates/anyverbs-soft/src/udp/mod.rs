@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 pub(crate) use batch::{Path, TxBatch, TxFaults};
 pub(crate) use injector::FaultInjector;
-pub(crate) use parser::{Packet, Parser};
+pub(crate) use parser::{Packets, Parser};
 pub(crate) use pcap::Trace;
 pub(crate) use rng::Rng;
 pub(crate) use socket::UdpSocket;

@@ -1,13 +1,15 @@
 //! One UDP socket: of an address of this host, or of a multicast group.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Once, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
 use anyverbs_proto::packet::{Envelope, Header, Service};
+use anyverbs_proto::transport::Congestion;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketType, sockopt};
@@ -15,14 +17,11 @@ use rustix::net::{self, AddressFamily, SocketType, sockopt};
 use super::steering::{self, Steering};
 use super::{MAD_QKEY, MAD_QP_NUM, Path, Sockets, Trace, TxBatch};
 use crate::error::{Error, Result};
-use crate::host::handshake::SOCKET_FLAGS;
+use crate::host::handshake::{SOCKET_FLAGS, range_of};
 use crate::host::{Host, Listening};
-use crate::limits::MAX_QP;
 use crate::os::udp::{self, ECN_BITS, IpFields};
 use crate::os::{CloseOnFork, fd, unpoisoned};
 
-/// More than this in flight no longer fits the processors' caches.
-const MAX_WINDOW: usize = 1 << 20;
 /// How long a sender waits for a link that is slower than it is, before it loses the batch.
 const SEND_TIMEOUT: Duration = Duration::from_millis(20);
 /// How often a port that cannot be shared is tried again, a millisecond apart.
@@ -36,8 +35,12 @@ pub(crate) struct UdpSocket {
     socket: Socket,
     pub(crate) local: SocketAddr,
     interface: u32,
-    /// How many bytes a peer like us has room for.
-    pub(crate) window: u32,
+    /// That of its unicast packets, unless another is asked for.
+    hop_limit: Option<u8>,
+    /// How many bytes of payload it holds. A peer's socket is taken to be alike.
+    pub(crate) budget: u32,
+    /// By the peer's GID, its range of queue pair numbers, and the MTU.
+    controllers: Mutex<HashMap<(Ipv6Addr, u32, u32), Weak<Congestion>>>,
     /// Whether the kernel cuts a batch into packets for us.
     pub(crate) segments: AtomicBool,
     reports_ip_fields: Once,
@@ -130,8 +133,8 @@ impl UdpSocket {
         udp::configure(socket.as_fd(), local.is_ipv6())?;
         sockopt::set_socket_recv_buffer_size(&socket, buffer)?;
         sockopt::set_socket_send_buffer_size(&socket, buffer)?;
-        // The kernel grants twice what it means to, since a packet's bookkeeping takes room too.
-        let window = (sockopt::socket_recv_buffer_size(&socket)? / 2).min(MAX_WINDOW) as u32;
+        // The kernel counts 2,304 bytes for a packet of 1 KiB, and ACKs need room too.
+        let budget = (sockopt::socket_recv_buffer_size(&socket)? / 8 * 3) as u32;
         let segments = udp::can_segment(socket.as_fd()).into();
         let any = Ipv4Addr::UNSPECIFIED;
         match local.ip() {
@@ -146,6 +149,10 @@ impl UdpSocket {
             }
             IpAddr::V6(_) => sockopt::set_ipv6_multicast_if(&socket, interface)?,
         }
+        let hop_limit = match local.is_ipv6() {
+            true => sockopt::ipv6_unicast_hops(&socket).ok(),
+            false => sockopt::ip_ttl(&socket).ok().and_then(|ttl| ttl.try_into().ok()),
+        };
         let socket = if local.ip().is_multicast() {
             sockopt::set_socket_reuseaddr(&socket, true)?;
             net::bind(&socket, &local)?;
@@ -161,7 +168,9 @@ impl UdpSocket {
             socket,
             local,
             interface,
-            window,
+            hop_limit,
+            budget,
+            controllers: Mutex::default(),
             segments,
             reports_ip_fields: Once::new(),
         })
@@ -215,8 +224,24 @@ impl UdpSocket {
     /// The path to `gid`, which listens on the same UDP port as we do. Its ECN bits are clear.
     pub(crate) fn path(&self, gid: Ipv6Addr, mut ip_fields: IpFields) -> Path {
         ip_fields.traffic_class &= !ECN_BITS;
+        // Asking takes the kernel time for each packet.
+        if self.hop_limit == Some(ip_fields.hop_limit) && !gid.to_canonical().is_multicast() {
+            ip_fields.hop_limit = 0;
+        }
         let to = socket_address(gid, self.local.port(), self.interface);
         Path { to, ip_fields, segments: true }
+    }
+
+    /// The congestion controller for the process that has `qp_num` at `gid`. Each process of a
+    /// `soft0` has a socket of its own, and may stop by itself.
+    pub(crate) fn congestion(&self, gid: Ipv6Addr, qp_num: u32, mtu: u32) -> Arc<Congestion> {
+        let (key, mut all) = ((gid, range_of(qp_num), mtu), unpoisoned(self.controllers.lock()));
+        all.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let congestion = Congestion::new(mtu, self.budget);
+            all.retain(|_, other| other.strong_count() > 0);
+            all.insert(key, Arc::downgrade(&congestion));
+            congestion
+        })
     }
 
     /// Sends `bytes` as packets of `segment` bytes each.
@@ -237,7 +262,7 @@ impl UdpSocket {
     #[cold]
     fn trace<'a>(&self, trace: &Trace, path: Path, packets: impl Iterator<Item = &'a [u8]>) {
         let envelope = Envelope { source: self.local, destination: path.to };
-        let is_ours = |(header, _): (Header, _)| header.dest_qp / MAX_QP as u32 == self.range;
+        let is_ours = |(header, _): (Header, _)| range_of(header.dest_qp) == self.range;
         let is_near = path.to.ip() == self.local.ip() || path.to.ip().is_loopback();
         for (packet, id) in packets.zip(0..) {
             if !(is_near && Header::decode(packet).is_ok_and(is_ours)) {
@@ -258,11 +283,7 @@ impl UdpSocket {
             qkey: MAD_QKEY,
             ..Header::default()
         };
-        let mut batch = TxBatch::new(self, self.path(remote, IpFields::default()));
-        let _ = batch.push(&header, mad.len() as u32, |payload| {
-            payload.copy_from_slice(mad);
-            Ok::<_, ()>(())
-        });
+        TxBatch::new(self, self.path(remote, IpFields::default())).push_whole(&header, mad);
     }
 }
 

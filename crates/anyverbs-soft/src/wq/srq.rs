@@ -98,8 +98,8 @@ impl Srq {
         std::mem::take(&mut self.state.lock().waiting)
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.state.lock().queue.len() == 0
+    pub(crate) fn len(&self) -> u32 {
+        self.state.lock().queue.len()
     }
 
     /// Moves the oldest receive to a QP's own queue. If there is none, the QP is put on the list of

@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 
 use anyverbs_proto::Psn;
 use anyverbs_proto::packet::{Envelope, Header, Operation, Syndrome};
@@ -148,4 +149,32 @@ fn a_cnp_is_dropped_only_if_it_is_of_another_partition() {
         let counters = unsafe { (EXTENSIONS.query_counters)(peer.qp.0) };
         assert_eq!(counters.unwrap().drops, count as u64);
     }
+}
+
+#[test]
+fn a_cards_long_read_is_answered_to_its_end_and_then_its_next_request() {
+    const PACKETS: u32 = 2048;
+    let peer = Peer::new(true);
+    let (remote_addr, rkey) = peer.rig.mr((PACKETS * MTU) as usize, 1).remote();
+    let (mut next, end) = (peer.expected, peer.expected.plus(PACKETS.into()));
+    peer.qp.recv(1, &[]).unwrap();
+    // As a card does, it asks again from the first response that this socket had no room for.
+    peer.socket.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
+    let deadline = Instant::now() + 6 * TIMEOUT;
+    while next != end.plus(1) {
+        assert!(Instant::now() < deadline, "{} responses are missing", end.since(next));
+        let (len, done) = (end.since(next) * MTU, next.since(peer.expected) * MTU);
+        let remote_addr = remote_addr + u64::from(done);
+        if len > 0 {
+            peer.send(Header { psn: next, remote_addr, rkey, len, ..header(Operation::Read) });
+        }
+        peer.send(Header { psn: end, ack_request: true, ..header(Operation::Send) });
+        let mut packet = [0; 2048];
+        while let Ok(len) = peer.socket.recv(&mut packet) {
+            let (response, _) = Header::decode(&packet[..len]).unwrap();
+            assert_eq!(response.detail, 0);
+            next = next.plus((response.psn == next).into());
+        }
+    }
+    peer.qp.cq().expect(&[(1, IBV_WC_SUCCESS)]);
 }

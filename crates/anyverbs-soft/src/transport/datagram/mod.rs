@@ -4,6 +4,7 @@
 //! one that differs from the last only in its payload is eager instead, and takes just a slot.
 
 mod channel;
+mod flows;
 mod frames;
 mod outbound;
 mod packets;
@@ -15,13 +16,13 @@ use channel::DatagramChannel;
 use outbound::Outbound;
 
 use super::shm::Senders;
-use super::{RxProbe, Wait};
+use super::{Occasion, RxProbe, Wait};
 use crate::cq::Sink;
 use crate::error::Result;
 use crate::qp::{Failure, QpCore};
 use crate::shm::NotifyMode;
 use crate::types::QpType;
-use crate::udp::Packet;
+use crate::udp::Packets;
 use crate::wq::SendList;
 
 pub(crate) struct Datagram {
@@ -68,8 +69,17 @@ impl Datagram {
     }
 
     /// Takes a packet from the network. Returns false if it is dropped.
-    pub(crate) fn receive_packet(core: &mut QpCore, packet: Packet) -> Result<bool, Failure> {
-        packets::receive(core, packet)
+    pub(crate) fn receive_packet(
+        &mut self,
+        core: &mut QpCore,
+        packet: &mut Packets,
+    ) -> Result<bool, Failure> {
+        packets::receive(core, &mut self.outbound.flows, packet)
+    }
+
+    /// Sends the credits that are due. Returns whether it withholds them instead.
+    pub(crate) fn answer(&mut self, core: &QpCore, occasion: Occasion) -> bool {
+        self.outbound.flows.give_credits(core, occasion)
     }
 
     pub(super) fn awaits_receive(&mut self) -> bool {

@@ -9,6 +9,7 @@ use anyverbs_proto::flow::Rule;
 use anyverbs_proto::{Cause, Grh};
 use anyverbs_sys::IBV_WR_SEND;
 
+use super::flows::Flows;
 use super::packets;
 use super::route::Route;
 use crate::cq::Sink;
@@ -33,6 +34,7 @@ pub(in crate::transport) struct Outbound {
     last_peer: Option<Arc<Peer>>,
     /// Where the fast path has sent to since the last datagram came.
     last_receiver: Option<u32>,
+    pub(super) flows: Flows,
 }
 
 #[derive(Default)]
@@ -156,6 +158,9 @@ impl Outbound {
         let (mut route, header) = (Route::new(core, wqe.address())?, wqe.header());
         let (record, &prefix) = route.describe(core, (header, wqe.len, wqe.rkey))?;
         if self.recipients.is_empty() {
+            if !self.flows.may_send((route.grh.destination, wqe.destination)) {
+                return Ok(false);
+            }
             self.find_recipients(core, &route, record.rkey)?;
         }
         let unicast = (route.address.to_port != to_port::ANY).then_some(&route.grh);
@@ -191,7 +196,7 @@ impl Outbound {
         let is_linked = self.link(destination).is_some_and(|link| link.is_up());
         let is_here = !matches!(to_port, to_port::ANY | to_port::NONE | to_port::ELSEWHERE);
         let is_near = is_linked && is_here && !core.config.nic.settings.forces_udp;
-        let is_sent = !is_near && packets::send(core, &route.grh, qkey, false)?;
+        let is_sent = !is_near && packets::send(core, &mut self.flows, (&route.grh, qkey), false)?;
         let config = &core.config;
         if to_port == to_port::ANY && destination == MULTICAST_QP_NUM {
             config.nic.host.find_members(route.grh.destination, |member| {
@@ -248,7 +253,7 @@ impl Outbound {
         };
         match (way, link, packet) {
             (Way::Packet, _, Some(grh)) => {
-                packets::send(core, grh, message.record.rkey, true).map(|_| true)
+                packets::send(core, &mut self.flows, (grh, message.record.rkey), true).map(|_| true)
             }
             (Way::Ring, Some(link), _) => {
                 push(link, (message.header, &message.record), |room| message.fill(core, room))
@@ -338,15 +343,14 @@ impl Outbound {
         }
     }
 
-    pub(in crate::transport) fn stall(&self, core: &mut QpCore, is_paused: bool) -> Stall {
+    /// Credits have a timeout of their own.
+    pub(in crate::transport) fn stall(&self, core: &mut QpCore, is_paused: bool) -> Option<Stall> {
         let awaited = self.awaited();
         let blocks_others = is_paused
             && (self.recipients.len() > 1
                 || (0..core.sq.len()).any(|at| core.sq.wqe(at).destination != awaited));
-        Backlog::stall(
-            self.receivers.get(&awaited).and_then(|it| it.backlog.as_ref()),
-            blocks_others,
-        )
+        let backlog = self.receivers.get(&awaited).and_then(|it| it.backlog.as_ref());
+        (!self.flows.is_waiting).then(|| Backlog::stall(backlog, blocks_others))
     }
 
     pub(in crate::transport) fn stop_waiting(&mut self) {

@@ -1,9 +1,10 @@
-//! UD over UDP, where a datagram is one packet and there is nothing to remember.
+//! UD over UDP, where a datagram is one packet.
 
-use anyverbs_proto::packet::{Extra, Header, Service};
+use anyverbs_proto::packet::{Extra, Header, Operation, Service};
 use anyverbs_proto::{Cause, Grh, Psn};
 use anyverbs_sys::*;
 
+use super::flows::Flows;
 use super::route;
 use crate::cq::Sink;
 use crate::error::announce;
@@ -14,11 +15,16 @@ use crate::os::Span;
 use crate::os::udp::IpFields;
 use crate::qp::{Failure, QpCore, ResponderError};
 use crate::transport::roce::{extra_of, fragment_header};
-use crate::udp::{Packet, TxBatch};
+use crate::udp::{Packets, TxBatch};
 
 /// Sends the oldest request as a packet, if it `must` or that is the way to go. Returns whether it
 /// has.
-pub(super) fn send(core: &mut QpCore, route: &Grh, qkey: u32, must: bool) -> Result<bool, Cause> {
+pub(super) fn send(
+    core: &mut QpCore,
+    flows: &mut Flows,
+    (route, qkey): (&Grh, u32),
+    must: bool,
+) -> Result<bool, Cause> {
     let (wqe, nic, port) = (*core.sq.wqe(0), &core.config.nic, core.attr.port_num);
     let source = if is_group(route.destination) {
         // Programs leave sgid_index at 0, whatever the group's IP version.
@@ -56,24 +62,36 @@ pub(super) fn send(core: &mut QpCore, route: &Grh, qkey: u32, must: bool) -> Res
     let ip_fields = IpFields { traffic_class: route.traffic_class, hop_limit: route.hop_limit };
     let mut batch = TxBatch::new(&socket, socket.path(route.destination, ip_fields))
         .with_faults(core.tx_faults(port));
+    if !is_group(route.destination) {
+        let (to, mtu) = ((route.destination, wqe.destination), 128 << source.path_mtu().0);
+        flows.note_sent(to, header.psn, mtu, &socket);
+    }
     core.counters.uses_udp = true;
     batch.push(&header, wqe.len, |payload| core.gather(0, 0, Span::of_bytes(payload)))?;
     Ok(true)
 }
 
 /// Returns false if the packet is dropped. Unlike a datagram in a ring, it never waits.
-pub(super) fn receive(core: &mut QpCore, packet: Packet) -> Result<bool, Failure> {
-    let Packet { header, payload, ip_fields: IpFields { traffic_class, hop_limit }, .. } = packet;
-    let (len, whole) = (payload.len() as u32, &mut [0; (Grh::LEN + MTU) as usize]);
-    if header.service != Service::Ud || len > MTU {
+pub(super) fn receive(
+    core: &mut QpCore,
+    flows: &mut Flows,
+    packet: &mut Packets,
+) -> Result<bool, Failure> {
+    let Packets { header, ip_fields: IpFields { traffic_class, hop_limit }, .. } = *packet;
+    let (len, whole) = (packet.payload().len() as u32, &mut [0; (Grh::LEN + MTU) as usize]);
+    if header.operation == Operation::Cnp && header.is_extended() {
+        flows.take_credit(packet);
+        return Ok(true);
+    } else if header.service != Service::Ud || len > MTU {
         return Ok(false);
     }
+    flows.note_received(packet);
     core.counters.uses_udp = true;
     let (source, destination) = (packet.from, packet.socket.gid());
     let grh = Grh { source, destination, traffic_class, flow_label: 0, hop_limit };
     let prefix = grh.encode(len as u16 + if header.extra == Extra::None { 0 } else { 4 });
     let whole = Span::of_bytes(&mut whole[..(Grh::LEN + len) as usize]);
-    whole.after_prefix(&prefix).inspect(|rest| rest.copy_from(payload));
+    whole.after_prefix(&prefix).inspect(|rest| rest.copy_from(Span::of_bytes(packet.payload())));
     let address = Address::of_packet(&core.config.nic, destination);
     let record = route::record(address.header(header.src_qp, header.pkey), header.qkey, len);
     match core.receive_datagram(fragment_header(header), &record, whole) {

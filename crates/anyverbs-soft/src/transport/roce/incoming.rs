@@ -1,22 +1,24 @@
 //! The QP as the protocol's responder sees it. A packet becomes the fragment that a ring would
 //! bring.
 
+use std::time::Duration;
+
 use anyverbs_proto::packet::{Extra, Header, Operation};
 use anyverbs_proto::transport::{Refusal, Target};
 use anyverbs_sys::*;
 
+use super::prefetch::Message;
 use super::xrc::{FindSrq, XrcResponder};
 use crate::cq::Sink;
 use crate::os::Span;
-use crate::qp::{Failure, QpCore, ResponderError};
+use crate::qp::{Failure, QpCore, ResponderError, now};
 use crate::shm::{self, Payload, Record};
 use crate::types::QpType;
-use crate::udp::{Packet, TxBatch};
+use crate::udp::TxBatch;
 
 pub(super) struct Incoming<'a, 's> {
     pub(super) core: &'a mut QpCore,
     pub(super) batch: &'a mut TxBatch<'s>,
-    pub(super) packet: Packet<'a>,
     pub(super) xrc: (&'a mut XrcResponder, FindSrq<'a>),
     /// What a refused request does to this side.
     pub(super) failure: Option<Failure>,
@@ -81,8 +83,12 @@ impl Incoming<'_, '_> {
 }
 
 impl Target for Incoming<'_, '_> {
-    fn accept(&mut self, header: &Header, offset: u32) -> Result<(), Refusal> {
-        let (payload, len) = (self.packet.payload, self.packet.payload.len() as u32);
+    fn now(&mut self) -> Duration {
+        now()
+    }
+
+    fn accept(&mut self, header: &Header, payload: &mut [u8], offset: u32) -> Result<(), Refusal> {
+        let (len, payload) = (payload.len() as u32, Span::of_bytes(payload));
         // All that is known of a SEND's length is whether there is more.
         let total = match header.operation {
             Operation::Write => header.len,
@@ -94,7 +100,11 @@ impl Target for Incoming<'_, '_> {
                 core.placed = offset;
                 let cqe =
                     core.receive_fragment(fragment, &Record { offset, len, ..whole }, payload)?;
-                cqe.into_iter().for_each(|cqe| core.complete_receive(cqe, &mut Sink::none()));
+                if let Some(cqe) = cqe {
+                    core.complete_receive(cqe, &mut Sink::none());
+                } else if header.operation == Operation::Write {
+                    Message { addr: header.remote_addr, total }.write_ahead(offset, len);
+                }
                 Ok(())
             });
         }
@@ -157,12 +167,13 @@ impl Target for Incoming<'_, '_> {
             core.check_request(IBV_WR_RDMA_READ, &whole)?;
             batch.push(response, len, |payload| {
                 core.read(whole.range(), offset, Span::of_bytes(payload))
-            })
+            })?;
+            Message { addr: request.remote_addr, total: request.len }.read_ahead(offset, len);
+            Ok(())
         })
     }
 
     fn transmit(&mut self, header: &Header) {
-        let detail = if self.packet.is_from_soft0 { header.detail } else { 0 };
-        self.batch.push_bare(&Header { detail, ..*header });
+        self.batch.push_bare(header);
     }
 }

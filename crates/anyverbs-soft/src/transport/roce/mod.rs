@@ -2,19 +2,21 @@
 
 mod incoming;
 mod outgoing;
+mod prefetch;
 mod relay;
 mod route;
 pub(crate) mod switch;
 mod xrc;
 
+use std::convert::Infallible;
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyverbs_proto::migration::{self, PeerPath, Step};
-use anyverbs_proto::packet::{Operation, Service};
-use anyverbs_proto::transport::{Requester, Responder, TransportParams};
+use anyverbs_proto::packet::{Extra, Header, Operation, Service};
+use anyverbs_proto::transport::{Congestion, Receipts, Requester, Responder, TransportParams};
 use anyverbs_proto::{Cause, Psn, timer};
 use anyverbs_sys::*;
 use incoming::Incoming;
@@ -26,13 +28,13 @@ use rustix::io::Errno;
 use switch::UdpSwitchRequest;
 use xrc::{FindSrq, XrcResponder};
 
-use super::{LEAST_SILENCE, Stopwatch};
+use super::{LEAST_SILENCE, Occasion, Stopwatch, credit};
 use crate::error::Result;
 use crate::host::Contact;
 use crate::limits::TICK;
-use crate::qp::{Failure, QpConfig, QpCore};
+use crate::qp::{Failure, QpConfig, QpCore, now};
 use crate::types::QpType;
-use crate::udp::{Packet, TxBatch};
+use crate::udp::Packets;
 
 /// The longest pause between the retries of a QP that never gives up.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -45,10 +47,17 @@ pub(crate) struct RoceConn {
     switch_request: Option<UdpSwitchRequest>,
     /// Keeps the handshake going that such a request needs.
     _contact: Option<Arc<Contact>>,
+    /// That of the primary path.
+    pub(crate) congestion: Arc<Congestion>,
     requester: Requester,
     /// The requester's time, which stands still while this process is suspended.
     clock: Stopwatch,
     responder: Responder,
+    /// For UC: the packets since the last credit, and whether any of them needed a receive.
+    receipts: Receipts,
+    has_taken_receives: bool,
+    /// Whether the service thread is due to send the next slice of a READ's responses.
+    pub(crate) has_alarm: bool,
     /// Whether a request has left since the peer's last message, as in a conversation.
     has_replied: bool,
     /// Whether the latest packet was a whole message, which the program may reply to.
@@ -62,6 +71,10 @@ fn mtu_bytes(mtu: ibv_mtu) -> u32 {
     128 << mtu.0
 }
 
+fn congestion_of(route: &Route, attr: &ibv_qp_attr) -> Arc<Congestion> {
+    route.socket.congestion(route.peer, attr.dest_qp_num, mtu_bytes(attr.path_mtu))
+}
+
 impl RoceConn {
     /// Connects a QP that has `attr`, or is moving to RTR with them.
     pub(crate) fn open(
@@ -70,10 +83,15 @@ impl RoceConn {
         contact: Option<Arc<Contact>>,
     ) -> Result<Box<Self>> {
         let route = Route::open(config, attr)?;
+        let congestion = congestion_of(&route, attr);
         Ok(Box::new(Self {
-            requester: Requester::new(mtu_bytes(attr.path_mtu), Psn::new(0), route.socket.window),
+            requester: Requester::new(&congestion, config.qp_num, Psn::new(0)),
             clock: Stopwatch::start(Instant::now()),
-            responder: Responder::new(Psn::new(attr.rq_psn)),
+            responder: Responder::new(&congestion, Psn::new(attr.rq_psn)),
+            congestion,
+            receipts: Receipts::default(),
+            has_taken_receives: false,
+            has_alarm: false,
             route,
             alternate: Route::alternate(config, attr)?,
             has_refused_migration: false,
@@ -86,6 +104,7 @@ impl RoceConn {
         }))
     }
 
+    #[inline]
     fn params(&self, QpCore { config, attr, pacer, .. }: &QpCore) -> TransportParams {
         let timeout = timer::ack_timeout(attr.timeout);
         TransportParams {
@@ -97,6 +116,7 @@ impl RoceConn {
             dest_qp: attr.dest_qp_num,
             pkey: self.route.pkey,
             is_migrated: attr.path_mig_state == IBV_MIG_MIGRATED,
+            offers_extensions: self.route.is_soft0 == Some(true),
             is_paced: pacer.is_some(),
             mtu: mtu_bytes(attr.path_mtu),
             max_rd_atomic: attr.max_rd_atomic,
@@ -114,8 +134,8 @@ impl RoceConn {
 
     /// Starts sending afresh from `sq_psn`.
     pub(crate) fn restart(&mut self, core: &QpCore) {
-        let (mtu, psn) = (mtu_bytes(core.attr.path_mtu), Psn::new(core.attr.sq_psn));
-        self.requester = Requester::new(mtu, psn, self.route.socket.window);
+        let psn = Psn::new(core.attr.sq_psn);
+        self.requester = Requester::new(&self.congestion, core.config.qp_num, psn);
     }
 
     /// Sends the requests that may go. A pending ACK goes before them, or by itself if
@@ -123,16 +143,15 @@ impl RoceConn {
     pub(crate) fn send(&mut self, core: &mut QpCore, acknowledges: bool) -> Result<(), Failure> {
         let (params, mut batch) =
             (self.params(core), self.route.batch(core, self.has_had_heavy_loss()));
-        let mut outgoing = Outgoing::new(core, &mut batch, (&mut self.responder, &params), None);
-        let sent = match outgoing.core.sq.len() {
-            0 => Ok(()),
-            _ => self.requester.send(&params, &mut outgoing, self.clock.lap(Instant::now())),
-        };
+        let mut outgoing =
+            Outgoing::new(core, &mut batch, (&mut self.responder, &params), &mut self.clock);
+        let sent = self.requester.send(&params, &mut outgoing);
         let has_sent = outgoing.has_sent;
         if acknowledges && let Some(ack) = self.responder.take_ack(&params) {
-            batch.push_bare(&ack);
+            batch.push_whole(&ack.header, &ack.payload);
         }
         let send_error = batch.finish();
+        drop(batch);
         if has_sent {
             (self.send_error, self.has_replied) = (send_error, true);
         }
@@ -147,7 +166,7 @@ impl RoceConn {
         let is_local_qp = || core.config.nic.host.is_local_qp(core.attr.dest_qp_num);
         outcome.map_err(|cause| {
             Failure::Send(match self.send_error {
-                _ if cause != Cause::NoAnswer => cause,
+                _ if !matches!(cause, Cause::NoAnswer | Cause::PeerFellSilent) => cause,
                 Some(Errno::NETDOWN) => Cause::PortDown,
                 Some(Errno::MSGSIZE) => Cause::PathTooNarrow,
                 Some(Errno::NETUNREACH | Errno::HOSTUNREACH | Errno::INVAL) => Cause::NoRoute,
@@ -159,89 +178,154 @@ impl RoceConn {
         })
     }
 
-    /// Takes a packet. Returns false if it is dropped.
+    /// Takes packets, and returns how many it has not dropped.
     pub(crate) fn receive(
         &mut self,
         core: &mut QpCore,
-        packet: Packet,
+        packets: &mut Packets,
         find_srq: FindSrq,
-    ) -> Result<bool, Failure> {
-        let (header, len) = (packet.header, packet.payload.len() as u32);
-        let is_response = header.operation.is_response();
+    ) -> Result<usize, Failure> {
+        let (header, is_response) = (packets.header, packets.header.operation.is_response());
         // A CNP says nothing of the service, nor of the path's state of migration.
         if header.operation == Operation::Cnp {
-            let is_ours = self.route.has_brought(&core.config.nic, &packet);
+            let is_ours = self.route.has_brought(&core.config.nic, packets);
             if is_ours {
-                self.requester.take_cnp();
+                self.requester.take_cnp(header);
+                self.responder.take_cnp(now());
             }
-            return Ok(is_ours);
-        } else if !self.admit(core, &packet) {
-            return Ok(false);
+            return Ok(is_ours.into());
+        } else if !self.admit(core, packets) {
+            return Ok(0);
         }
-        self.route.is_foreign = !packet.is_from_soft0;
+        self.route.is_soft0 = Some(packets.is_from_soft0);
         let params = self.params(core);
         if header.service != params.service
             || core.config.qp_type == if is_response { QpType::XrcRecv } else { QpType::XrcSend }
         {
-            return Ok(false);
+            return Ok(0);
         }
-        let mut batch = TxBatch::new(packet.socket, self.route.path(self.has_had_heavy_loss()))
-            .with_faults(core.tx_faults(self.route.port));
-        if is_response {
-            core.counters.rnrs += u64::from(header.syndrome.rnr_timer().is_some());
-            let responder = (&mut self.responder, &params);
-            let mut outgoing = Outgoing::new(core, &mut batch, responder, Some(packet.payload));
-            let now = self.clock.lap(Instant::now());
-            let taken = self.requester.receive(&params, &mut outgoing, header, len, now);
-            return self.end_turn(core, taken);
+        let carried_ack = header.carried_ack();
+        if is_response || carried_ack.is_some() {
+            let mut batch = self.route.batch(core, false);
+            let mut outgoing =
+                Outgoing::new(core, &mut batch, (&mut self.responder, &params), &mut self.clock);
+            let mut take = |header: &Header, payload: &mut [u8]| {
+                outgoing.core.counters.rnrs += u64::from(header.syndrome.rnr_timer().is_some());
+                self.requester.receive(&params, &mut outgoing, header, payload)
+            };
+            let taken = match carried_ack {
+                Some(ack) => take(&ack, &mut []).map(usize::from),
+                None => packets.take_each(take),
+            };
+            let taken = self.end_turn(core, taken)?;
+            if is_response {
+                return Ok(taken);
+            }
+        } else if params.service == Service::Uc && packets.is_from_soft0 {
+            let Ok(_) = packets.take_each(|header, _| {
+                self.receipts.note(header);
+                self.has_taken_receives |=
+                    header.operation == Operation::Send || header.extra != Extra::None;
+                Ok::<_, Infallible>(true)
+            });
         }
+        let mut may_reply = false;
+        let taken = self.respond(core, find_srq, |responder, incoming| {
+            packets.take_each(|header, payload| {
+                // UC's responder goes on after a refusal, but a bad receive ends the connection.
+                let is_taken = !matches!(incoming.failure, Some(Failure::Receive(_)))
+                    && responder.receive(&params, incoming, header, payload)?;
+                may_reply = is_taken && header.is_first && header.is_last;
+                if is_taken {
+                    incoming.core.note_request();
+                }
+                Ok(is_taken)
+            })
+        });
+        self.may_reply = may_reply;
+        taken
+    }
 
-        let xrc = (&mut self.xrc, find_srq);
-        let mut incoming = Incoming { core, batch: &mut batch, packet, xrc, failure: None };
-        let taken = self.responder.receive(&params, &mut incoming, header, len);
+    /// Gives the responder a turn.
+    #[inline]
+    fn respond<T>(
+        &mut self,
+        core: &mut QpCore,
+        find_srq: FindSrq,
+        work: impl FnOnce(&mut Responder, &mut Incoming) -> Result<T, Cause>,
+    ) -> Result<T, Failure> {
+        let (mut batch, xrc) =
+            (self.route.batch(core, self.has_had_heavy_loss()), (&mut self.xrc, find_srq));
+        let mut incoming = Incoming { core, batch: &mut batch, xrc, failure: None };
+        let outcome = work(&mut self.responder, &mut incoming);
         let failure = incoming.failure;
-        self.may_reply = taken == Ok(true) && header.is_first && header.is_last;
         core.attr.rq_psn = self.responder.psn().get();
-        if taken == Ok(true) {
-            core.note_request();
-        }
         match failure {
             Some(failure @ Failure::Receive(_)) => Err(failure),
-            _ => taken.map_err(Failure::Violation),
+            _ => outcome.map_err(Failure::Violation),
         }
     }
 
-    /// Sends what the packets just received have made due. With `may_delay`, an ACK that a reply
-    /// will probably take along is held back. Returns whether one is.
-    pub(crate) fn answer(&mut self, core: &mut QpCore, may_delay: bool) -> Result<bool, Failure> {
+    /// Sends what the packets received have made due. An ACK that a reply will probably take along
+    /// is held back, and so is a credit that is not allowed yet. Returns whether either is.
+    pub(crate) fn answer(
+        &mut self,
+        core: &mut QpCore,
+        occasion: Occasion,
+        find_srq: FindSrq,
+    ) -> Result<bool, Failure> {
+        if self.responder.deadline().is_some() {
+            let params = self.params(core);
+            self.respond(core, find_srq, |it, incoming| it.resume(&params, incoming))?;
+        }
         let is_message = mem::take(&mut self.may_reply);
         let delays = is_message
             && mem::take(&mut self.has_replied)
-            && may_delay
+            && occasion == Occasion::PolledPackets
             && self.responder.ack_pending();
-        self.send(core, !delays)?;
-        if delays {
-            core.request_ticks();
+        if delays && core.sq.len() == 0 {
+            return Ok(true);
         }
-        Ok(delays)
+        self.send(core, !delays)?;
+        if self.receipts.is_due()
+            && (!self.has_taken_receives || credit::is_allowed(core, occasion))
+        {
+            let credit = self.receipts.take_credit(
+                core.config.qp_num,
+                core.attr.dest_qp_num,
+                self.route.pkey,
+            );
+            self.route.batch(core, false).push_bare(&credit);
+            self.has_taken_receives = false;
+        }
+        Ok(delays || self.receipts.is_due())
+    }
+
+    /// How long until the next slice of a READ's responses is due, if there is one.
+    pub(crate) fn time_to_next_slice(&self) -> Option<Duration> {
+        self.responder.deadline().map(|deadline| deadline.saturating_sub(now()))
     }
 
     /// Whether a packet has come by the primary path, once any migration that it asks for is done.
     #[inline]
-    fn admit(&mut self, core: &mut QpCore, packet: &Packet) -> bool {
+    fn admit(&mut self, core: &mut QpCore, packet: &Packets) -> bool {
         if core.attr.path_mig_state != IBV_MIG_MIGRATED {
             self.follow_migration(core, packet);
         }
         let nic = &core.config.nic;
         let is_admitted = self.route.has_brought(nic, packet);
         if !is_admitted && self.route.has_addresses_of(nic, packet) {
-            nic.host.directory.violations(core.attr.port_num).pkey.fetch_add(1, Relaxed);
+            nic.host
+                .directory
+                .violations(core.attr.port_num)
+                .pkey
+                .fetch_add(packet.len() as _, Relaxed);
         }
         is_admitted
     }
 
     #[cold]
-    fn follow_migration(&mut self, core: &mut QpCore, packet: &Packet) {
+    fn follow_migration(&mut self, core: &mut QpCore, packet: &Packets) {
         let has_brought = |route: &Route| route.has_brought(&core.config.nic, packet);
         let peer_path = PeerPath {
             is_migrated: packet.header.migrated,
@@ -264,6 +348,11 @@ impl RoceConn {
         (self.route, self.alternate) =
             (Route::open(config, attr)?, Route::alternate(config, attr)?);
         self.has_refused_migration = false;
+        let congestion = congestion_of(&self.route, attr);
+        if !Arc::ptr_eq(&congestion, &self.congestion) {
+            self.requester.change_path(&congestion);
+            self.congestion = congestion;
+        }
         Ok(())
     }
 
@@ -271,7 +360,8 @@ impl RoceConn {
     pub(super) fn change_path(&mut self, core: &QpCore) {
         if let Some(route) = self.alternate.take() {
             (self.route, self.send_error) = (route, None);
-            self.requester.change_path();
+            self.congestion = congestion_of(&self.route, &core.attr);
+            self.requester.change_path(&self.congestion);
             // The peer follows on the first packet, which need not wait for the program.
             if core.config.qp_type.is_reliable() {
                 self.responder.schedule_ack();
@@ -296,6 +386,10 @@ impl RoceConn {
         self.requester.deadline().map(|deadline| deadline.saturating_sub(now))
     }
 
+    pub(crate) fn awaits_turn(&self) -> bool {
+        self.requester.awaits_turn()
+    }
+
     /// Whether this process has just been suspended in the wait at whose end it would give up.
     pub(crate) fn is_resuming_last_wait(&self) -> bool {
         self.requester.is_in_last_wait() && self.clock.is_late(Instant::now())
@@ -304,7 +398,7 @@ impl RoceConn {
     /// Sends the pending ACK, since the peer's requests did succeed.
     pub(super) fn close(&mut self, core: &mut QpCore) {
         if let Some(ack) = self.responder.take_ack(&self.params(core)) {
-            self.route.batch(core, false).push_bare(&ack);
+            self.route.batch(core, false).push_whole(&ack.header, &ack.payload);
         }
         self.xrc.leave_srq(core);
     }

@@ -1,15 +1,17 @@
 //! The send queue, as the protocol's requester sees it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyverbs_proto::Cause;
 use anyverbs_proto::packet::{Extra, Header, Operation};
 use anyverbs_proto::transport::{Request, Responder, SendQueue, TransportParams};
 use anyverbs_sys::*;
 
+use super::prefetch::Message;
 use crate::cq::Sink;
 use crate::os::Span;
 use crate::qp::{QpCore, framing, now};
+use crate::transport::Stopwatch;
 use crate::types::AccessError;
 use crate::udp::TxBatch;
 use crate::wq::SendWqe;
@@ -19,8 +21,8 @@ pub(super) struct Outgoing<'a, 's> {
     batch: &'a mut TxBatch<'s>,
     /// It may have an ACK pending, which must come before a reply.
     responder: (&'a mut Responder, &'a TransportParams),
-    /// The payload of the response in hand.
-    payload: Option<Span<'a>>,
+    clock: &'a mut Stopwatch,
+    now: Option<Duration>,
     pub(super) has_sent: bool,
 }
 
@@ -29,9 +31,16 @@ impl<'a, 's> Outgoing<'a, 's> {
         core: &'a mut QpCore,
         batch: &'a mut TxBatch<'s>,
         responder: (&'a mut Responder, &'a TransportParams),
-        payload: Option<Span<'a>>,
+        clock: &'a mut Stopwatch,
     ) -> Self {
-        Self { core, batch, responder, payload, has_sent: false }
+        Self { core, batch, responder, clock, now: None, has_sent: false }
+    }
+
+    /// The memory of the request at `index`, if that is in one piece.
+    fn message(&mut self, index: u32) -> Option<Message> {
+        let (wqe, data) = self.core.sq.get(index);
+        let [only] = *(!wqe.has(IBV_SEND_INLINE)).then(|| wqe.list(data))? else { return None };
+        Some(Message { addr: only.addr, total: only.len })
     }
 }
 
@@ -46,6 +55,10 @@ pub(in crate::transport) fn extra_of(wqe: &SendWqe) -> Extra {
 }
 
 impl SendQueue for Outgoing<'_, '_> {
+    fn now(&mut self) -> Duration {
+        *self.now.get_or_insert_with(|| self.clock.lap(Instant::now()))
+    }
+
     fn request(&mut self, index: u32) -> Option<Request> {
         let wqe = (index < self.core.sq.startable()).then(|| self.core.sq.wqe(index))?;
         let [first, second] = wqe.operands;
@@ -88,7 +101,7 @@ impl SendQueue for Outgoing<'_, '_> {
         self.core.counters.retransmissions += 1;
     }
 
-    fn take_tokens(&mut self, len: usize, _: Duration) -> bool {
+    fn take_tokens(&mut self, len: usize) -> bool {
         let QpCore { pacer, attr, config, .. } = self.core;
         let bytes =
             len as u64 + u64::from(framing(&config.nic.fabric, attr.ah_attr.grh.dgid.into(), true));
@@ -103,22 +116,29 @@ impl SendQueue for Outgoing<'_, '_> {
         offset: u32,
         len: u32,
     ) -> Result<(), Cause> {
-        if !std::mem::replace(&mut self.has_sent, true)
-            && let Some(ack) = self.responder.0.take_ack(self.responder.1)
-        {
-            self.batch.lead_with_ack(ack);
+        let (responder, params) = &mut self.responder;
+        let carrier = responder.attach_ack(params, header, len);
+        if let Some(ack) = responder.take_ack(params) {
+            self.batch.push_whole(&ack.header, &ack.payload);
         }
-        self.batch.push(header, len, |payload| match len {
+        self.has_sent = true;
+        if !header.is_last {
+            self.message(index).inspect(|message| message.read_ahead(offset, len));
+        }
+        self.batch.push(carrier.as_ref().unwrap_or(header), len, |payload| match len {
             0 => Ok(()),
             _ => self.core.gather(index, offset, Span::of_bytes(payload)),
         })
     }
 
-    fn place(&mut self, response: &Header, offset: u32) -> Result<(), Cause> {
+    fn flush(&mut self) {
+        self.batch.flush();
+    }
+
+    fn place(&mut self, bytes: &mut [u8], offset: u32) -> Result<(), Cause> {
         self.core.note_progress();
-        let ((wqe, data), word) = (self.core.sq.get(0), &mut response.word.to_ne_bytes());
-        let is_read = response.operation == Operation::ReadResponse;
-        let source = self.payload.filter(|_| is_read).unwrap_or(Span::of_bytes(word));
+        self.message(0).inspect(|message| message.write_ahead(offset, bytes.len() as u32));
+        let ((wqe, data), source) = (self.core.sq.get(0), Span::of_bytes(bytes));
         self.core.mrs.scatter(wqe.list(data), offset, source).map_err(AccessError::local)
     }
 

@@ -12,7 +12,7 @@ use crate::nic::{Gid, Nic};
 use crate::os::udp::{ECN_BITS, IpFields};
 use crate::qp::{QpConfig, QpCore};
 use crate::shm::pkeys_match;
-use crate::udp::{Packet, Path, TxBatch, UdpSocket};
+use crate::udp::{Packets, Path, TxBatch, UdpSocket};
 
 pub(super) struct Route {
     pub(super) socket: Arc<UdpSocket>,
@@ -20,8 +20,8 @@ pub(super) struct Route {
     path: Path,
     /// The ECN bits that the program asked for.
     ecn: u8,
-    /// Whether the peer's latest packet was a card's or the kernel's.
-    pub(super) is_foreign: bool,
+    /// Whether the peer's latest packet looked like a `soft0`'s, and not a card's or the kernel's.
+    pub(super) is_soft0: Option<bool>,
     pub(super) pkey: u16,
     /// The device's port.
     pub(super) port: u8,
@@ -47,35 +47,34 @@ impl Route {
         let (pkey, port) = (fabric.pkey(attr.pkey_index), attr.port_num);
         let ecn = if config.qp_type.is_reliable() { grh.traffic_class & ECN_BITS } else { 0 };
         let path = socket.path(peer, ip_fields);
-        Ok(Self { path, ecn, is_foreign: false, socket, peer, pkey, port })
+        Ok(Self { path, ecn, is_soft0: None, socket, peer, pkey, port })
     }
 
     pub(super) fn alternate(config: &QpConfig, attr: &ibv_qp_attr) -> Result<Option<Self>> {
         (attr.alt_port_num != 0).then(|| Self::open(config, &migration::migrated(attr))).transpose()
     }
 
-    /// The path for responses. An interface that segments batches may give their packets other IPv4
-    /// identifications than the ICRC assumes. Only a foreign peer checks that, and drops them.
-    pub(super) fn path(&self, has_had_heavy_loss: bool) -> Path {
-        Path { segments: !(self.is_foreign && has_had_heavy_loss), ..self.path }
-    }
-
-    /// A batch for requests. They alone have ECN bits, and only towards a foreign peer: a CNP slows
-    /// nothing else down, and `soft0` sends none.
+    #[inline(always)]
     pub(super) fn batch(&self, core: &QpCore, has_had_heavy_loss: bool) -> TxBatch<'_> {
-        let mut path = self.path(has_had_heavy_loss);
-        path.ip_fields.traffic_class |= if self.is_foreign { self.ecn } else { 0 };
+        let mut path = self.path;
+        if self.is_soft0 == Some(false) {
+            // An interface that segments batches may give their packets other IPv4 identifications
+            // than the ICRC assumes. Only a card checks that, and drops them.
+            path.segments = !has_had_heavy_loss;
+            // Only a card answers ECN marks with CNPs.
+            path.ip_fields.traffic_class |= self.ecn;
+        }
         TxBatch::new(&self.socket, path).with_faults(core.tx_faults(self.port))
     }
 
     /// Whether a packet has its addresses, and its port is up.
-    pub(super) fn has_addresses_of(&self, nic: &Nic, packet: &Packet) -> bool {
+    pub(super) fn has_addresses_of(&self, nic: &Nic, packet: &Packets) -> bool {
         self.peer == packet.from
             && Arc::ptr_eq(&self.socket, packet.socket)
             && !nic.faults.is_down(self.port)
     }
 
-    pub(super) fn has_brought(&self, nic: &Nic, packet: &Packet) -> bool {
+    pub(super) fn has_brought(&self, nic: &Nic, packet: &Packets) -> bool {
         self.has_addresses_of(nic, packet) && pkeys_match(self.pkey, packet.header.pkey)
     }
 }
