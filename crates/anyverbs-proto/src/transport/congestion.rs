@@ -112,6 +112,9 @@ pub(super) struct Feedback {
     pub(super) delivered: u64,
     /// A packet's round trip, and [`Turn::delivered`] of the turn in which it left.
     pub(super) round_trip: Option<(Duration, u64)>,
+    /// Whether single packets are lost, which need not be for congestion.
+    pub(super) has_lost: bool,
+    /// Whether there was a CNP, a timeout, a run of losses, or one that wastes all later packets.
     pub(super) is_congested: bool,
     /// Whether a packet that was taken for lost has arrived.
     pub(super) was_reordered: bool,
@@ -161,7 +164,9 @@ impl Share {
             state.waiting.push_back(self.id);
             self.backlog = Backlog::New;
         }
-        let ack_interval = (state.window.size() / 4).min((ACK_INTERVAL / congestion.mtu).into());
+        // Each ACK lets a burst go, which must fit the peer's socket with room to spare.
+        let burst = ACK_INTERVAL.min(congestion.budget / 8) / congestion.mtu;
+        let ack_interval = (state.window.size() / 4).min(burst.into());
         let least = congestion.least_turn(&state).min(left);
         Turn {
             left,
@@ -210,8 +215,8 @@ impl Share {
         if feedback.was_reordered {
             state.window.undo();
         }
-        if feedback.is_congested && state.in_flight > 0 {
-            state.window.shrink(state.in_flight);
+        if feedback.has_lost || feedback.is_congested {
+            state.window.shrink(state.in_flight, feedback.is_congested);
         }
         if feedback.delivered > 0 {
             state.is_silent = false;

@@ -34,7 +34,8 @@ enum Stall {
     HasLeftShare,
 }
 
-/// The packet whose round trip is being measured.
+/// The packet whose round trip is being measured. As a rule it is the last of its turn, so all that was in
+/// flight is delivered within that time.
 struct Timed {
     at: u64,
     /// When its turn ended, and that turn's [`Turn::delivered`].
@@ -158,11 +159,14 @@ impl Recovery {
         }
     }
 
-    /// `asks_at` is the first of its positions that will draw an answer.
-    pub(super) fn note_sent(&mut self, run: Run, asks_at: u64, turn: &Turn) {
-        let is_due = run.start / TIMING != run.end / TIMING;
-        if is_due || self.share.round_trip.is_none() || self.retry.is_backing_off() {
-            self.timed.get_or_insert(Timed { at: asks_at, left: None, delivered: turn.delivered });
+    pub(super) fn note_sent(&mut self, run: Run, turn: &Turn) {
+        let timed = |at| Some(Timed { at, left: None, delivered: turn.delivered });
+        let is_due = run.start / TIMING != run.end / TIMING || self.retry.is_backing_off();
+        if self.share.round_trip.is_none() {
+            // The end of a first burst waits behind the rest, and is the likeliest to be lost.
+            self.timed = self.timed.take().or(timed(run.start));
+        } else if self.timed.as_ref().map_or(is_due, |timed| timed.left.is_none()) {
+            self.timed = timed(run.end - 1);
         }
         self.scoreboard.push(run);
         self.sent = run.end;
@@ -249,7 +253,7 @@ impl Recovery {
         let is_too_quick = |resent| resent > now().saturating_sub(least() / 2);
         if delivered.resent.is_some_and(is_too_quick) && acked.start >= self.gone_back_from {
             self.reordering = (2 * self.reordering).min(MAX_REORDERING);
-            (feedback.was_reordered, feedback.is_congested) = (true, false);
+            (feedback.was_reordered, feedback.has_lost) = (true, false);
         }
         self.ramp = self.ramp.saturating_add(delivered.packets);
         self.retry.note_progress(!acked.is_empty());
@@ -280,9 +284,11 @@ impl Recovery {
         // Nothing that left before a probe is still on its way.
         let probed = self.probed.filter(|&probed| nth_last(1) >= Some(probed));
         let evidence = nth_last(self.reordering).max(probed);
-        if evidence.is_some_and(|evidence| self.scoreboard.lose_before(evidence)) {
+        if let Some(lost @ 1..) = evidence.map(|evidence| self.scoreboard.lose_before(evidence)) {
             self.retry.end_backoff();
-            self.note_congestion();
+            let feedback = self.feedback.get_or_insert_default();
+            // A full queue drops packets in a row.
+            (feedback.has_lost, feedback.is_congested) = (true, feedback.is_congested || lost > 2);
         }
     }
 

@@ -242,13 +242,8 @@ impl Requester {
             self.fetches.pop_back();
         }
         self.fetches.extend(run.is_fetch.then_some(run.end));
-        if let Some((turn, interval)) = turn.zip(interval) {
-            let asks_at = if run.is_fetch {
-                run.start
-            } else {
-                (run.start | (interval - 1)).min(run.end - 1)
-            };
-            self.recovery.note_sent(run, asks_at, turn);
+        if let Some(turn) = turn {
+            self.recovery.note_sent(run, turn);
         }
         goes_on
     }

@@ -139,8 +139,8 @@ impl Scoreboard {
     }
 
     /// Takes for lost all that was last sent before the position `evidence` was first sent. Returns
-    /// whether that is anything new.
-    pub(super) fn lose_before(&mut self, evidence: u64) -> bool {
+    /// how many packets are newly lost.
+    pub(super) fn lose_before(&mut self, evidence: u64) -> u64 {
         let before = self.lost;
         for (run, state) in self.runs.iter_mut().take_while(|(run, _)| run.end <= evidence) {
             match *state {
@@ -152,7 +152,7 @@ impl Scoreboard {
                 }
             }
         }
-        self.lost > before
+        self.lost - before
     }
 
     /// Has the packets that were sent again judged by their positions, as no newer ones will follow.

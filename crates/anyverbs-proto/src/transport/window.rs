@@ -26,6 +26,8 @@ pub(super) struct Window {
     /// The budget, and what the path itself holds.
     limit: u64,
     most: u64,
+    /// What the path holds, if that has been measured since the last loss.
+    on_path: u64,
     /// Up to here the size doubles with each round trip.
     threshold: u64,
     /// Beyond that: the growth in this round trip, and the packets delivered in it.
@@ -46,6 +48,7 @@ impl Window {
             budget,
             limit: budget,
             most: reach(mtu),
+            on_path: 0,
             threshold: u64::MAX,
             step: FIRST_STEP,
             delivered: 0,
@@ -77,11 +80,14 @@ impl Window {
         self.size = self.size.min(self.limit);
     }
 
-    /// Shrinks at most once for each round trip, since losses and CNPs come in bursts.
-    pub(super) fn shrink(&mut self, in_flight: u64) {
+    /// Shrinks at most once for each round trip, since losses and CNPs come in bursts. Unless
+    /// it `is_congested` for certain, it keeps what the path holds without a queue, as TCP Westwood does.
+    pub(super) fn shrink(&mut self, in_flight: u64, is_congested: bool) {
         if self.recovery == 0 {
+            let on_path = std::mem::take(&mut self.on_path);
+            let kept = if is_congested { 0 } else { on_path.min(self.size) };
             self.before_loss = Some((self.size, self.threshold));
-            self.threshold = (self.size * 7 / 10).max(FLOOR);
+            self.threshold = (self.size * 7 / 10).max(kept).max(FLOOR);
             (self.size, self.recovery) = (self.threshold, in_flight);
             (self.step, self.delivered) = (FIRST_STEP, 0);
         }
@@ -100,6 +106,6 @@ impl Window {
     pub(super) fn follow(&mut self, on_path: u64) {
         let before = self.limit - self.budget;
         self.limit = (self.budget + (on_path * 3 / 2).max(before * 7 / 8)).min(self.most);
-        self.size = self.size.min(self.limit);
+        (self.size, self.on_path) = (self.size.min(self.limit), on_path);
     }
 }

@@ -26,6 +26,9 @@ fn cost(mut simulation: Simulation) -> (f64, f64) {
 
 /// Delivers one more WRITE, and returns the most packets that were in flight in its second half.
 fn window_during(simulation: &mut Simulation, packets: u32) -> u32 {
+    // A short message shows the least round trip.
+    simulation.post(Send, 8);
+    simulation.deliver();
     let (start, mut most) = (simulation.requester.psn(), 0);
     simulation.post(Write, packets * MTU);
     while simulation.step().unwrap() {
@@ -48,10 +51,12 @@ fn a_clean_link_is_kept_full_and_nothing_is_sent_twice() {
 #[test]
 fn a_short_queue_on_the_path_is_not_flooded() {
     for operation in [Write, Read] {
-        let mut simulation = transfer(operation);
-        simulation.links().into_iter().for_each(|link| link.buffer = 40);
-        let (packets, rate) = cost(simulation);
-        assert!(packets < 1.7 && rate > 0.1, "{operation:?}: {packets} at {rate}");
+        for (params, buffer) in [(PARAMS, 20), (PARAMS, 40), (PARAMS, 100), (STANDARD, 40)] {
+            let mut simulation = Simulation { params, ..transfer(operation) };
+            simulation.links().into_iter().for_each(|link| link.buffer = buffer);
+            let (packets, rate) = cost(simulation);
+            assert!(packets < 1.7 && rate > 0.1, "{operation:?}, {buffer}: {packets} at {rate}");
+        }
     }
 }
 
@@ -178,7 +183,7 @@ fn a_peer_that_waits_for_a_core_costs_only_probes() {
     simulation.queue.link.poll = 30_000;
     simulation.post(Write, WINDOW * MTU);
     simulation.deliver();
-    let again = data_packets(simulation) as u32 - simulation.requester.psn().get();
+    let again = simulation.queue.link.log.len() as u32 - simulation.requester.psn().get();
     assert!((2..=10).contains(&again), "{again}");
     simulation.queue.link.poll = 4;
     assert!(window_during(simulation, 1000) >= before * 3 / 4);
@@ -211,4 +216,26 @@ fn packets_that_keep_coming_late_are_soon_not_taken_for_lost() {
     simulation.check();
     let again = data_packets(&simulation) as u32 - PACKETS;
     assert!(again < PACKETS / 50, "{again}");
+}
+
+#[test]
+fn a_long_path_is_filled_even_if_the_answers_come_in_bursts() {
+    let simulation = &mut Simulation::of(&[]);
+    simulation.links().into_iter().for_each(|link| link.delay = Duration::from_millis(20));
+    assert!(window_during(simulation, 30_000) > 8 * WINDOW);
+}
+
+#[test]
+fn loss_without_a_queue_leaves_a_long_path_much_of_its_window() {
+    let mut simulation = Simulation::of(&[(Write, 1000 * MTU); 30]);
+    for link in simulation.links() {
+        (link.delay, link.packet_time) = (Duration::from_millis(2), Duration::from_micros(10));
+    }
+    let mut count = 0;
+    simulation.queue.link.drops = Box::new(move |_, _| {
+        count += 1;
+        count % 1000 == 0
+    });
+    let (_, rate) = cost(simulation);
+    assert!(rate > 0.38, "{rate}");
 }
