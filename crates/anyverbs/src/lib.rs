@@ -77,6 +77,7 @@
 //! | `ANYVERBS_NETDEV` | [`DeviceOptions::netdev`] | The network interface whose addresses are `soft0`'s first GIDs |
 //! | `ANYVERBS_UDP_PORT` | [`DeviceOptions::udp_port`] | `soft0`'s UDP port, instead of 4791 |
 //! | `ANYVERBS_SEGMENTATION` | | `off` has `soft0` send each UDP packet by itself |
+//! | `ANYVERBS_SOCKET_BUFFER` | | The bytes that `soft0` asks for each of its socket buffers, instead of 4 MiB |
 //! | `ANYVERBS_LINK` | [`DeviceOptions::link`] | `soft0`'s link layer: `ethernet` or `infiniband` |
 //! | `ANYVERBS_PORTS` | [`DeviceOptions::ports`] | How many ports `soft0` has |
 //! | `ANYVERBS_PKEYS` | [`DeviceOptions::pkeys`] | `soft0`'s partition keys, as in `0xffff,0x8001` |

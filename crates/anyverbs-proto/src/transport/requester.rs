@@ -382,6 +382,11 @@ impl Requester {
         Ok(true)
     }
 
+    /// Has UC wait for no credits, since the peer is known to be a card.
+    pub fn do_without_credits(&mut self) {
+        self.throttle.credits.turn_off();
+    }
+
     /// Takes a CNP, or a credit for UC.
     pub fn take_cnp(&mut self, header: &Header) {
         if header.is_extended() {

@@ -218,29 +218,19 @@ impl Responder {
         let is_answering = !self.responses.is_empty();
         if is_answering || (self.is_selective && self.ahead.is_none()) {
             self.ack_pending |= self.is_selective;
-            return ahead <= sack::MAX_AHEAD
+            let is_kept = ahead <= sack::MAX_AHEAD
                 && payload.len() <= params.mtu as usize
-                && self.early.keep(self.position + u64::from(ahead), header, payload)
-                || self.drop_early(params, target, is_answering);
+                && self.early.keep(self.position + u64::from(ahead), header, payload);
+            // With nothing kept there is no SACK, so a NAK must say where the gap is.
+            if is_answering || !self.early.is_empty() {
+                return is_kept;
+            }
         }
         // One NAK is enough, unless the requester has started over and lost the packet again.
         if self.ahead.is_none_or(|earlier| ahead < earlier) {
             self.nak(params, target, Syndrome::SEQUENCE, None);
         }
         self.ahead = Some(ahead);
-        false
-    }
-
-    /// With nothing kept there is no SACK, so a NAK says where the gap is. Returns false.
-    fn drop_early(
-        &mut self,
-        params: &TransportParams,
-        target: &mut impl Target,
-        is_answering: bool,
-    ) -> bool {
-        if self.early.is_empty() && !is_answering {
-            self.nak(params, target, Syndrome::SEQUENCE, None);
-        }
         false
     }
 

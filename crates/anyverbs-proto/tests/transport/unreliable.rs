@@ -107,3 +107,12 @@ fn a_sender_gives_up_on_a_stopped_receiver_until_that_is_heard_again() {
     credits.take(&read(&mut receipts, &first).unwrap());
     assert_eq!(burst(&mut credits, 2000, LONGEST_WAIT).len() as u32, WINDOW);
 }
+
+#[test]
+fn uc_does_not_wait_for_the_credits_of_a_known_card() {
+    let mut simulation = Simulation::new(UC, Psn::new(0), 0);
+    simulation.requester.do_without_credits();
+    simulation.post(Send, 2000 * MTU);
+    simulation.deliver();
+    assert!(simulation.now < LONGEST_WAIT / 10);
+}

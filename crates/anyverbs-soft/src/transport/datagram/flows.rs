@@ -24,8 +24,8 @@ pub(super) struct Flows {
     senders: BTreeMap<Peer, Receipts>,
     /// The senders whose credit is due, and the sockets that they send to.
     due: Vec<(Peer, Arc<UdpSocket>)>,
-    /// Whether a receiver has given no credit at all. It is probably a card, as others will be, so
-    /// no later one is waited for before its first credit.
+    /// Whether a card has sent to it, or a receiver has given no credit at all. Other peers are
+    /// probably cards too, so none is waited for before its first credit.
     has_met_card: bool,
     pub(super) is_waiting: bool,
 }
@@ -58,6 +58,7 @@ impl Flows {
     }
 
     pub(super) fn note_received(&mut self, packet: &Packets) {
+        self.has_met_card |= !packet.is_from_soft0;
         if !packet.is_from_soft0 || packet.socket.is_group() {
             return;
         } else if self.senders.len() > MAX_PEERS {

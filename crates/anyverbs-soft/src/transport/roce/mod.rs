@@ -198,6 +198,9 @@ impl RoceConn {
             return Ok(0);
         }
         self.route.is_soft0 = Some(packets.is_from_soft0);
+        if !packets.is_from_soft0 {
+            self.requester.do_without_credits();
+        }
         let params = self.params(core);
         if header.service != params.service
             || core.config.qp_type == if is_response { QpType::XrcRecv } else { QpType::XrcSend }
