@@ -12,7 +12,7 @@ use super::recovery::Recovery;
 use super::scoreboard::Run;
 use super::throttle::Throttle;
 use super::{Congestion, READ_PART, Request, SendQueue, TransportParams, window};
-use crate::packet::{Header, Operation, Service, Syndrome};
+use crate::packet::{Extra, Header, Operation, Service, Syndrome};
 use crate::{Cause, Psn};
 
 /// The sending half of a connection. An error from any method is the oldest request's, and ends it.
@@ -214,8 +214,13 @@ impl Requester {
         }
         // The rate limit may end a turn at any packet.
         let interval = turn.map(|turn| if params.is_paced { 1 } else { turn.ack_interval });
-        let last =
-            turn.is_some_and(|turn| !self.is_followed(params, queue, run, turn)).then_some(run.end);
+        // A program may exit on a completion, so only a plain WRITE leaves its ACK to the next.
+        let is_plain_write =
+            request.operation == Some(Operation::Write) && request.extra == Extra::None;
+        let may_wait = is_plain_write && self.recovery.is_selective;
+        let last = turn
+            .is_some_and(|turn| !(may_wait && self.is_followed(params, queue, run, turn)))
+            .then_some(run.end);
         let asks = |end| Some(end) == last || interval.is_some_and(|it| end & (it - 1) == 0);
         let mut goes_on = Ok(true);
         for packet in request.packets(params, (self.origin, run), asks, self.recovery.is_selective)
@@ -258,8 +263,7 @@ impl Requester {
     ) -> bool {
         let is_message =
             |next: Request| !next.is_fenced && next.operation.is_some_and(|it| !it.fetches());
-        !run.is_fetch
-            && turn.left > 0
+        turn.left > 0
             && self.recovery.room() > run.len()
             && run.end - self.acked < window::reach(params.mtu)
             && queue.request(self.index_of(run.request) + 1).is_some_and(is_message)

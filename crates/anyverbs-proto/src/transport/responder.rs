@@ -35,6 +35,8 @@ pub struct Responder {
     /// Since a NAK or a refusal: how far ahead the latest packet was. None is kept meanwhile.
     ahead: Option<u32>,
     ack_pending: bool,
+    /// Whether a message has ended since the last packet that asked for an ACK.
+    is_ack_owed: bool,
     /// Whether the peer has the extensions.
     is_selective: bool,
     /// Requests that wait for an earlier one, or for the responses to that.
@@ -55,6 +57,7 @@ impl Responder {
             message: Message::default(),
             ahead: None,
             ack_pending: false,
+            is_ack_owed: false,
             is_selective: false,
             early: Early::new(congestion),
             responses: Responses::default(),
@@ -106,6 +109,12 @@ impl Responder {
             },
             payload: sack::encode(self.position, self.early.ranges()),
         })
+    }
+
+    /// The same before it ends, when a message that has not asked needs its ACK too.
+    pub fn take_last_ack(&mut self, params: &TransportParams) -> Option<Ack> {
+        self.ack_pending |= std::mem::take(&mut self.is_ack_owed);
+        self.take_ack(params)
     }
 
     /// Has `request`, which has `len` bytes of payload, carry the pending ACK if it can.
@@ -273,7 +282,7 @@ impl Responder {
         if !is_taken && ahead < HALF {
             self.message = Message::default();
         }
-        self.ack_pending = false;
+        (self.ack_pending, self.is_ack_owed) = (false, false);
         is_taken
     }
 
@@ -372,6 +381,7 @@ impl Responder {
         self.msn = (self.msn + u32::from(header.is_last)) & Psn::MAX;
         self.position += 1;
         self.ack_pending |= header.ack_request;
+        self.is_ack_owed = !header.ack_request && (self.is_ack_owed || header.is_last);
         Ok(())
     }
 }

@@ -109,3 +109,21 @@ fn only_a_message_that_takes_a_receive_is_solicited() {
     let bits = simulation.queue.link.log.iter().map(|(_, header)| header.solicited);
     assert_eq!(bits.collect::<Vec<_>>(), [true, true, false, false]);
 }
+
+#[test]
+fn a_message_is_acknowledged_though_the_responder_ends_in_the_middle_of_the_next() {
+    for operation in [Send, Write] {
+        let mut simulation = Simulation::of(&[(Send, 8)]);
+        simulation.deliver();
+        simulation.post(operation, 8);
+        simulation.post(operation, 100 * MTU);
+        while simulation.host.effects.len() < 2 {
+            assert_eq!(simulation.step(), Ok(true));
+        }
+        // A SEND's ACK has left already, in case the process is killed.
+        let last = simulation.responder.take().unwrap().take_last_ack(&PARAMS);
+        assert_eq!(last.is_some(), operation == Write);
+        last.into_iter().for_each(|ack| simulation.host.link.send(&ack.header, &ack.payload));
+        assert!(simulation.run().is_err() && simulation.queue.completed.len() == 2);
+    }
+}

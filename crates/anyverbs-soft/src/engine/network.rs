@@ -289,11 +289,15 @@ impl Network {
         self.reader.lock().send_pending_acks(Occasion::Other);
     }
 
-    /// The same as the process ends. A program may exit on seeing a completion.
+    /// The same as the process ends. A program may exit on seeing a completion, or a WRITE.
     pub(crate) fn send_last_acks(&self) {
         // The holder may be waiting for a core. It may also be this thread, in a signal handler.
         if let Some(mut reader) = os::lock_within(&self.reader, Duration::from_secs(1)) {
             reader.send_pending_acks(Occasion::Other);
+            let is_networked = |qp: &Qp| qp.config.recv_cq.is_networked.load(Relaxed);
+            let engine = self.engine.upgrade().filter(|_| !reader.buffer.is_empty());
+            let qps = engine.map(|engine| engine.qps(is_networked));
+            qps.iter().flatten().for_each(|qp| qp.send_last_ack());
         }
     }
 

@@ -273,6 +273,14 @@ impl Qp {
         });
     }
 
+    /// Runs as the process ends, perhaps in a signal handler of the thread that holds the lock.
+    pub(super) fn send_last_ack(&self) {
+        let mut state = lock_within(&self.state, Duration::from_millis(100));
+        if let Some(QpState { core, transport: Transport::Roce(roce), .. }) = state.as_deref_mut() {
+            roce.send_last_ack(core);
+        }
+    }
+
     /// Goes on with a long READ's responses.
     pub(super) fn send_slice(&self) {
         self.with_lock(|locked| {

@@ -398,11 +398,15 @@ impl RoceConn {
         self.requester.is_in_last_wait() && self.clock.is_late(Instant::now())
     }
 
-    /// Sends the pending ACK, since the peer's requests did succeed.
-    pub(super) fn close(&mut self, core: &mut QpCore) {
-        if let Some(ack) = self.responder.take_ack(&self.params(core)) {
+    /// Acknowledges all that has been carried out, since the peer's requests did succeed.
+    pub(crate) fn send_last_ack(&mut self, core: &QpCore) {
+        if let Some(ack) = self.responder.take_last_ack(&self.params(core)) {
             self.route.batch(core, false).push_whole(&ack.header, &ack.payload);
         }
+    }
+
+    pub(super) fn close(&mut self, core: &mut QpCore) {
+        self.send_last_ack(core);
         self.xrc.leave_srq(core);
     }
 }
