@@ -128,6 +128,17 @@ CASE(a_new_connection_can_use_a_new_mtu)
 	connect_qp(new_qp(IBV_QPT_RC, new_cq()), 2);
 }
 
+/* Both hosts call this. The server has posted `dst`. */
+static void check_client_is_heard(struct link l, struct ibv_sge *dst)
+{
+	meet();
+	if (is_client)
+		DONE(l, message(bytes(64, 7)));
+	else
+		check_received(l, dst, 7);
+	meet();
+}
+
 /* On two hosts. */
 CASE(a_datagram_reaches_an_added_address, UD)
 {
@@ -139,12 +150,7 @@ CASE(a_datagram_reaches_an_added_address, UD)
 		IP("address add " FIRST "/24 dev wire0");
 		await_gid(FIRST, 1);
 	}
-	meet();
-	if (is_client)
-		DONE(l, message(bytes(64, 7)));
-	else
-		check_received(l, dst, 7);
-	meet();
+	check_client_is_heard(l, dst);
 }
 
 static struct rdma_cm_id *await_cm(struct rdma_event_channel *channel, enum rdma_cm_event_type kind)
@@ -202,12 +208,7 @@ static void connect_on_second_link(const char *listening_address)
 	SAME(port_now(ctx, 2).state, IBV_PORT_ACTIVE);
 	struct link l = { .a = id->qp, .b = id->qp, .acq = cq, .bcq = cq };
 	struct ibv_sge *dst = expect_message(l, 0);
-	meet();
-	if (is_client)
-		DONE(l, message(bytes(64, 7)));
-	else
-		check_received(l, dst, 7);
-	meet();
+	check_client_is_heard(l, dst);
 }
 
 CASE(a_connection_on_the_second_link_outlives_the_first, RC)

@@ -86,10 +86,15 @@ impl Host {
         self.await_carrier_of(NETDEV)
     }
 
-    pub(super) fn await_carrier_of(&self, netdev: &str) -> Result<()> {
+    pub(crate) fn await_carrier_of(&self, netdev: &str) -> Result<()> {
+        self.await_output(&format!("ip link show {netdev}"), "state UP")
+    }
+
+    /// Runs `line` until it prints `text`.
+    pub(crate) fn await_output(&self, line: &str, text: &str) -> Result<()> {
         let deadline = Instant::now() + LIMIT;
-        while !self.run(&format!("ip link show {netdev}"))?.contains("state UP") {
-            ensure!(Instant::now() < deadline, "{netdev} did not come up");
+        while !self.run(line)?.contains(text) {
+            ensure!(Instant::now() < deadline, "`{line}` never printed {text:?}");
         }
         Ok(())
     }

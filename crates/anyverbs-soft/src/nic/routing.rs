@@ -1,11 +1,12 @@
 //! Asking the host's routing table. Connecting a datagram socket does that, and sends nothing.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use rustix::io::Errno;
 
 use super::Gid;
 use crate::error::{Error, Result};
+use crate::udp::socket_address;
 
 /// The address that the routing table chooses for packets to `destination`.
 pub(crate) fn source_towards(mut destination: SocketAddr) -> Result<IpAddr> {
@@ -22,12 +23,8 @@ pub(crate) fn source_towards(mut destination: SocketAddr) -> Result<IpAddr> {
 
 /// A socket on a port of its own, from `source` to `udp_port` at `peer`.
 pub(crate) fn connect(source: &Gid, peer: Ipv6Addr, udp_port: u16) -> std::io::Result<UdpSocket> {
-    let address = |gid: Ipv6Addr, port| match gid.to_canonical() {
-        IpAddr::V4(ip) => SocketAddr::from((ip, port)),
-        IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, source.interface).into(),
-    };
-    let socket = UdpSocket::bind(address(source.address, 0))?;
-    socket.connect(address(peer, udp_port)).map(|()| socket)
+    let socket = UdpSocket::bind(socket_address(source.address, 0, source.interface))?;
+    socket.connect(socket_address(peer, udp_port, source.interface)).map(|()| socket)
 }
 
 /// Fails if the routing table has no way from `source` to `peer`. Any other obstacle is reported

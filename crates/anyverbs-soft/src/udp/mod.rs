@@ -17,7 +17,7 @@ pub(crate) use injector::FaultInjector;
 pub(crate) use parser::{Packets, Parser};
 pub(crate) use pcap::Trace;
 pub(crate) use rng::Rng;
-pub(crate) use socket::UdpSocket;
+pub(crate) use socket::{UdpSocket, socket_address};
 
 use crate::os::unpoisoned;
 

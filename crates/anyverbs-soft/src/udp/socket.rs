@@ -54,7 +54,7 @@ enum Socket {
     Group(OwnedFd),
 }
 
-fn socket_address(gid: Ipv6Addr, port: u16, interface: u32) -> SocketAddr {
+pub(crate) fn socket_address(gid: Ipv6Addr, port: u16, interface: u32) -> SocketAddr {
     match gid.to_canonical() {
         IpAddr::V4(ip) => (ip, port).into(),
         // The kernel uses the interface only where the address needs one.

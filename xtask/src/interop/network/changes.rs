@@ -1,7 +1,6 @@
 //! Hosts whose addresses and links change, and hosts with two links.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use anyverbs_support::program::{self, Program};
@@ -9,7 +8,7 @@ use anyverbs_support::program::{self, Program};
 use super::rig::Rig;
 use crate::interop::stage::{LIMIT, Stage, Way};
 use crate::interop::tally::Tally;
-use crate::net::{Family, Host, ListenPort, Machine, NETDEV, Pair, Route, next_port};
+use crate::net::{Family, ListenPort, Machine, NETDEV, Pair, Route, next_port};
 
 /// The cases of `changes.c` run `ip`, so they keep their privileges.
 const ONE_LINK: Way = Way { unprivileged: false, ..Way::ON_LINK };
@@ -80,17 +79,8 @@ fn add_second_link(rig: &Rig) -> Result<[IpAddr; 2]> {
         host.run(&format!("ip address add {address}/24 dev {SECOND_NETDEV}"))?;
         host.run(&format!("ip link set {SECOND_NETDEV} up"))?;
     }
-    let show = format!("ip link show {SECOND_NETDEV}");
-    rig.veth.hosts.iter().try_for_each(|host| await_output(host, &show, "state UP"))?;
+    rig.veth.hosts.iter().try_for_each(|host| host.await_carrier_of(SECOND_NETDEV))?;
     Ok(addresses)
-}
-
-fn await_output(host: &Host, line: &str, text: &str) -> Result<()> {
-    let deadline = Instant::now() + LIMIT;
-    while !host.run(line)?.contains(text) {
-        ensure!(Instant::now() < deadline, "`{line}` never printed {text:?}");
-    }
-    Ok(())
 }
 
 /// Starts the example `connect` on the first host, and returns its port too.
@@ -115,7 +105,7 @@ fn dial_added_address(rig: &Rig) -> Result<()> {
         if added.is_ipv4() { (WILDCARD, 24) } else { (Ipv6Addr::UNSPECIFIED.into(), 64) };
     let (server, port) = listen(rig, ONE_LINK, any)?;
     host.run(&format!("ip address add {added}/{prefix} dev {NETDEV}"))?;
-    await_output(host, "ss --udp --all --numeric", &SocketAddr::new(added, 4791).to_string())?;
+    host.await_output("ss --udp --all --numeric", &SocketAddr::new(added, 4791).to_string())?;
     dial(rig, server, (1, ONE_LINK), (added, port)).map(drop)
 }
 
