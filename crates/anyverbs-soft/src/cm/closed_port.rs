@@ -1,4 +1,4 @@
-//! Learning that a host has closed RoCE's UDP port, so that a request to it is refused at once.
+//! Learning that a host has closed RoCE's UDP port, so that a request to it is refused early.
 //!
 //! The host says so with ICMP "port unreachable", which Linux reports only to a connected socket.
 //! So an empty datagram is sent from one. A peer's connection manager answers a repeated request at
