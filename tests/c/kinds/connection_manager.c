@@ -239,8 +239,29 @@ CASE(requests_beyond_the_backlog_wait_their_turn)
 /* The kernel has another errno for a clash with the wildcard. */
 static void check_overlaps(struct sockaddr_in *address)
 {
-	SAME(rdma_bind_addr(new_id(far), SA(address)), -1);
-	CHECK(errno == EADDRINUSE || errno == EADDRNOTAVAIL, "%s", strerror(errno));
+	FAILS(rdma_bind_addr(new_id(far), SA(address)), EADDRNOTAVAIL);
+}
+
+CASE(a_source_port_is_reserved_while_its_id_lives)
+{
+	open_channels();
+	start_listening(0);
+	client = routed_to(&own);
+	struct sockaddr_in source = own, any = { .sin_family = AF_INET };
+	source.sin_port = any.sin_port = rdma_get_src_port(client);
+	FAILS(rdma_bind_addr(new_id(far), SA(&source)), EADDRINUSE);
+	check_overlaps(&any);
+	OK(rdma_destroy_id(client));
+	OK(rdma_bind_addr(new_id(far), SA(&any)));
+	check_overlaps(&any);
+}
+
+CASE(idle_event_descriptors_are_neither_readable_nor_writable)
+{
+	open_channels();
+	int fds[] = { MADE(ibv_create_comp_channel(ctx))->fd, ctx->async_fd, near->fd };
+	for (int i = 0; i < 3; i++)
+		SAME(poll(&(struct pollfd){ .fd = fds[i], .events = POLLIN | POLLOUT }, 1, 0), 0);
 }
 
 CASE(a_port_has_one_owner)

@@ -29,19 +29,14 @@ unsafe extern "C-unwind" {
     ) -> c_int;
 }
 
-/// Sleeps until `soft0`'s eventfd has a count, and puts that back for `soft0` to take. Unlike
-/// `poll`, `read` honours `O_NONBLOCK` and `SA_RESTART` as it does on a card.
+/// Sleeps until `soft0`'s pipe has a byte, and leaves that for `soft0` to take: a read into
+/// read-only memory waits, and then fails without consuming it. Unlike `poll`, `read` honours
+/// `O_NONBLOCK` and `SA_RESTART` as it does on a card.
 fn is_interrupted(fd: c_int) -> bool {
-    let mut count = 0_u64;
-    // SAFETY: `count` has the length given.
-    unsafe {
-        if read(fd, (&raw mut count).cast(), size_of::<u64>()) < 0 {
-            return Error::last_os_error().kind() == ErrorKind::Interrupted;
-        }
-        // The C library's `write` could cancel the thread, and lose the event.
-        syscall(libc::SYS_write, fd, &raw const count, size_of::<u64>());
-    }
-    false
+    static READ_ONLY: u8 = 1;
+    // SAFETY: the loader maps an immutable static read-only, so the kernel writes nothing.
+    let has_failed = unsafe { read(fd, (&raw const READ_ONLY).cast_mut().cast(), 1) } < 0;
+    has_failed && Error::last_os_error().kind() == ErrorKind::Interrupted
 }
 
 /// The same for a completion channel, where the thread can be woken by a peer directly.

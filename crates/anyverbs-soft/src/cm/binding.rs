@@ -1,7 +1,6 @@
 //! Giving an id its addresses: binding, listening and resolving.
 
 use std::net::{IpAddr, SocketAddr};
-use std::ops::Range;
 
 use anyverbs_proto::cm::Service;
 use anyverbs_sys::*;
@@ -11,22 +10,20 @@ use rustix::process::geteuid;
 use super::address::{self, Path};
 use super::id::{ListenState, Stage};
 use super::reservation::PortRequest;
+use super::source_ports::{EPHEMERAL, ephemeral};
 use super::{Detail, Event, Id, Key, State, local};
 use crate::error::{Error, Result, announce};
 use crate::os;
 use crate::udp::gid;
 
-const EPHEMERAL: Range<u16> = 32_768..61_000;
 const DEFAULT_BACKLOG: usize = 1024;
 const MAX_BACKLOG: usize = 4096;
 
-fn ephemeral(step: u16) -> u16 {
-    EPHEMERAL.start + step % EPHEMERAL.len() as u16
-}
-
 fn taken(address: SocketAddr) -> impl Fn(Errno) -> Error {
     move |errno| match errno {
-        Errno::ADDRINUSE => Error::new(errno, format_args!("another id has the port of {address}")),
+        Errno::ADDRINUSE | Errno::ADDRNOTAVAIL => {
+            Error::new(errno, format_args!("another id has the port of {address}"))
+        }
         _ => errno.into(),
     }
 }
@@ -54,7 +51,7 @@ impl Id {
         for port in Some(asked).filter(|&port| port != 0).into_iter().chain(&mut spare) {
             address.set_port(port);
             reservation = self.port_request(address).reserve(&self.nic.gids.current());
-            if !matches!(reservation, Err(Errno::ADDRINUSE)) {
+            if !matches!(reservation, Err(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL)) {
                 break;
             }
         }
@@ -162,9 +159,7 @@ impl State {
         source: Option<SocketAddr>,
         mut remote: SocketAddr,
     ) -> Result<()> {
-        self.source_ports = self.source_ports.wrapping_add(1);
-        let spare_port = ephemeral(self.source_ports);
-        let id = self.id(key)?;
+        let id = self.ids.find(key)?;
         id.expect(&[Stage::New, Stage::Bound])?;
         let any = if remote.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0; 16]) };
         let mut local = id.local.or(source).unwrap_or((any, 0).into());
@@ -178,9 +173,12 @@ impl State {
             )));
         }
         if local.port() == 0 {
-            // Nothing is routed by a requester's port, so this one need not cost a descriptor.
             id.check_own(local.ip())?;
-            local.set_port(spare_port);
+            let (request, gids) = (id.port_request(local), id.nic.gids.current());
+            let is_bound = |service| PortRequest { service, ..request }.is_bound(&gids);
+            let port;
+            (port, id.source_port) = self.source_ports.choose(id.space, is_bound)?;
+            local.set_port(port);
         } else if id.stage == Stage::New {
             id.bind(local)?;
         }

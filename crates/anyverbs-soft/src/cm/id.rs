@@ -15,6 +15,7 @@ use super::event::{Detail, Events};
 use super::liveness::Liveness;
 use super::negotiation::Negotiated;
 use super::sockets::Socket;
+use super::source_ports::SourcePort;
 use crate::error::{Error, Result};
 use crate::nic::Nic;
 use crate::os::CloseOnFork;
@@ -63,6 +64,7 @@ pub(crate) struct Id {
     pub(crate) remote: Option<SocketAddr>,
     pub(crate) path: Option<Path>,
     pub(super) reservation: Vec<CloseOnFork>,
+    pub(super) source_port: Option<SourcePort>,
     /// A listener's. An unanswered request holds them too, since its duplicates come there.
     pub(super) mad_sockets: Vec<Arc<Socket>>,
     pub(super) listen_state: ListenState,
@@ -211,6 +213,7 @@ impl State {
             remote: None,
             path: None,
             reservation: Vec::new(),
+            source_port: None,
             mad_sockets: Vec::new(),
             listen_state: ListenState::default(),
             exchange: None,

@@ -22,6 +22,7 @@ mod receive;
 mod reservation;
 mod route;
 mod sockets;
+mod source_ports;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -37,6 +38,7 @@ use probe::Probes;
 pub(crate) use route::relay;
 use route::{Route, UdpSockets};
 use sockets::Sockets;
+use source_ports::SourcePorts;
 
 use crate::error::Result;
 use crate::host::{Host, Listening, Reserve};
@@ -56,8 +58,7 @@ pub(crate) struct State {
     ids: Ids,
     /// The listening ids by the names of their sockets.
     listeners: HashMap<String, Key>,
-    /// Counts through the source ports of ids that were never bound.
-    source_ports: u16,
+    source_ports: SourcePorts,
     /// Exchanges whose peers are known to have died, and that have yet to be ended.
     orphaned: Vec<u32>,
     ports: UdpSockets,
@@ -141,7 +142,7 @@ impl State {
             manager: Manager::new(draw_id),
             ids: Ids::default(),
             listeners: HashMap::new(),
-            source_ports: os::random() as u16,
+            source_ports: SourcePorts::new(),
             orphaned: Vec::new(),
             ports: UdpSockets::default(),
             probes: Probes::default(),

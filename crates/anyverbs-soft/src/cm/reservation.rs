@@ -10,6 +10,7 @@ use anyverbs_proto::cm::Service;
 use rustix::io::Errno;
 use rustix::net::{self, SocketType};
 
+use super::source_ports;
 use crate::host::handshake::close_on_fork_socket;
 use crate::host::names::{self, Names};
 use crate::nic::GidTable;
@@ -69,18 +70,37 @@ impl PortRequest {
         names
     }
 
-    /// Takes the port for as long as the sockets are open, or fails with `ADDRINUSE`.
-    pub(super) fn reserve(&self, gids: &GidTable) -> Result<Vec<CloseOnFork>, Errno> {
-        let bind = |name| names::bind(SocketType::DGRAM, close_on_fork_socket, name);
-        let reservation = self.names().into_iter().map(bind).collect::<Result<_, _>>()?;
-        // Conflicts are checked after binding, so that two processes cannot both win a race.
+    /// The names of the ids that it would overlap, other than by having the same address.
+    fn overlaps(&self, gids: &GidTable) -> Vec<String> {
         let ip = self.ip.to_canonical();
-        let conflicts = if ip.is_unspecified() {
-            let own = gids.addresses().iter().map(|gid| gid.address.to_canonical());
-            own.filter(|&ip| self.covers(ip)).map(|ip| name(self.service, ip)).collect()
+        if !ip.is_unspecified() {
+            return vec![wildcard(self.service, ip.is_ipv4())];
+        }
+        let own = gids.addresses().iter().map(|gid| gid.address.to_canonical());
+        own.filter(|&ip| self.covers(ip)).map(|ip| name(self.service, ip)).collect()
+    }
+
+    /// Whether a bound id is in its way.
+    pub(super) fn is_bound(&self, gids: &GidTable) -> Result<bool, Errno> {
+        is_any_taken(&[self.names(), self.overlaps(gids)].concat())
+    }
+
+    /// Takes the port for as long as the sockets are open. As in the kernel, a clash fails with
+    /// `ADDRNOTAVAIL` if either address is the wildcard, and otherwise with `ADDRINUSE`.
+    pub(super) fn reserve(&self, gids: &GidTable) -> Result<Vec<CloseOnFork>, Errno> {
+        let is_wildcard = self.ip.to_canonical().is_unspecified();
+        let clash = if is_wildcard { Errno::ADDRNOTAVAIL } else { Errno::ADDRINUSE };
+        let bind = |name| names::bind(SocketType::DGRAM, close_on_fork_socket, name);
+        let reservation = self.names().into_iter().map(bind).collect::<Result<_, _>>();
+        let reservation =
+            reservation.map_err(|it| if it == Errno::ADDRINUSE { clash } else { it })?;
+        // Conflicts are checked after binding, so that two processes cannot both win a race.
+        if is_any_taken(&self.overlaps(gids))? {
+            Err(Errno::ADDRNOTAVAIL)
+        } else if source_ports::is_taken(self.service)? {
+            Err(clash)
         } else {
-            vec![wildcard(self.service, ip.is_ipv4())]
-        };
-        if is_any_taken(&conflicts)? { Err(Errno::ADDRINUSE) } else { Ok(reservation) }
+            Ok(reservation)
+        }
     }
 }

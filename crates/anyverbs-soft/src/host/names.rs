@@ -1,13 +1,12 @@
 //! Abstract socket names that another user cannot take from us.
 //!
 //! Anyone may bind any abstract name. Where another user has ours, we bind an *alias*: the name, a
-//! `~` and a number that nobody can guess. A process with an alias holds its user's [`NetnsLock`],
-//! which tells the others to list the sockets with `sock_diag`. While nobody holds the lock,
-//! testing it is the only cost.
+//! `~` and a number that nobody can guess. A process with an alias holds the one of the
+//! [`NetnsLocks`] that has its user's number, which tells the others to list the sockets with
+//! `sock_diag`. While nobody holds the lock, testing it is the only cost.
 
 use std::borrow::Borrow;
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::fmt::Display;
 use std::os::fd::OwnedFd;
 use std::sync::{Mutex, OnceLock};
@@ -18,7 +17,7 @@ use rustix::process::geteuid;
 
 use super::handshake::{identify, socket};
 use crate::os::fork::PerProcess;
-use crate::os::{self, NetnsLock, sock_diag, unpoisoned};
+use crate::os::{self, NetnsLocks, sock_diag, unpoisoned};
 
 const PREFIX: &str = "anyverbs/";
 
@@ -50,19 +49,15 @@ fn suffix(kind: SocketType) -> Result<&'static str, Errno> {
     Ok(if known.get() == Some(&true) && kind == SocketType::SEQPACKET { "/listener" } else { "" })
 }
 
-fn alias_lock() -> Result<NetnsLock, Errno> {
-    NetnsLock::open(geteuid().as_raw())
+fn alias_lock() -> i64 {
+    geteuid().as_raw().into()
 }
 
 /// The lock is held for the rest of the process's life.
 fn hold_alias_lock() -> Result<(), Errno> {
-    static HELD: PerProcess<Mutex<HashMap<(u64, u32), NetnsLock>>> = PerProcess::new();
-    let lock = alias_lock()?;
-    if let Entry::Vacant(entry) = unpoisoned(HELD.get().lock()).entry(lock.id()?) {
-        lock.acquire()?;
-        entry.insert(lock);
-    }
-    Ok(())
+    static HELD: PerProcess<Mutex<HashMap<u64, NetnsLocks>>> = PerProcess::new();
+    let locks = NetnsLocks::open()?;
+    unpoisoned(HELD.get().lock()).entry(locks.namespace()?).or_insert(locks).acquire(alias_lock())
 }
 
 #[derive(Default)]
@@ -80,7 +75,7 @@ pub(crate) struct Names(HashMap<String, Holders>);
 impl Names {
     /// Finds every socket of this user.
     pub(crate) fn current(kind: SocketType) -> Result<Self, Errno> {
-        match alias_lock().and_then(|lock| lock.is_held()) {
+        match NetnsLocks::open().and_then(|locks| locks.is_held(alias_lock())) {
             Ok(true) => Self::checked(kind),
             Err(errno @ (Errno::MFILE | Errno::NFILE)) => Err(errno),
             _ => Ok(Self::default()),

@@ -1,17 +1,15 @@
 //! Queues of events behind a descriptor: a context's asynchronous events, and completion channels.
 
 use std::collections::VecDeque;
-use std::io::IoSliceMut;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Arc, Condvar, Mutex};
 
-use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::{Errno, ReadWriteFlags};
+use rustix::io::Errno;
 
 use crate::error::{Error, Result};
-use crate::os::{fd, unpoisoned};
+use crate::os::{Semaphore, unpoisoned};
 
 /// The object that an event is about.
 #[derive(Default)]
@@ -59,8 +57,8 @@ impl Source {
 }
 
 pub(crate) struct EventQueue<T> {
-    /// Counts the events, until the queue is closed. The program decides whether it blocks.
-    semaphore: Mutex<Option<Arc<OwnedFd>>>,
+    /// Counts the events, until the queue is closed.
+    semaphore: Mutex<Option<Arc<Semaphore>>>,
     /// Counts in its place those that a thread is about to take, which saves two system calls.
     promised: AtomicU32,
     events: Mutex<VecDeque<(Arc<Source>, T)>>,
@@ -68,20 +66,19 @@ pub(crate) struct EventQueue<T> {
 
 impl<T> EventQueue<T> {
     pub(crate) fn new() -> Result<Self> {
-        let semaphore = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE)?;
-        let semaphore = Mutex::new(Some(Arc::new(semaphore)));
+        let semaphore = Mutex::new(Some(Arc::new(Semaphore::new()?)));
         Ok(Self { semaphore, promised: 0.into(), events: Mutex::default() })
     }
 
-    fn semaphore(&self) -> Option<Arc<OwnedFd>> {
+    fn semaphore(&self) -> Option<Arc<Semaphore>> {
         unpoisoned(self.semaphore.lock()).clone()
     }
 
     pub(crate) fn fd(&self) -> RawFd {
-        self.semaphore().map_or(-1, |semaphore| semaphore.as_raw_fd())
+        self.semaphore().map_or(-1, |semaphore| semaphore.fd())
     }
 
-    /// Frees the descriptor, whoever still holds the queue.
+    /// Frees the descriptors, whoever still holds the queue.
     pub(crate) fn close(&self) {
         unpoisoned(self.semaphore.lock()).take();
     }
@@ -103,7 +100,7 @@ impl<T> EventQueue<T> {
 
     pub(crate) fn count(&self) {
         if let Some(semaphore) = self.semaphore() {
-            fd::signal(&semaphore);
+            semaphore.post();
         }
     }
 
@@ -120,8 +117,7 @@ impl<T> EventQueue<T> {
     pub(crate) fn pop(&self) -> Result<(Arc<Source>, T)> {
         loop {
             if self.promised.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_err() {
-                let semaphore = self.semaphore().ok_or(Errno::BADF)?;
-                rustix::io::read(semaphore, &mut [0; 8]).map_err(Error::of_wait)?;
+                self.semaphore().ok_or(Errno::BADF)?.wait().map_err(Error::of_wait)?;
             }
             let mut events = unpoisoned(self.events.lock());
             if let Some((source, event)) = events.pop_front() {
@@ -137,9 +133,7 @@ impl<T> EventQueue<T> {
         unpoisoned(self.events.lock()).retain(|(other, _)| {
             let purged = Arc::ptr_eq(other, source);
             if purged && let Some(semaphore) = self.semaphore() {
-                let (count, here) = (&mut [0; 8], u64::MAX);
-                let count = &mut [IoSliceMut::new(count)];
-                let _ = rustix::io::preadv2(semaphore, count, here, ReadWriteFlags::NOWAIT);
+                semaphore.try_wait();
             }
             !purged
         });

@@ -1,4 +1,4 @@
-//! Sockets that a forked child does not keep.
+//! Descriptors that a forked child does not keep.
 //!
 //! A child's copy would keep a port taken after its id is destroyed, and would hide the parent's
 //! death from its peers.

@@ -1,7 +1,7 @@
 //! Listening on an address, and answering the requests that come.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -68,7 +68,8 @@ impl Device {
     fn listen_on(&self, wanted: SocketAddr) -> Result<Listener> {
         let (action, id) = (&format!("listen on {wanted}"), CmDispatcher::create_id(self)?);
         let address = id.call(action, |raw| {
-            let address = raw.bind(action, wanted)?;
+            let address =
+                raw.bind(action, wanted).map_err(|it| explain_bind(it, action, wanted))?;
             if let Some(other) = raw.foreign_device() {
                 let reason = format!("it is {other}'s, so open that and not {}", self.name());
                 return Err(Error::new(ErrorKind::NotFound, action, reason));
@@ -77,6 +78,17 @@ impl Device {
         })?;
         Ok(Listener { id, address, device: self.clone(), timeouts: Timeouts::default() })
     }
+}
+
+/// A clash of ports in which either address is the wildcard has the errno of a foreign address.
+fn explain_bind(error: Error, action: &str, wanted: SocketAddr) -> Error {
+    let mut any_port = wanted;
+    any_port.set_port(0);
+    let may_clash = error.raw_os_error() == Some(libc::EADDRNOTAVAIL) && wanted.port() != 0;
+    if may_clash && UdpSocket::bind(any_port).is_ok() {
+        return Error::new(ErrorKind::AddressInUse, action, "another id has the port");
+    }
+    error
 }
 
 impl Listener {
