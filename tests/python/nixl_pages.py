@@ -5,46 +5,15 @@ prints the median time of a transfer, and the side that got the pages checks its
 UCX_TLS and UCX_NET_DEVICES choose the transport.
 """
 
-import argparse
-import ctypes
 import importlib
-import mmap
 import os
-import random
-import socket
 import statistics
 import sys
 import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-PAGE = 32 << 10
-PAGES = 1000
-POOL_PAGES = 4000
-SOURCE_PAGES, DESTINATION_PAGES = (
-    random.Random(seed).sample(range(POOL_PAGES), PAGES) for seed in (1, 2)
-)
-
-
-class Pool:
-    """Memory whose pages are zero, but for those of the transfer at its source."""
-
-    def __init__(self, is_source: bool) -> None:
-        self.memory = mmap.mmap(-1, POOL_PAGES * PAGE, flags=mmap.MAP_PRIVATE)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
-        self.pages = SOURCE_PAGES if is_source else DESTINATION_PAGES
-        self.memory[:] = self.filled() if is_source else bytes(len(self.memory))
-
-    def filled(self) -> bytearray:
-        """What the pool holds after a transfer."""
-        content, generator = bytearray(len(self.memory)), random.Random(3)
-        for page in self.pages:
-            content[page * PAGE : (page + 1) * PAGE] = generator.randbytes(PAGE)
-        return content
-
-    def check(self) -> None:
-        if self.memory[:] != self.filled():
-            sys.exit("the pool does not hold the pages that were sent")
+from pages import DESTINATION_PAGES, PAGE, POOL_PAGES, SOURCE_PAGES, Pool, meet, parse, parser
 
 
 def new_agent(role: str, pool: Pool) -> Any:
@@ -57,61 +26,52 @@ def new_agent(role: str, pool: Pool) -> Any:
     return agent
 
 
-def serve(agent: Any, pool: Pool, address: tuple[str, int]) -> None:
-    with (
-        socket.create_server(address) as listener,
-        Connection(listener.accept()[0].detach()) as initiator,
-    ):
-        initiator.send_bytes(agent.get_agent_metadata())
-        initiator.send_bytes(str(pool.address).encode())
-        # The initiator sends this once its transfers are done.
-        initiator.recv_bytes()
+def serve(agent: Any, pool: Pool, initiator: Connection) -> None:
+    initiator.send_bytes(agent.get_agent_metadata())
+    initiator.send_bytes(str(pool.address).encode())
+    # The initiator sends this once its transfers are done.
+    initiator.recv_bytes()
 
 
-def initiate(agent: Any, pool: Pool, address: tuple[str, int], verb: str, count: int) -> None:
+def initiate(agent: Any, pool: Pool, target: Connection, verb: str, count: int) -> None:
     def prepare(owner: str, base: int) -> Any:
         pages = [(base + page * PAGE, PAGE, 0) for page in range(POOL_PAGES)]
         return agent.prep_xfer_dlist(owner, pages, "DRAM")
 
-    with Connection(socket.create_connection(address).detach()) as target:
-        name = agent.add_remote_agent(target.recv_bytes())
-        local = prepare("NIXL_INIT_AGENT", pool.address)
-        remote = prepare(name, int(target.recv_bytes()))
-        remote_pages = DESTINATION_PAGES if verb == "write" else SOURCE_PAGES
+    name = agent.add_remote_agent(target.recv_bytes())
+    local = prepare("NIXL_INIT_AGENT", pool.address)
+    remote = prepare(name, int(target.recv_bytes()))
+    remote_pages = DESTINATION_PAGES if verb == "write" else SOURCE_PAGES
 
-        def transfer() -> float:
-            """As vLLM does it: prepared lists, and a new request each time. Returns seconds."""
-            start = time.perf_counter()
-            request = agent.make_prepped_xfer(verb.upper(), local, pool.pages, remote, remote_pages)
-            state = agent.transfer(request)
-            while state == "PROC":
-                state = agent.check_xfer_state(request)
-            if state != "DONE":
-                sys.exit(f"a transfer ended in {state}")
-            agent.release_xfer_handle(request)
-            return time.perf_counter() - start
+    def transfer() -> float:
+        """As vLLM does it: prepared lists, and a new request each time. Returns seconds."""
+        start = time.perf_counter()
+        request = agent.make_prepped_xfer(verb.upper(), local, pool.pages, remote, remote_pages)
+        state = agent.transfer(request)
+        while state == "PROC":
+            state = agent.check_xfer_state(request)
+        if state != "DONE":
+            sys.exit(f"a transfer ended in {state}")
+        agent.release_xfer_handle(request)
+        return time.perf_counter() - start
 
-        # The first transfer also connects.
-        transfer()
-        print(f"{statistics.median(transfer() for _ in range(count)) * 1e3:.2f} ms a transfer")
-        target.send_bytes(b"done")
+    # The first transfer also connects.
+    transfer()
+    print(f"{statistics.median(transfer() for _ in range(count)) * 1e3:.2f} ms a transfer")
+    target.send_bytes(b"done")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("role", choices=["target", "initiator"])
-    parser.add_argument("verb", choices=["write", "read"])
-    parser.add_argument("address", help="the target's IPv4 address")
-    parser.add_argument("port", type=int, help="the TCP port on which the two meet")
-    parser.add_argument("--transfers", type=int, default=30, help="how many the initiator times")
-    args = parser.parse_args()
+    own = parser(__doc__)
+    own.add_argument("verb", choices=["write", "read"])
+    args = parse(own)
 
     pool = Pool(is_source=(args.role == "initiator") == (args.verb == "write"))
     agent = new_agent(args.role, pool)
     if args.role == "target":
-        serve(agent, pool, (args.address, args.port))
+        serve(agent, pool, meet(args))
     else:
-        initiate(agent, pool, (args.address, args.port), args.verb, args.transfers)
+        initiate(agent, pool, meet(args), args.verb, args.transfers)
     pool.check()
     sys.stdout.flush()
     # Without soft0, the wheel's own libnl crashes in its exit handler.

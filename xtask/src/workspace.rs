@@ -56,6 +56,18 @@ pub(crate) fn executable(arguments: &[&str]) -> Result<PathBuf> {
 fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache"))).context("HOME is unset")?;
+    cached_in(&cache, name, fill)
+}
+
+/// The same for programs that root runs as another user, who cannot enter root's home.
+fn cached_for_all(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    match rustix::process::geteuid().is_root() {
+        true => cached_in(Path::new("/var/cache"), name, fill),
+        false => cached(name, fill),
+    }
+}
+
+fn cached_in(cache: &Path, name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let prefix = cache.join("anyverbs-xtask").join(name.replace('=', "-"));
     let installed = prefix.join("installed");
     if !installed.exists() {
@@ -75,6 +87,11 @@ pub(crate) fn conda_packages(spec: &str, others: &[&str]) -> Result<PathBuf> {
     cached(spec, |prefix| micromamba(spec, others, prefix))
 }
 
+/// Like [`conda_packages`], where any user can run them.
+pub(crate) fn conda_packages_for_all(spec: &str, others: &[&str]) -> Result<PathBuf> {
+    cached_for_all(spec, |prefix| micromamba(spec, others, prefix))
+}
+
 /// Like [`conda_package`], without the packages that it depends on.
 pub(crate) fn lone_conda_package(spec: &str) -> Result<PathBuf> {
     cached(spec, |prefix| micromamba(spec, &["--no-deps"], prefix))
@@ -87,15 +104,18 @@ fn micromamba(spec: &str, more: &[&str], prefix: &Path) -> Result<()> {
         .with_context(|| format!("cannot install {spec}; micromamba must be on PATH"))
 }
 
-/// Installs packages such as `numpy==2.4.6` from PyPI into a virtual environment in the user's
-/// cache, once, without the packages that they depend on.
-pub(crate) fn lone_python_packages(specs: &[&str]) -> Result<PathBuf> {
-    cached(&specs.join("-").replace("==", "-"), |prefix| {
-        run(Command::new("python3").args(["-m", "venv"]).arg(prefix))
-            .context("cannot make a virtual environment; Debian needs python3-venv for that")?;
+/// Installs Python with NIXL and Mooncake from PyPI, once, where any user can run it. Host memory
+/// needs none of the packages that they ask for, such as PyTorch.
+pub(crate) fn python_with_engines() -> Result<PathBuf> {
+    const WHEELS: [&str; 3] =
+        ["nixl-cu12==1.5.2", "mooncake-transfer-engine-non-cuda==0.3.13.post1", "numpy==2.4.6"];
+    let prefix = cached_for_all(&WHEELS.join("-").replace("==", "-"), |prefix| {
+        micromamba("python=3.11", &["pip"], prefix)?;
         let mut pip = Command::new(prefix.join("bin/pip"));
-        run(pip.args(["install", "--quiet", "--no-deps", "--only-binary=:all:"]).args(specs))
-    })
+        pip.args(["install", "--quiet", "--no-deps", "--only-binary=:all:"]).args(WHEELS);
+        quiet_output(&mut pip).map(drop)
+    })?;
+    Ok(prefix.join("bin/python"))
 }
 
 /// Unpacks packages of a Debian release into the user's cache, once. The system's own lists and

@@ -23,7 +23,7 @@ struct Entry {
 }
 
 pub(crate) fn run(args: &Args) -> Result<String> {
-    let list = Device::list();
+    let list = args.network.options().list();
     let open = |name: &str| {
         let device = args.network.options().name(name).open()?;
         device.query_ports().map(|ports| (device, ports))

@@ -41,7 +41,9 @@ enum Command {
 
 fn main() -> ExitCode {
     let mut code = ExitCode::SUCCESS;
-    let report = match Command::parse() {
+    let command = Command::parse();
+    anyverbs_preload::variables::report_unknown_variables();
+    let report = match command {
         Command::Info(args) => info::run(&args).map(String::into_bytes),
         Command::Doctor(args) => doctor::run(&args).map(|(report, verdict)| {
             code = verdict;

@@ -154,8 +154,8 @@ fn each_gpu_shares_memory_with_a_second_process() {
 
 #[test]
 fn runtime_that_is_old_or_has_no_gpu_is_reported() {
-    let report = Report::of(with_gpus().env("ANYVERBS_DOUBLE_HIP", "50731921"));
+    let report = Report::of(with_gpus().env("DOUBLE_HIP", "50731921"));
     report.expect("hip", "warning", &["HIP is at 5.7", "upgrade ROCm"]);
-    let report = Report::of(with_gpus().env("ANYVERBS_DOUBLE_GPUS", ""));
+    let report = Report::of(with_gpus().env("DOUBLE_GPUS", ""));
     report.expect("cuda", "absent warning", &["finds no device", "driver"]);
 }

@@ -45,7 +45,7 @@ fn doctor() -> Command {
 fn with_gpus(bug: &str) -> Command {
     let (mut command, library) = (doctor(), anyverbs_doubles::library());
     command.env("ANYVERBS_LIBAMDHIP64", &library).env("ANYVERBS_LIBCUDA", &library);
-    command.env("ANYVERBS_DOUBLE_GPUS", "0").env("ANYVERBS_DOUBLE_BUG", bug);
+    command.env("DOUBLE_GPUS", "0").env("DOUBLE_BUG", bug);
     command
 }
 
@@ -81,7 +81,7 @@ fn text_starts_with_the_versions() {
     let uname = rustix::system::uname();
     let system = [uname.release(), uname.machine()].map(|it| it.to_str().unwrap());
     assert!(head.lines().next().unwrap().ends_with(env!("CARGO_PKG_VERSION")), "{head}");
-    for words in [&page, system[0], system[1], "DOUBLE_GPUS=0", "version 6.3", "version 12.8"] {
+    for words in [&page, system[0], system[1], "ANYVERBS_LIBCUDA=", "version 6.3", "version 12.8"] {
         assert!(head.contains(words), "{words} is not in {head}");
     }
     assert!(text.lines().any(|it| it.starts_with("skipped  hip:0 with soft0 flush")), "{text}");
@@ -186,8 +186,7 @@ fn checks_that_get_no_time_are_warnings() {
 #[test]
 fn gpu_that_cannot_import_stream_ordered_pools_is_still_tried() {
     let mut command = with_gpus("");
-    let report =
-        Report::of(command.env("ANYVERBS_DOUBLE_GPUS", "1,0").env("ANYVERBS_DOUBLE_PEERS", "0"));
+    let report = Report::of(command.env("DOUBLE_GPUS", "1,0").env("DOUBLE_PEERS", "0"));
     report.expect("hip:1", "warning", &["shares virtual memory", "HIP_VISIBLE_DEVICES"]);
     report.expect_gpu_works("hip:1");
 }

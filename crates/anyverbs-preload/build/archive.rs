@@ -14,6 +14,8 @@ const SIBLINGS: [&str; 3] = ["anyverbs-proto", "anyverbs-soft", "anyverbs-sys"];
 /// The static library, which no other build replaces while this is held.
 pub(crate) struct Archive {
     pub(crate) path: PathBuf,
+    /// Why its dependencies may not have the versions that were tested.
+    pub(crate) why_unlocked: Option<String>,
     _lock: File,
 }
 
@@ -42,16 +44,23 @@ pub(crate) fn build(out: &Path) -> Result<Archive> {
     };
 
     // The outer cargo has downloaded all that is needed, but `cargo install` ignores lock files.
-    // So try the locked versions, then whatever is at hand, and only then the network.
+    // So try the locked versions at hand and then from the network, and only then any others.
     let locked = source.ancestors().take(3).map(|it| it.join("Cargo.lock")).find(|it| it.exists());
     let fetch = |locked: Option<&PathBuf>, flags: &[&str]| {
         let versions = locked.map(fs::read).transpose()?.unwrap_or_default();
         fs::write(folder.join("Cargo.lock"), versions)?;
         cargo("fetch", flags)
     };
-    fetch(locked.as_ref(), &["--offline"])
-        .or_else(|_| fetch(None, &["--offline"]))
-        .or_else(|_| fetch(locked.as_ref(), &[]))?;
+    let why_unlocked = match &locked {
+        None => Some("there is no Cargo.lock beside its source".to_owned()),
+        Some(file) => fetch(Some(file), &["--offline"])
+            .or_else(|_| fetch(Some(file), &[]))
+            .err()
+            .map(|_| format!("the versions in {} could not be downloaded", file.display())),
+    };
+    if why_unlocked.is_some() {
+        fetch(None, &["--offline"]).or_else(|_| fetch(None, &[]))?;
+    }
     cargo("build", &["--offline", "--profile", "embedded"])?;
 
     let path = folder.join(&target).join("embedded/libarchive.a");
@@ -61,7 +70,7 @@ pub(crate) fn build(out: &Path) -> Result<Archive> {
     {
         println!("cargo::rerun-if-changed={}", input.display());
     }
-    Ok(Archive { path, _lock: lock })
+    Ok(Archive { path, why_unlocked, _lock: lock })
 }
 
 /// One folder for all profiles and feature sets, so that they share the slow build.

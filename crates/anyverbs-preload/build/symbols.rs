@@ -18,7 +18,7 @@ type Table = &'static [(&'static str, &'static [&'static str])];
 
 const CM: Table = include!("../src/table/cm.rs");
 const TABLES: [Table; 3] =
-    [include!("../src/table/verbs.rs"), CM, include!("../src/table/files.rs")];
+    [include!("../src/table/verbs.rs"), CM, include!("../src/table/libc.rs")];
 
 /// The numbers that rdma-core's private ABI has had, and will have for a good while.
 const PRIVATE_ABIS: std::ops::RangeInclusive<u32> = 25..=99;

@@ -13,24 +13,20 @@
 mod library;
 
 #[doc(hidden)]
-pub use anyverbs_soft::{check_unmap_events, extensions::Options, find_card_on_udp_port};
+pub use anyverbs_soft::{
+    check_unmap_events, describe_devices, extensions::Options, find_card_on_udp_port, variables,
+};
 
 /// What the command installs. None of this is stable.
 #[doc(hidden)]
 pub mod files {
     /// Each library's name and contents, in the order of loading. rdma-core's own libibverbs goes
-    /// before the last. There are none on a target without glibc.
+    /// before the last. There are none if they could not be built.
     pub static LIBRARIES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/libraries.rs"));
+
+    /// Why there are none, or why they may differ from those that were tested. Otherwise empty.
+    pub const FLAW: &str = include_str!(concat!(env!("OUT_DIR"), "/flaw.txt"));
 
     /// Sixteen hexadecimal digits that change with [`LIBRARIES`].
     pub const DIGEST: &str = env!("LIBRARIES_DIGEST");
-
-    /// Empty folders to make beside the libraries, which stand in for those in sysfs. The first
-    /// is the interface's.
-    pub const FOLDERS: [&str; 4] = [
-        "soft0/device/net/lo",
-        "soft0/ports/1/gids",
-        "soft0/ports/1/gid_attrs/ndevs",
-        "soft0/ports/1/gid_attrs/types",
-    ];
 }

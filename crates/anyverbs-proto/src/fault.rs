@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyverbs_sys::ibv_wc_status;
 
-use crate::Cause;
+use crate::{Cause, device};
 
 /// The forms of a fault, one to a line.
 pub const FORMS: &str = "\
@@ -15,7 +15,8 @@ delay=5ms                                       every packet sent
 port-down=2s, port-up=3s, port2-down=0s         that long from now
 request=5:RETRY_EXC_ERR                         the 5th send request fails so
 ibv_reg_mr=3:ENOMEM                             the 3rd call of that verb fails so
-fatal=2s                                        the device fails that long from now";
+fatal=2s                                        the device fails that long from now
+soft1:port-down=2s                              any of these, on that device alone";
 
 /// The verbs that can be made to fail. Each stands for its extended forms too.
 pub const VERBS: [&str; 29] = [
@@ -126,6 +127,15 @@ pub enum Fault {
     Fatal(Duration),
 }
 
+/// A fault, and where it happens.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FaultSpec {
+    /// The index of the only device that has it. Without one, every device does.
+    pub device: Option<u8>,
+    /// What goes wrong.
+    pub fault: Fault,
+}
+
 /// Why a fault is refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the fault {spec:?} {reason}. The forms are:\n{FORMS}")]
@@ -204,22 +214,56 @@ impl fmt::Display for Fault {
     }
 }
 
+impl FaultSpec {
+    /// The same fault, on the device of this name alone.
+    pub fn on(self, name: &str) -> Result<Self, BadFault> {
+        let spec = format_args!("{name}:{}", self.fault);
+        let index = find_device(name).map_err(|reason| BadFault::new(spec, reason))?;
+        Ok(Self { device: Some(index), ..self })
+    }
+
+    /// Whether the device with this index has it.
+    pub fn applies_to(&self, index: u8) -> bool {
+        self.device.is_none_or(|named| named == index)
+    }
+}
+
+impl From<Fault> for FaultSpec {
+    fn from(fault: Fault) -> Self {
+        Self { device: None, fault }
+    }
+}
+
+impl fmt::Display for FaultSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.device.iter().try_for_each(|&index| write!(f, "{}:", device::name(index)))?;
+        self.fault.fmt(f)
+    }
+}
+
 /// Reads faults that are joined by `;`.
-pub fn read_list(list: &str) -> Result<Vec<Fault>, BadFault> {
+pub fn read_list(list: &str) -> Result<Vec<FaultSpec>, BadFault> {
     list.split(';').filter(|spec| !spec.trim().is_empty()).map(str::parse).collect()
 }
 
-impl FromStr for Fault {
+impl FromStr for FaultSpec {
     type Err = BadFault;
 
     /// Letter case and spaces do not count, and `-` is the same as `_`.
     fn from_str(spec: &str) -> Result<Self, BadFault> {
         let (name, value) = spec.split_once('=').unwrap_or((spec, ""));
         let value = value.split_whitespace().collect::<String>().to_ascii_lowercase();
-        read(&normalize(name), &value)
-            .and_then(Fault::in_range)
-            .map_err(|reason| BadFault::new(spec, reason))
+        let (device, name) =
+            name.split_once(':').map_or((None, name), |(it, name)| (Some(it), name));
+        let refuse = |reason| BadFault::new(spec, reason);
+        let fault = read(&normalize(name), &value).and_then(Fault::in_range).map_err(refuse)?;
+        Ok(Self { device: device.map(find_device).transpose().map_err(refuse)?, fault })
     }
+}
+
+fn find_device(name: &str) -> Result<u8, String> {
+    let last = device::name(device::MAX_DEVICES - 1);
+    device::index_of(&normalize(name)).ok_or_else(|| format!("needs a device from soft0 to {last}"))
 }
 
 fn read(name: &str, value: &str) -> Result<Fault, String> {
@@ -314,13 +358,13 @@ mod tests {
     #[test]
     fn every_documented_form_is_read() {
         let specs = FORMS.lines().flat_map(|line| line.split("  ").next().unwrap().split(','));
-        assert_eq!(specs.map(str::parse).collect::<Result<Vec<Fault>, _>>().unwrap().len(), 11);
+        assert_eq!(specs.map(str::parse).collect::<Result<Vec<FaultSpec>, _>>().unwrap().len(), 12);
     }
 
     #[test]
     fn displayed_fault_is_read_back() {
         let specs = FORMS.lines().flat_map(|line| line.split("  ").next().unwrap().split(','));
-        for fault in specs.map(|spec| spec.parse::<Fault>().unwrap()) {
+        for fault in specs.map(|spec| spec.parse::<FaultSpec>().unwrap()) {
             assert_eq!(fault.to_string().parse(), Ok(fault));
         }
     }
@@ -328,13 +372,14 @@ mod tests {
     #[test]
     fn case_spaces_and_fractions_are_accepted() {
         for spec in ["loss=1%", " LOSS = 1 % ", "Loss=0.01", "loss=1e-2"] {
-            assert_eq!(spec.parse(), Ok(Fault::Packets(PacketFault::Loss, 0.01)), "{spec}");
+            let loss = FaultSpec::from(Fault::Packets(PacketFault::Loss, 0.01));
+            assert_eq!(spec.parse(), Ok(loss), "{spec}");
         }
         let port = Fault::Port { port: 2, is_down: true, after: Duration::from_millis(1500) };
-        let request = Fault::Request(5, Cause::InjectedRetry);
+        let request = FaultSpec { device: Some(2), fault: Fault::Request(5, Cause::InjectedRetry) };
         let call = Fault::Call("ibv_create_qp", 1, libc::EIO);
-        let list = "port2_down=1.5 s; request=5:ibv_wc_retry-exc-err;;IBV_CREATE_QP_EX=1:5";
-        assert_eq!(read_list(list), Ok(vec![port, request, call]));
+        let list = "port2_down=1.5 s; Soft2 : request=5:ibv_wc_retry-exc-err;;IBV_CREATE_QP_EX=1:5";
+        assert_eq!(read_list(list), Ok(vec![port.into(), request, call.into()]));
     }
 
     #[test]
@@ -350,9 +395,11 @@ mod tests {
             ("ibv_reg_mr=1:0", "ENOMEM"),
             ("ibv_fly=1:EIO", "ibv_reg_mr, "),
             ("port-left=1s", "no known kind"),
+            ("mlx5_0:loss=1%", "soft0 to soft15"),
+            ("soft01:loss=1%", "soft0 to soft15"),
         ];
         for (spec, hint) in refusals {
-            let refusal = spec.parse::<Fault>().unwrap_err().to_string();
+            let refusal = spec.parse::<FaultSpec>().unwrap_err().to_string();
             assert!(refusal.contains(hint) && refusal.ends_with(FORMS), "{refusal}");
         }
     }
@@ -362,7 +409,7 @@ mod tests {
 
         #[test]
         fn whatever_is_read_is_in_range(spec in "(loss|delay)=[-+.0-9e]{0,6}(%|ms|s|µs|inf)?") {
-            match spec.parse() {
+            match spec.parse().map(|it: FaultSpec| it.fault) {
                 Ok(Fault::Packets(_, share)) => prop_assert!((0.0..=1.0).contains(&share)),
                 Ok(Fault::Delay(delay)) => prop_assert!(delay <= LONGEST_DELAY),
                 other => prop_assert!(other.is_err()),

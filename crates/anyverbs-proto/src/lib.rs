@@ -12,6 +12,7 @@ mod cause;
 #[doc(hidden)]
 pub mod cm;
 pub mod completion;
+pub mod device;
 pub mod fault;
 pub mod flow;
 pub mod frame;

@@ -9,10 +9,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use anyverbs_proto::fault::Fault;
+use anyverbs_proto::fault::FaultSpec;
 use anyverbs_sys::{
-    CmVerbs, ibv_access_flags, ibv_comp_channel, ibv_context, ibv_device, ibv_mr, ibv_pd, ibv_qp,
-    rdma_event_channel,
+    CmVerbs, ibv_access_flags, ibv_comp_channel, ibv_context, ibv_device, ibv_device_attr, ibv_mr,
+    ibv_pd, ibv_port_attr, ibv_qp, rdma_event_channel,
 };
 
 type RegCopiedMr = unsafe fn(
@@ -42,12 +42,17 @@ pub struct Extensions {
     pub set_error_listener: unsafe extern "C" fn(listener: Listener),
     /// The largest `max_inline_data`, which `ibv_device_attr` does not state.
     pub max_inline_data: u32,
-    /// Like `ibv_open_device`, with options that override the environment.
-    pub open_device_with: unsafe fn(device: *mut ibv_device, options: &Options) -> *mut ibv_context,
+    /// How many devices there are with `options`. It is one if the setting is bad, and opening that
+    /// device then says why.
+    pub device_count: fn(options: &Options) -> u8,
+    /// Whether `device` is one of the software devices.
+    pub has_device: fn(device: *const ibv_device) -> bool,
+    /// Opens the device with this index, with options that override the environment.
+    pub open_device_with: fn(index: u8, options: &Options) -> *mut ibv_context,
     /// How many packets this process has dropped as truncated, corrupt, stale or unexpected.
     pub dropped_packets: unsafe extern "C" fn(context: *mut ibv_context) -> u64,
-    /// Adds [checked](Fault::checked) faults to an open device. Returns 0 or an errno.
-    pub inject_faults: unsafe fn(context: *mut ibv_context, faults: &[Fault]) -> c_int,
+    /// Adds checked faults to an open device. Returns 0 or an errno.
+    pub inject_faults: unsafe fn(context: *mut ibv_context, faults: &[FaultSpec]) -> c_int,
     /// Reads a queue pair's counters.
     pub query_counters: unsafe fn(qp: *mut ibv_qp) -> Option<Counters>,
     /// The address of the peer of the queue pair with this number, if that is across the network.
@@ -71,6 +76,7 @@ pub struct Extensions {
 #[derive(Clone, Debug, Default)]
 #[allow(missing_docs)]
 pub struct Options {
+    pub devices: Option<u8>,
     pub served: Option<bool>,
     pub forces_udp: Option<bool>,
     /// An interface for each port, joined by commas.
@@ -79,8 +85,8 @@ pub struct Options {
     pub is_infiniband: Option<bool>,
     pub ports: Option<u8>,
     pub pkeys: Option<Vec<u16>>,
-    /// Each has been [checked](Fault::checked).
-    pub faults: Option<Vec<Fault>>,
+    /// Each has been [checked](anyverbs_proto::fault::Fault::checked).
+    pub faults: Option<Vec<FaultSpec>>,
     pub seed: Option<u64>,
     pub is_strict: Option<bool>,
     pub pcap: Option<PathBuf>,
@@ -113,11 +119,70 @@ pub struct Counters {
     pub received_bytes: u64,
     pub retransmissions: u64,
     pub rnrs: u64,
+    /// Those of `rnrs` that its own sends have met.
+    pub rnrs_received: u64,
     pub drops: u64,
     pub faults: u64,
     /// The `vendor_err` of its last failure, or zero.
     pub last_error: u32,
     pub changed_sources: u64,
+    /// These four are of UDP alone, and only for the port's counters.
+    pub duplicate_requests: u64,
+    pub early_requests: u64,
+    pub sequence_naks: u64,
+    pub deferred_acks: u64,
+}
+
+/// A software device, as its verbs would describe it.
+#[allow(missing_docs, missing_debug_implementations)]
+pub struct DeviceDescription {
+    pub name: String,
+    pub attr: ibv_device_attr,
+    pub pkeys: Vec<u16>,
+    pub ports: Vec<PortDescription>,
+}
+
+/// One of its ports.
+#[allow(missing_docs, missing_debug_implementations)]
+pub struct PortDescription {
+    /// Its number among the ports of all devices.
+    pub host_port: u8,
+    pub attr: ibv_port_attr,
+    /// Its width and speed, as sysfs words them.
+    pub rate: &'static str,
+    pub netdev: String,
+    /// Each entry of its GID table with the name of its interface, unless the entry is empty.
+    pub gids: Vec<Option<(Ipv6Addr, String)>>,
+}
+
+/// What is counted for a port.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum PortCounter {
+    SentMessages,
+    SentBytes,
+    /// Shared memory has no packets, so these two count the fewest that could carry the messages.
+    SentPackets,
+    ReceivedPackets,
+    ReceivedMessages,
+    ReceivedBytes,
+    Drops,
+    Retransmissions,
+    RnrsSent,
+    RnrsReceived,
+    DuplicateRequests,
+    EarlyRequests,
+    SequenceNaks,
+    DeferredAcks,
+    RetriesExceeded,
+    RnrRetriesExceeded,
+    /// Send requests that failed in any other way.
+    SendErrors,
+    LinkDowns,
+}
+
+impl PortCounter {
+    pub(crate) const COUNT: usize = Self::LinkDowns as usize + 1;
 }
 
 /// Copies to and from memory that the processor cannot touch. It is called from any thread, under

@@ -12,6 +12,7 @@
 //! | `extensions` | What it offers beyond the C ABI |
 //! | `os` | System calls, mappings, copies and locks |
 //! | `error` | Errnos with their reasons |
+//! | `variables` | The names of the environment variables |
 //! | `types` | Small values that several layers share |
 //! | `shm` | The structures that processes share, and their ordering rules |
 //! | `host` | This process among others: its arena, its peers and its service thread |
@@ -45,16 +46,24 @@ mod shm;
 mod transport;
 mod types;
 mod udp;
+#[doc(hidden)]
+pub mod variables;
 mod wq;
 
 #[doc(hidden)]
 pub use abi::{EXTENSIONS, VERBS};
+#[doc(hidden)]
+pub use device::{
+    describe_devices, expect_stats, finish_before_exit, leave_stats_to_another, read_port_counter,
+};
 pub use error::locked_memory_reason;
 #[doc(hidden)]
 pub use mr::{check_unmap_events, yield_to_userfaultfd};
 #[doc(hidden)]
-pub use nic::find_card_on_udp_port;
+pub use nic::{counters::keep_port_counters, find_card_on_udp_port};
+#[doc(hidden)]
+pub use os::last_report::catch_if_default;
 
-/// The name under which the device is listed.
+/// The name of the first device, by which sentences call them all.
 #[doc(hidden)]
 pub const DEVICE_NAME: &str = "soft0";

@@ -60,3 +60,6 @@ pub(crate) fn key_index(key: u32) -> usize {
 
 /// How often the service thread looks at a QP that has work outstanding.
 pub(crate) const TICK: Duration = Duration::from_millis(2);
+
+/// The ports of all devices together. Each has four LIDs, and shared memory has 8 bits for a LID.
+pub(crate) const MAX_HOST_PORTS: u8 = 63;

@@ -52,15 +52,9 @@ fn open(transport: &str) -> *mut ibv_context {
     let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
     let port = socket.local_addr().unwrap().port();
     drop(socket);
-    // SAFETY: the list has one device, and is freed after its use.
-    unsafe {
-        let list = (VERBS.ibv_get_device_list)(null_mut());
-        let forces_udp = Some(transport == "udp");
-        let options = Options { forces_udp, udp_port: Some(port), ..Options::default() };
-        let context = made((EXTENSIONS.open_device_with)(*list, &options));
-        (VERBS.ibv_free_device_list)(list);
-        context
-    }
+    let forces_udp = Some(transport == "udp");
+    let options = Options { forces_udp, udp_port: Some(port), ..Options::default() };
+    made((EXTENSIONS.open_device_with)(0, &options))
 }
 
 /// What is still looked at after the close.

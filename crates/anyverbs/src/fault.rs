@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyverbs_proto::fault::{self, BadFault, PacketFault};
+use anyverbs_proto::fault::{self, BadFault, FaultSpec, PacketFault};
 
 use crate::{Error, Status};
 
@@ -23,7 +23,7 @@ use crate::{Error, Status};
 /// ```
 #[derive(Clone, Debug)]
 #[must_use = "a fault does nothing until it is given to a device"]
-pub struct Fault(Result<fault::Fault, BadFault>);
+pub struct Fault(Result<FaultSpec, BadFault>);
 
 impl Fault {
     /// Loses this share, from 0 to 1, of the packets that the device sends.
@@ -68,13 +68,16 @@ impl Fault {
     pub fn request(nth: u64, status: Status) -> Self {
         let mut known = fault::STATUSES.iter().map(|(_, cause)| cause.status());
         let raw = known.find(|&raw| Status::from_raw(raw) == status);
-        Self(fault::Fault::request(nth, raw.unwrap_or(crate::sys::IBV_WC_SUCCESS), status))
+        Self(
+            fault::Fault::request(nth, raw.unwrap_or(crate::sys::IBV_WC_SUCCESS), status)
+                .map(Into::into),
+        )
     }
 
     /// Fails the `nth` call of a verb such as `ibv_reg_mr` with `errno`. The verbs that post, poll
     /// and arm can fail only on a device that was opened with some fault.
     pub fn call(verb: &str, nth: u64, errno: i32) -> Self {
-        Self(fault::Fault::call(verb, nth, errno))
+        Self(fault::Fault::call(verb, nth, errno).map(Into::into))
     }
 
     /// Fails the whole device `after` a time: all requests are flushed, and only teardown works.
@@ -82,8 +85,14 @@ impl Fault {
         fault::Fault::Fatal(after).into()
     }
 
+    /// Keeps the fault to one of [several devices](crate::DeviceOptions::devices), such as `soft1`,
+    /// so that all can be opened with the same options.
+    pub fn on(self, device: &str) -> Self {
+        Self(self.0.and_then(|spec| spec.on(device)))
+    }
+
     /// The fault for `soft0`, or why its values are refused.
-    pub(crate) fn checked(&self) -> Result<fault::Fault, Error> {
+    pub(crate) fn checked(&self) -> Result<FaultSpec, Error> {
         self.0.clone().map_err(refusal)
     }
 }
@@ -95,7 +104,14 @@ fn refusal(reason: BadFault) -> Error {
 #[doc(hidden)]
 impl From<fault::Fault> for Fault {
     fn from(fault: fault::Fault) -> Self {
-        Self(fault.checked())
+        FaultSpec::from(fault).into()
+    }
+}
+
+#[doc(hidden)]
+impl From<FaultSpec> for Fault {
+    fn from(spec: FaultSpec) -> Self {
+        Self(spec.fault.checked().map(|_| spec))
     }
 }
 

@@ -1,21 +1,11 @@
 /* What strict mode refuses or reports, and the faults of ports and of the whole device. */
 #include "link.h"
+#include "stderr.h"
 
 static void setup_strict(void)
 {
 	setenv("ANYVERBS_STRICT", "1", 1);
 	setup_soft0();
-}
-
-/* Takes over stderr, and returns whether it has said `words` since. */
-static int has_said(const char *words)
-{
-	static FILE *file;
-	static char text[4096];
-	if (!file)
-		dup2(fileno(file = MADE(tmpfile())), 2);
-	CHECK(pread(2, text, sizeof text - 1, 0) >= 0, "stderr cannot be read");
-	return words && strstr(text, words);
 }
 
 static struct ibv_send_wr unsignaled(struct ibv_send_wr wr)
@@ -90,6 +80,22 @@ CASE(a_source_is_read_late_and_a_change_is_reported, RC)
 		EXPECT(l.acq, IBV_WC_SUCCESS);
 	}
 	CHECK(has_said("changed while the WRITE"), "the change was not reported");
+}
+
+CASE(a_long_wait_for_a_receive_is_reported_once, RC, XRC)
+{
+	setup_strict();
+	has_said(NULL);
+	struct link l = new_link();
+	for (int round = 0; round < 2; round++) {
+		OK(post_on(l, message(bytes(64, 1))));
+		for (long long end = now_ms() + WAIT_MS; !has_said("for a receive"); usleep(10000))
+			CHECK(now_ms() < end, "the wait was not reported");
+		usleep(round * 1300000);
+		check_received(l, expect_message(l, 0), 1);
+		EXPECT(l.acq, IBV_WC_SUCCESS);
+	}
+	SAME(has_said("the SEND with wr_id"), 1);
 }
 
 CASE(what_is_left_alive_is_reported)

@@ -19,7 +19,7 @@ pub(crate) struct Card {
 }
 
 pub(crate) static CARDS: LazyLock<Vec<Card>> = LazyLock::new(|| {
-    let listed = env::var("ANYVERBS_DOUBLE_CARDS").unwrap_or_default();
+    let listed = env::var("DOUBLE_CARDS").unwrap_or_default();
     let mut cards = Vec::new();
     for (index, text) in (0..).zip(listed.split_terminator(',')) {
         let speaks_ib = |card: &&Card| card.device.transport_type == IBV_TRANSPORT_IB;

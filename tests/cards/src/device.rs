@@ -5,8 +5,8 @@ use std::mem::offset_of;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
+use anyverbs_soft::EXTENSIONS;
 use anyverbs_soft::extensions::Options;
-use anyverbs_soft::{EXTENSIONS, VERBS};
 use anyverbs_sys::*;
 
 use crate::card::{CARDS, Card};
@@ -45,10 +45,9 @@ unsafe extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_ch
 pub(crate) unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
     // SAFETY: the device is a card's, and a context of `soft0` ends a `verbs_context`.
     let (card, outer) = unsafe {
-        let (card, list) = (&*device.cast::<Card>(), (VERBS.ibv_get_device_list)(null_mut()));
+        let card = &*device.cast::<Card>();
         let options = Options { is_infiniband: Some(card.is("ib")), ..Default::default() };
-        let context = (EXTENSIONS.open_device_with)(*list, &options);
-        (VERBS.ibv_free_device_list)(list);
+        let context = (EXTENSIONS.open_device_with)(0, &options);
         if context.is_null() {
             return context;
         }

@@ -28,7 +28,7 @@ impl Driver {
             "hns" => Hns,
             "efa" => Efa,
             "iwarp" => Iwarp,
-            _ => panic!("ANYVERBS_DOUBLE_CARDS names {name:?}, which is no driver"),
+            _ => panic!("DOUBLE_CARDS names {name:?}, which is no driver"),
         }
     }
 

@@ -4,7 +4,7 @@
 //! faults. A comment beside each gives the source: a file and line of rdma-core at commit 691953d,
 //! or a function of Linux. What would be undefined on the card aborts the process.
 //!
-//! `ANYVERBS_DOUBLE_CARDS` lists the cards, as in `efa,mlx5+ib+grh`. Each is one of `mlx5`,
+//! `DOUBLE_CARDS` lists the cards, as in `efa,mlx5+ib+grh`. Each is one of `mlx5`,
 //! `bnxt_re`, `irdma`, `erdma`, `hns`, `efa` and `iwarp`, and any of these:
 //!
 //! | Suffix | The card |
@@ -53,7 +53,7 @@ pub fn library() -> PathBuf {
 pub fn variables(cards: &str) -> impl Iterator<Item = (&'static str, OsString)> {
     let libraries = ["ANYVERBS_LIBIBVERBS", "ANYVERBS_LIBRDMACM", "ANYVERBS_LIBMLX5"];
     let libraries = libraries.map(|name| (name, library().into()));
-    libraries.into_iter().chain([("ANYVERBS_DOUBLE_CARDS", cards.into())])
+    libraries.into_iter().chain([("DOUBLE_CARDS", cards.into())])
 }
 
 /// The access flags with which a region reached the kernel.

@@ -3,8 +3,7 @@
 use std::sync::LazyLock;
 use std::{env, process, thread};
 
-static BUG: LazyLock<String> =
-    LazyLock::new(|| env::var("ANYVERBS_DOUBLE_BUG").unwrap_or_default());
+static BUG: LazyLock<String> = LazyLock::new(|| env::var("DOUBLE_BUG").unwrap_or_default());
 
 /// Crashes or hangs if `function` is to, and otherwise returns whether it is to do nothing.
 pub(crate) fn ignores(function: &str) -> bool {

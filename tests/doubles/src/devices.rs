@@ -10,16 +10,15 @@ pub(crate) const SIZE: usize = 4 << 30;
 
 /// The hardware behind each index.
 static VISIBLE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let list = env::var("ANYVERBS_DOUBLE_GPUS").unwrap_or("0,1".into());
+    let list = env::var("DOUBLE_GPUS").unwrap_or("0,1".into());
     list.split_terminator(',').map(|gpu| gpu.parse().expect("a list of 0 and 1")).collect()
 });
 
-pub(crate) static HIP_VERSION: LazyLock<i32> = LazyLock::new(|| {
-    env::var("ANYVERBS_DOUBLE_HIP").map_or(60_342_134, |it| it.parse().expect("a number"))
-});
+pub(crate) static HIP_VERSION: LazyLock<i32> =
+    LazyLock::new(|| env::var("DOUBLE_HIP").map_or(60_342_134, |it| it.parse().expect("a number")));
 
 static ARE_PEERS: LazyLock<bool> =
-    LazyLock::new(|| env::var_os("ANYVERBS_DOUBLE_PEERS").is_none_or(|it| it != "0"));
+    LazyLock::new(|| env::var_os("DOUBLE_PEERS").is_none_or(|it| it != "0"));
 
 /// A context is this plus its GPU's index.
 const CONTEXTS: u64 = 0xc0_0000;

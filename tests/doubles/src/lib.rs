@@ -14,10 +14,10 @@
 //!
 //! | Variable | Effect |
 //! |---|---|
-//! | `ANYVERBS_DOUBLE_GPUS` | The GPUs that a process sees, in order: `0,1` by default |
-//! | `ANYVERBS_DOUBLE_HIP` | HIP's version as a number: `60342134` by default |
-//! | `ANYVERBS_DOUBLE_PEERS` | With `0`, HIP's GPUs cannot reach each other's memory |
-//! | `ANYVERBS_DOUBLE_BUG` | `FUNCTION=abort`, `=hang`, or `=ignore` to succeed without effect |
+//! | `DOUBLE_GPUS` | The GPUs that a process sees, in order: `0,1` by default |
+//! | `DOUBLE_HIP` | HIP's version as a number: `60342134` by default |
+//! | `DOUBLE_PEERS` | With `0`, HIP's GPUs cannot reach each other's memory |
+//! | `DOUBLE_BUG` | `FUNCTION=abort`, `=hang`, or `=ignore` to succeed without effect |
 #![allow(unsafe_code)]
 
 mod bugs;

@@ -32,11 +32,7 @@ pub(crate) mod limits {
     pub(crate) const MAX_CQ: usize = 2;
     pub(crate) const MAX_ATTACHMENTS: usize = 1;
     pub(crate) const MAX_FLOWS: usize = 1;
-    pub(crate) const QP: QpLimits = QpLimits { ports: 1 };
-
-    pub(crate) struct QpLimits {
-        pub(crate) ports: u8,
-    }
+    pub(crate) const MAX_HOST_PORTS: u8 = 1;
 
     pub(crate) const KEY_INDICES: usize = 1;
 

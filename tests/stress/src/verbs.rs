@@ -49,8 +49,7 @@ pub(crate) struct Host {
 impl Host {
     pub(crate) fn soft0(options: &Options) -> Result<Self> {
         let open = anyverbs_soft::EXTENSIONS.open_device_with;
-        // SAFETY: the device is from a list that is still held.
-        Self::open(anyverbs_soft::VERBS, "soft0", 0, |device| unsafe { open(device, options) })
+        Self::open(anyverbs_soft::VERBS, "soft0", 0, |_| open(0, options))
     }
 
     /// Soft-RoCE's second GID is its IPv4 address.

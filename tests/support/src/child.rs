@@ -12,7 +12,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use crate::{Process, TIMEOUT, udp};
 
 /// The variable that holds a child's role.
-pub const ROLE: &str = "ANYVERBS_TEST_ROLE";
+pub const ROLE: &str = "TEST_ROLE";
 
 /// This process's role, if it is a child.
 pub fn role() -> Option<String> {

@@ -4,7 +4,7 @@ use std::env;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{Ipv4Addr, UdpSocket};
 
-const VARIABLE: &str = "ANYVERBS_TEST_UDP_PORT";
+const VARIABLE: &str = "TEST_UDP_PORT";
 
 thread_local! {
     static PORT: u16 = env::var(VARIABLE).map_or_else(|_| free_port(), |it| it.parse().unwrap());

@@ -15,10 +15,8 @@ pub(super) struct Nixl {
 }
 
 impl Nixl {
-    /// Its wheel asks for PyTorch too, which host memory does not need.
     pub(super) fn install() -> Result<Self> {
-        let venv = workspace::lone_python_packages(&["nixl-cu12==1.5.2", "numpy==2.4.6"])?;
-        Ok(Self { python: venv.join("bin/python") })
+        Ok(Self { python: workspace::python_with_engines()? })
     }
 
     /// Milliseconds for one transfer.
@@ -44,6 +42,7 @@ fn run(python: &Command, verb: &str, route: Route) -> Result<f64> {
     let port = next_port();
     let sides = ["target", "initiator"].map(|role| {
         let mut command = program::under(own_sysfs, python);
+        command.env("PYTHONDONTWRITEBYTECODE", "1");
         command.arg(workspace::root().join("tests/python/nixl_pages.py"));
         command.args([role, verb, &route.address.to_string(), &port.to_string()]);
         command

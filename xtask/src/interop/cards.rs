@@ -51,7 +51,7 @@ fn run(
         for name in ["ANYVERBS_LIBIBVERBS", "ANYVERBS_LIBRDMACM", "ANYVERBS_LIBMLX5"] {
             command.env(name, &doubles);
         }
-        command.env("ANYVERBS_DOUBLE_CARDS", cards);
+        command.env("DOUBLE_CARDS", cards);
         command
     };
     let info = workspace::output(on_cards(&stage.anyverbs()).args(["info", "--json"]))?;

@@ -1,7 +1,7 @@
 //! Installs the command as a user would, and has it run a C program far from the checkout.
 
 use std::fs::{self, DirBuilder};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, process};
@@ -25,6 +25,50 @@ pub(crate) fn check() -> Result<()> {
     for name in ["git", "packages"] {
         try_out(&folder.join(name)).with_context(|| format!("the install from {name} fails"))?;
     }
+    Ok(())
+}
+
+/// Installs with a linker that refuses the preloaded library, and then runs the Action's script,
+/// which must build that after all.
+pub(crate) fn check_action() -> Result<()> {
+    let folder = Temporary::new()?;
+    let at = |name: &str| folder.0.join(name);
+    // Only the preloaded library need be optimized, and it has a profile of its own.
+    let build = [("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_LTO", "off")];
+    let build = |command: &mut Command| {
+        quiet_output(command.envs(build).env("CARGO_TARGET_DIR", at("target")))
+    };
+
+    let refusal = "case $* in *-soname,libibverbs*) echo no such linker >&2; exit 1;; esac";
+    fs::write(at("cc"), format!("#!/bin/sh\n{refusal}\nexec /usr/bin/cc \"$@\"\n"))?;
+    fs::set_permissions(at("cc"), fs::Permissions::from_mode(0o755))?;
+    let path = env::var_os("PATH").unwrap_or_default();
+    let path = env::join_paths([at("")].into_iter().chain(env::split_paths(&path)))?;
+    let mut install = cargo();
+    install
+        .args(["install", "--locked", "--path", "crates/anyverbs-cli", "--root"])
+        .arg(at("bare"));
+    build(install.current_dir(root()).env("PATH", path))?;
+    let bare = |line: &str| Command::new(at("bare/bin/anyverbs")).args(line.split(' ')).output();
+    let (info, doctor, run) = (bare("info")?, bare("doctor")?, bare("run -- true")?);
+    let says = |text: &[u8], words| String::from_utf8_lossy(text).contains(words);
+    ensure!(says(&info.stdout, "soft0, GUID"), "info does not work: {info:?}");
+    ensure!(says(&doctor.stdout, "no such linker"), "doctor gives no reason: {doctor:?}");
+    ensure!(says(&run.stderr, "no such linker"), "run gives no reason: {run:?}");
+
+    let mut script = Command::new(root().join(".github/setup-anyverbs"));
+    script
+        .env("GITHUB_ENV", at("env"))
+        .env("GITHUB_PATH", at("path"))
+        .env("RUNNER_TEMP", at("a b"));
+    build(script.env("INPUT_FLAGS", "--devices 2\r\n--fault 'soft1: port-down = 0'\r\n"))?;
+    let (variables, bin) = (fs::read_to_string(at("env"))?, fs::read_to_string(at("path"))?);
+    let mut step = Command::new("sh");
+    step.env_clear().envs(variables.lines().filter_map(|line| line.split_once('=')));
+    step.env("PATH", format!("{}:/usr/bin:/bin", bin.trim()));
+    step.args(["-c", "anyverbs --version >/dev/null && ibv_devinfo | grep -o 'PORT_[A-Z]*'"]);
+    let states = quiet_output(&mut step)?;
+    ensure!(states == "PORT_ACTIVE\nPORT_DOWN\n", "the next step sees {states:?}");
     Ok(())
 }
 

@@ -1,14 +1,16 @@
 //! soft0 against the kernel's Soft-RoCE, across a tap.
 
 use std::cell::OnceCell;
+use std::process::Command;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
+use anyverbs_support::program;
 
 use super::exchanges::{Device, End, Ends, RPING};
-use super::stage::{Stage, Way};
+use super::stage::{LIMIT, Stage, Way};
 use super::tally::Tally;
 use super::vm;
-use crate::net::{Family, GUEST_END, HOST_END, Host, Lack, Tap};
+use crate::net::{Family, GUEST_END, HOST_END, Host, Lack, Machine, Tap};
 
 type Exchange = fn(&Ends) -> Result<()>;
 
@@ -42,6 +44,7 @@ pub(super) fn check(stage: &Stage, tally: &mut Tally) {
     tally.check("a listener on 127.0.0.1 on Soft-RoCE", || {
         ends(stage, tap()?, Family::V4, GUEST_END)?.connect_on_loopback()
     });
+    tally.check("sysfs beside Soft-RoCE's", || compare_sysfs(stage, tap()?));
     for (family, exchanges) in [(Family::V4, &OVER_IPV4[..]), (Family::V6, &OVER_IPV6)] {
         for (name, exchange) in exchanges {
             for (role, server) in [("client", GUEST_END), ("server", HOST_END)] {
@@ -54,6 +57,48 @@ pub(super) fn check(stage: &Stage, tally: &mut Tally) {
             }
         }
     }
+}
+
+/// `soft0` must have each of Soft-RoCE's files, and the same text where the two devices are alike.
+fn compare_sysfs(stage: &Stage, tap: &Tap) -> Result<()> {
+    const LACKED: [&str; 2] = ["/power/", "/cm_"];
+    const ALIKE: [&str; 10] = [
+        "node_type",
+        "state",
+        "phys_state",
+        "link_layer",
+        "lid",
+        "sm_lid",
+        "sm_sl",
+        "lid_mask_count",
+        "pkeys/0",
+        "types/0",
+    ];
+    // Of the kernel's thousand GIDs, the first will do.
+    let script = "cd /sys/class; for file in $(find infiniband*/*0/ -type f ! -name '[1-9]*'); do \
+                  echo \"${file#*0/}=$(head -n 1 $file 2>&1)\"; done";
+    let read = |machine: &dyn Machine, mut shell: Command| {
+        let listing = program::run(&machine.enter(shell.args(["-c", script])), LIMIT)?;
+        listing
+            .check(|output| Ok(output.lines().map(|line| format!("/{line}")).collect::<Vec<_>>()))
+    };
+    let theirs = read(tap, Command::new("sh"))?;
+    let ours = read(&tap.host, stage.command(Way::ON_LINK, "sh"))?;
+    let is_missing = |line: &&String| {
+        let (file, _) = line.split_once('=').unwrap_or_default();
+        let is_alike = ALIKE.iter().any(|name| file.ends_with(&format!("/{name}")));
+        let matches = |our: &String| {
+            if is_alike { our == *line } else { our.starts_with(&format!("{file}=")) }
+        };
+        !ours.iter().any(matches) && !LACKED.iter().any(|part| file.contains(part))
+    };
+    let missing: Vec<_> = theirs.iter().filter(is_missing).collect();
+    ensure!(
+        theirs.len() > 50 && missing.is_empty(),
+        "of {} files, it lacks {missing:?}",
+        theirs.len()
+    );
+    Ok(())
 }
 
 /// perftest's client may connect a second time before its server listens again, and crashes if it

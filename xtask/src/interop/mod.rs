@@ -13,6 +13,8 @@ mod network;
 mod perftest;
 mod reference;
 mod routed;
+mod software;
+mod span;
 mod stacks;
 mod stage;
 mod suite;
@@ -41,11 +43,13 @@ enum Group {
     Network,
     /// soft0 behind a router, and with small socket buffers on busy cores
     Routed,
-    /// UCX, libfabric and Open MPI on soft0
+    /// UCX, libfabric, Open MPI and MPICH on soft0
     Stacks,
+    /// Mooncake, NIXL, tgt and the tools that read sysfs, on soft0
+    Software,
     /// rdma-core's test suite on soft0
     Suite,
-    /// `cargo install` from git and from the packaged crates
+    /// `cargo install` from git and from the packaged crates, and the GitHub Action
     Install,
     /// The API and pool tests on the doubles of cards
     Cards,
@@ -107,9 +111,13 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             Group::Network => network::check(&stage, args.quick, &mut tally),
             Group::Routed => routed::check(&stage, args.quick, &mut tally),
             Group::Stacks => stacks::check(&stage, args.quick, &mut tally),
+            Group::Software => software::check(&stage, args.quick, &mut tally),
             Group::Kernel => kernel::check(&stage, &mut tally),
             Group::Suite => suite::check(&stage, &mut tally),
-            Group::Install => tally.check("cargo install", install::check),
+            Group::Install => {
+                tally.check("cargo install", install::check);
+                tally.check("the GitHub Action, after a failed link", install::check_action);
+            }
             Group::Vm => tally.check("the safe API on Soft-RoCE", || vm::check_api(args.quick)),
             Group::Cards => cards::check(&stage, &args.matching, &mut tally),
             Group::Arm => arm::check(&args.matching, &mut tally),

@@ -148,17 +148,22 @@ impl Stage {
 
     /// One of our Rust programs, which has soft0 built in and takes its settings from variables.
     pub(super) fn native(&self, way: Way, program: &Path) -> Result<Command> {
-        let copy = self.folder.join(program.file_name().context("the program has no name")?);
-        if !copy.exists() {
-            fs::copy(program, &copy)?;
-            fs::set_permissions(&copy, Permissions::from_mode(0o755))?;
-        }
-        let mut command = self.as_user(way, &copy);
+        let mut command = self.as_user(way, &self.copy(program)?);
         command.env("ANYVERBS_DEVICE", DEVICE).envs(way.served.then_some(("ANYVERBS_SERVED", "1")));
         command.envs(way.forces_udp.then_some(("ANYVERBS_TRANSPORT", "udp")));
         command.envs(way.is_infiniband.then_some(("ANYVERBS_LINK", "infiniband")));
         command.envs(way.netdev.map(|netdev| ("ANYVERBS_NETDEV", netdev)));
         Ok(command)
+    }
+
+    /// A copy of `file` that any user can read and run.
+    pub(super) fn copy(&self, file: &Path) -> Result<PathBuf> {
+        let copy = self.folder.join(file.file_name().context("the file has no name")?);
+        if !copy.exists() {
+            fs::copy(file, &copy)?;
+            fs::set_permissions(&copy, Permissions::from_mode(0o755))?;
+        }
+        Ok(copy)
     }
 
     fn as_user(&self, way: Way, program: &Path) -> Command {

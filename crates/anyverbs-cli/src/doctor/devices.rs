@@ -8,6 +8,7 @@ use anyverbs::{
     Device, DeviceList, DeviceOptions, ErrorKind, LinkLayer, Port, PortState, SendRequest,
     SoftTransport,
 };
+use anyverbs_proto::device::is_soft;
 use anyverbs_sys::{CmVerbs, Verbs};
 
 use super::{Check, Status};
@@ -17,7 +18,8 @@ const SOFT: &str = "soft0";
 
 pub(super) fn check(list: &DeviceList, network: &Network) -> Vec<Check> {
     let in_kernel = fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
-    let in_kernel: Vec<_> = in_kernel.map(|it| it.file_name().display().to_string()).collect();
+    let in_kernel = in_kernel.map(|it| it.file_name().display().to_string());
+    let in_kernel: Vec<_> = in_kernel.filter(|it| !is_soft(it) && !network.hides_cards()).collect();
     let mut checks = vec![rdma_core(!in_kernel.is_empty())];
     if let Some(why) = list.why_no_card.as_ref().filter(|_| in_kernel.is_empty()) {
         let fix = "soft0 needs none; for a card, load its driver and ib_uverbs";
@@ -28,7 +30,7 @@ pub(super) fn check(list: &DeviceList, network: &Network) -> Vec<Check> {
                    /dev/infiniband";
         checks.push(Check::new(name, Status::Problem, "rdma-core does not list this card", fix));
     }
-    checks.extend(list.names.iter().filter(|&name| name != SOFT).flat_map(|name| card(name)));
+    checks.extend(list.names.iter().filter(|name| !is_soft(name)).flat_map(|name| card(name)));
     checks.extend(soft(network));
     checks
 }

@@ -2,6 +2,7 @@
 
 use std::process::{self, Stdio};
 
+use anyverbs_preload::files::{FLAW, LIBRARIES};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -11,8 +12,18 @@ use crate::network::Network;
 
 pub(super) fn check(network: &Network, has_card: bool) -> Vec<Check> {
     let mut checks = vec![locked_memory(has_card), process_vm(), userfaultfd()];
+    checks.extend(preloaded_library());
     checks.extend(card_on_udp_port(network));
     checks
+}
+
+/// Cargo shows a build's warnings only for a checkout, so they are repeated here.
+fn preloaded_library() -> Option<Check> {
+    let fix = match LIBRARIES {
+        [] => "`run` and `env` need it; install a C toolchain for glibc, and this command again",
+        _ => "install again with `cargo install --locked`",
+    };
+    (!FLAW.is_empty()).then(|| Check::new("preloaded library", Status::Warning, FLAW, fix))
 }
 
 fn locked_memory(has_card: bool) -> Check {

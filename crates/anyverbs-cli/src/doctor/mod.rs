@@ -11,7 +11,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use anyverbs::Device;
 pub(crate) use probe::ProbeCommand;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -87,7 +86,7 @@ impl Check {
 }
 
 fn check(network: &Network) -> Vec<Check> {
-    let list = Device::list();
+    let list = network.options().list();
     let has_card = list.why_no_card.is_none();
     let mut checks = devices::check(&list, network);
     checks.extend(machine::check(network, has_card));

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use anyverbs_preload::files::{DIGEST, FOLDERS, LIBRARIES};
+use anyverbs_preload::files::{DIGEST, FLAW, LIBRARIES};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use tempfile::NamedTempFile;
 
@@ -16,7 +16,7 @@ const PREFIX: &str = "preload-";
 
 /// Returns the libraries' paths in the order of loading, from the first usable folder.
 pub(super) fn install() -> Result<Vec<PathBuf>> {
-    ensure!(!LIBRARIES.is_empty(), "this build has no library to preload, as that needs glibc");
+    ensure!(!LIBRARIES.is_empty(), "{FLAW}");
     let mut faults = String::new();
     for place in places() {
         match install_in(&place) {
@@ -64,9 +64,6 @@ fn install_in(place: &Path) -> Result<Vec<PathBuf>> {
     private::make_folder(&folder)?;
     let is_noexec = statvfs(&folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC);
     ensure!(!is_noexec, "its file system is mounted noexec");
-    for name in FOLDERS {
-        fs::create_dir_all(folder.join(name))?;
-    }
     let install = |&(name, contents): &(&str, &[u8])| {
         let path = folder.join(name);
         if !(private::is_own_file(&path) && fs::read(&path).is_ok_and(|it| it == contents)) {

@@ -14,7 +14,8 @@ use super::cache;
 /// where that can displace a program's own copy, so it comes only if it is of use or asked for.
 pub(super) fn library() -> Result<Option<PathBuf>> {
     let named = env::var_os("ANYVERBS_LIBIBVERBS").filter(|name| !name.is_empty());
-    if Path::new("/sys/class/infiniband_verbs").exists() {
+    // A system call of our own, since under an outer `run` the C library always finds the folder.
+    if rustix::fs::stat("/sys/class/infiniband_verbs").is_ok() {
         find(named.as_deref().unwrap_or(Verbs::SONAME.as_ref())).map(Some)
     } else {
         // No card is lost if this fails.

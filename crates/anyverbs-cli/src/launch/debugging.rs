@@ -3,10 +3,11 @@
 use std::env;
 use std::ffi::OsString;
 use std::path::{self, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use anyverbs::DeviceOptions;
-use anyverbs_proto::fault::{self, Fault};
+use anyverbs_proto::fault::{self, Fault, FaultSpec};
 
 pub(super) const VARIABLES: [&str; 4] =
     ["ANYVERBS_FAULT", "ANYVERBS_SEED", "ANYVERBS_PCAP", "ANYVERBS_LOG"];
@@ -35,7 +36,7 @@ pub(super) struct Debugging {
 
 #[derive(Clone)]
 struct FaultFlag {
-    fault: Fault,
+    fault: FaultSpec,
     /// As the user wrote it, for the program's environment.
     text: String,
 }
@@ -45,16 +46,21 @@ fn read_fault(spec: &str) -> Result<FaultFlag, fault::BadFault> {
 }
 
 impl Debugging {
-    /// The options for a test opening that checks the settings. Faults that would fail it, and the
-    /// log, are left out.
+    /// The options for a test opening that checks the settings. Faults that would fail it, and
+    /// what it would print, are left out.
     pub(super) fn apply(&self, options: DeviceOptions) -> Result<DeviceOptions> {
         let mut faults: Vec<_> = self.fault.iter().map(|flag| flag.fault).collect();
         if faults.is_empty() {
             let inherited = env::var(VARIABLES[0]).unwrap_or_default();
             faults = fault::read_list(&inherited).context("cannot inject a fault")?;
         }
-        faults.retain(|fault| !matches!(fault, Fault::Call(..) | Fault::Fatal(_)));
-        let mut options = options.faults(faults.into_iter().map(Into::into));
+        for spec in
+            faults.iter_mut().filter(|it| matches!(it.fault, Fault::Call(..) | Fault::Fatal(_)))
+        {
+            // A harmless one takes its place, so that the device that it names is still checked.
+            spec.fault = Fault::Port { port: 1, is_down: false, after: Duration::ZERO };
+        }
+        let mut options = options.faults(faults.into_iter().map(Into::into)).stats(false);
         if env::var(VARIABLES[3]).is_ok_and(|level| level.trim().eq_ignore_ascii_case("debug")) {
             options = options.log(false);
         }

@@ -6,6 +6,7 @@ mod debugging;
 mod fabric;
 mod private;
 mod settings;
+mod stacks;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
+use anyverbs_preload::variables::RUN_PID;
 
 use settings::Options;
 
@@ -48,7 +50,11 @@ pub(crate) struct EnvArgs {
 pub(crate) fn run(RunArgs { options, program }: &RunArgs) -> ExitCode {
     let (name, arguments) = (&program[0], &program[1..]);
     let (status, reason) = match options.variables() {
-        Ok(variables) => explain(name, &Command::new(name).args(arguments).envs(variables).exec()),
+        Ok(variables) => {
+            let mut command = Command::new(name);
+            command.args(arguments).envs(variables).env(RUN_PID, std::process::id().to_string());
+            explain(name, &command.exec())
+        }
         Err(error) => (OWN_FAILURE, format!("{error:#}")),
     };
     eprintln!("anyverbs: cannot run {name:?}: {reason}");

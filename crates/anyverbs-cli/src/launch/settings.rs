@@ -6,12 +6,12 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use anyverbs::Api;
+use anyverbs::{Api, Device};
 use anyverbs_proto::parse_switch;
 
 use super::debugging::{self, Debugging};
 use super::fabric::{self, Fabric};
-use super::{cache, cards};
+use super::{cache, cards, stacks};
 use crate::network::{self, Network};
 
 /// AddressSanitizer otherwise refuses to start after any preloaded library.
@@ -56,11 +56,18 @@ impl Options {
         // soft0 itself checks the flags and the variables, if there are any.
         if !flags.is_empty() || names.any(|name| env::var_os(name).is_some()) {
             let options = self.debugging.apply(self.fabric.apply(self.network.options()))?;
-            options.name("soft0").gid_index(0).api(Api::Auto).open()?;
+            let options = options.gid_index(0).api(Api::Auto);
+            for name in options.clone().hide_cards(true).list().names {
+                options.clone().name(name).open()?;
+            }
         }
         switches.extend(flags);
         let mut libraries = cache::install()?;
-        match cards::library() {
+        let real = if self.network.hides_cards() { Ok(None) } else { cards::library() };
+        if !matches!(real, Ok(Some(_))) || Device::list().why_no_card.is_some() {
+            switches.extend(stacks::variables(&self.network.netdev()));
+        }
+        match real {
             Ok(Some(real)) => libraries.insert(libraries.len() - 1, real),
             Err(error) if !self.quiet && !is_on("ANYVERBS_QUIET")? => {
                 eprintln!("anyverbs: only soft0 is available: {error:#}");

@@ -24,7 +24,7 @@ fn plain_lines_are_the_variables_as_they_are() {
     let user = User::new();
     let plain = stdout(&mut user.anyverbs(&["env", "--plain", "--served"]));
     let names: Vec<_> = plain.lines().map(|line| line.split_once('=').unwrap().0).collect();
-    assert_eq!(names, ["LD_PRELOAD", "ASAN_OPTIONS", "ANYVERBS_SERVED"]);
+    assert_eq!(names[..3], ["LD_PRELOAD", "ASAN_OPTIONS", "ANYVERBS_SERVED"]);
     let all = stdout(&mut user.anyverbs(&["run", "--served", "--", "env"]));
     assert!(plain.lines().all(|line| all.lines().any(|it| it == line)), "{plain}\n{all}");
 }
@@ -34,4 +34,17 @@ fn plain_refuses_a_value_that_would_become_two_lines() {
     let user = User::new();
     let mut env = user.anyverbs(&["env", "--plain"]);
     assert_fails(env.env("ASAN_OPTIONS", "a=1\nOTHER=2"), 1, "line break");
+}
+
+#[test]
+fn stacks_get_their_settings_unless_the_user_has_set_them() {
+    let user = User::new();
+    let mut env = user.anyverbs(&["env", "--plain", "--hide-cards", "--netdev=lo"]);
+    let has = |text: &str, line| text.lines().any(|it| it == line);
+    let plain = stdout(&mut env);
+    assert!(has(&plain, "UCX_FENCE_MODE=weak") && has(&plain, "UCX_TLS=^sm,tcp"), "{plain}");
+    // libfabric would find no provider on loopback.
+    assert!(!plain.contains("FI_"), "{plain}");
+    let plain = stdout(env.env("UCX_FENCE_MODE", "strong").env("UCX_TLS", "tcp"));
+    assert!(!plain.contains("UCX_") && has(&plain, "MPIR_CVAR_NOLOCAL=1"), "{plain}");
 }

@@ -4,7 +4,9 @@
 
 mod cache;
 mod env;
+mod reports;
 mod run;
+mod sysfs;
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};

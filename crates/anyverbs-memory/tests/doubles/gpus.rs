@@ -79,7 +79,7 @@ fn importer_finds_the_gpu_under_another_index_or_says_that_it_is_hidden() {
     for back_end in back_ends(FD).filter(|it| matches!(it.location, Hip(0) | Cuda(0))) {
         let pool = back_end.pool(FD);
         for visible in ["1,0", "1"] {
-            let peer = spawn_peer(&[("ANYVERBS_DOUBLE_GPUS", visible)]);
+            let peer = spawn_peer(&[("DOUBLE_GPUS", visible)]);
             pool.export().unwrap().send(&peer.socket).unwrap();
             peer.join().unwrap();
         }

@@ -22,7 +22,7 @@ fn missing_or_wrong_library_is_named_with_the_way_out() {
 
 #[test]
 fn runtime_without_a_gpu_finds_no_device() {
-    alone(&[("ANYVERBS_DOUBLE_GPUS", "")], || {
+    alone(&[("DOUBLE_GPUS", "")], || {
         refused(Location::Hip(0).query(), NotFound, "the HIP runtime finds no device");
         refused(Location::Cuda(0).query(), NotFound, "the CUDA runtime finds no device");
     });
@@ -30,7 +30,7 @@ fn runtime_without_a_gpu_finds_no_device() {
 
 #[test]
 fn hip_that_never_frees_a_pool_is_too_old() {
-    alone(&[("ANYVERBS_DOUBLE_HIP", "60241134")], || {
+    alone(&[("DOUBLE_HIP", "60241134")], || {
         refused(Location::Hip(0).query(), Unsupported, "HIP is at 6.2, but 6.3 is needed");
     });
 }
@@ -42,7 +42,7 @@ fn import_suits_hip_on_both_sides_of_7_1() {
     }
     for version in ["70051831", "70125424"] {
         let memory = Pool::new(Location::Hip(0), MIB, FD).unwrap().alloc(3).unwrap();
-        let peer = spawn_peer(&[("ANYVERBS_DOUBLE_HIP", version)]);
+        let peer = spawn_peer(&[("DOUBLE_HIP", version)]);
         memory.export().unwrap().send(&peer.socket).unwrap();
         peer.join().unwrap();
         assert_eq!(memory.to_vec().unwrap(), b"yes");
@@ -83,7 +83,7 @@ fn failure_at_any_step_leaks_nothing() {
 
 #[test]
 fn descriptors_that_hip_7_14_closes_are_closed_once() {
-    each_step_fails_cleanly(&[("ANYVERBS_DOUBLE_HIP", "71460850")]);
+    each_step_fails_cleanly(&[("DOUBLE_HIP", "71460850")]);
 }
 
 fn each_step_fails_cleanly(variables: &[(&str, &str)]) {
@@ -124,7 +124,7 @@ fn stream_ordered_pool_is_kept_only_once_exported() {
 
 #[test]
 fn stream_ordered_pool_of_no_handle_type_has_a_dma_buf_on_newer_hip() {
-    alone(&[("ANYVERBS_DOUBLE_HIP", "70125424")], || {
+    alone(&[("DOUBLE_HIP", "70125424")], || {
         let back_end = BackEnd { location: Location::Hip(0), allocator: Allocator::StreamOrdered };
         let memory = back_end.pool(HandleType::None).alloc(1).unwrap();
         memory.dma_buf().unwrap();
@@ -145,11 +145,8 @@ fn stream_ordered_import_that_older_hip_would_map_for_another_gpu_is_refused() {
     let memory = back_end.pool(FD).alloc(3).unwrap();
     memory.write_at(0, b"yes").unwrap();
     for version in ["70125424", "71460850"] {
-        let peer = spawn_peer(&[
-            ("ANYVERBS_DOUBLE_HIP", version),
-            ("ANYVERBS_DOUBLE_GPUS", "1,0"),
-            ("ANYVERBS_DOUBLE_PEERS", "0"),
-        ]);
+        let peer =
+            spawn_peer(&[("DOUBLE_HIP", version), ("DOUBLE_GPUS", "1,0"), ("DOUBLE_PEERS", "0")]);
         memory.export().unwrap().send(&peer.socket).unwrap();
         peer.join().unwrap();
     }

@@ -1,56 +1,61 @@
 //! The list of devices, and the verbs that concern no one object.
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::{c_char, c_int, c_uint};
 use std::path::Path;
 use std::ptr::{self, null_mut};
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use anyverbs_sys::*;
 
 use super::owner::Owned;
-use super::{keeping_errno, report, soft};
+use super::{hides_cards, keeping_errno, report, soft, sysfs};
 
 type List = *mut *mut ibv_device;
 
-/// `soft0`, which is a static and outlives any list.
-#[inline]
-pub(super) fn soft0() -> *mut ibv_device {
-    static DEVICE: AtomicPtr<ibv_device> = AtomicPtr::new(null_mut());
-    if DEVICE.load(Relaxed).is_null() {
-        // SAFETY: the list has one device, and is freed once.
-        unsafe {
-            let list = (soft().ibv_get_device_list)(null_mut());
-            DEVICE.store(*list, Relaxed);
-            (soft().ibv_free_device_list)(list);
-        }
-    }
-    DEVICE.load(Relaxed)
-}
-
-/// Lists the cards, and then `soft0`. rdma-core's own list, which keeps its cards alive, lies in a
-/// slot before the first.
+/// Lists the cards, and then the software devices. rdma-core's own list, which keeps its cards
+/// alive, lies in a slot before the first.
 pub(super) unsafe fn list(count: *mut c_int) -> List {
-    // SAFETY: rdma-core's list has the length that it states, ours has room for three more, and
-    // `count` is null or writable.
+    // SAFETY: each list has the length that it states, ours has room for both and two more, and
+    // `count` is null or writable. The software devices outlive their list.
     unsafe {
-        let mut length = 0;
-        let list_cards = next!(ibv_get_device_list: fn(*mut c_int) -> List);
-        let cards = keeping_errno(|| list_cards.map_or(null_mut(), |list| list(&mut length)));
-        let length = if cards.is_null() { 0 } else { length as usize };
-        let slots: List = libc::calloc(length + 3, size_of::<*mut ibv_device>()).cast();
+        let ((cards, card_count), mut soft_count) = (cards(), 0);
+        let softs = (soft().ibv_get_device_list)(&mut soft_count);
+        let length = card_count + soft_count as usize;
+        let slots: List = libc::calloc(length + 2, size_of::<*mut ibv_device>()).cast();
+        if !slots.is_null() {
+            slots.write(cards.cast());
+            ptr::copy_nonoverlapping(cards, slots.add(1), card_count);
+            ptr::copy_nonoverlapping(softs, slots.add(1 + card_count), soft_count as usize);
+        }
+        (soft().ibv_free_device_list)(softs);
         if slots.is_null() {
             free_cards(cards);
             set_errno(libc::ENOMEM);
             return null_mut();
         }
-        slots.write(cards.cast());
-        ptr::copy_nonoverlapping(cards, slots.add(1), length);
-        slots.add(1 + length).write(soft0());
         if let Some(count) = count.as_mut() {
-            *count = length as c_int + 1;
+            *count = length as c_int;
         }
         slots.add(1)
     }
+}
+
+/// rdma-core's list, which may be null, and its length.
+fn cards() -> (List, usize) {
+    let mut length = 0;
+    // SAFETY: that is the function's type, and the length is writable.
+    let cards = keeping_errno(|| unsafe {
+        let list = next!(ibv_get_device_list: fn(*mut c_int) -> List).filter(|_| !hides_cards());
+        // rdma-core would look for a driver for each of our devices.
+        list.map_or(null_mut(), |list| sysfs::without_redirection(|| list(&mut length)))
+    });
+    (cards, if cards.is_null() { 0 } else { length as usize })
+}
+
+pub(super) fn has_card() -> bool {
+    let (cards, length) = cards();
+    // SAFETY: the list is null or rdma-core's, and is freed once.
+    unsafe { free_cards(cards) };
+    length > 0
 }
 
 pub(super) unsafe fn free_list(list: List) {
@@ -70,6 +75,12 @@ unsafe fn free_cards(cards: List) {
             next!(ibv_free_device_list: fn(List)).inspect(|free| free(cards));
         }
     }
+}
+
+/// It is a field of any device, so rdma-core is not needed.
+pub(super) unsafe fn name(device: *mut ibv_device) -> *const c_char {
+    // SAFETY: the verb takes any device, or null.
+    unsafe { (soft().ibv_get_device_name)(device) }
 }
 
 /// `ibv_query_gid_type`, whose answer is 1 for RoCEv2 and 0 for anything else.

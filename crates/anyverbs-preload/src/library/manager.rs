@@ -3,14 +3,14 @@
 //! An event channel is made before any address is known, so the choice is the whole process's:
 //! rdma-core's if it lists a card and `ANYVERBS_NETDEV` is unset, and otherwise `soft0`'s.
 
-use std::ffi::{CStr, CString, c_int};
+use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyverbs_sys::CmVerbs;
 
 use super::next::{Next, file_of};
-use super::{devices, keeping_errno, netdev, report};
+use super::{devices, keeping_errno, report, variable};
 
 /// `soft0`'s manager, with its failures reported.
 pub(super) fn soft() -> &'static CmVerbs {
@@ -23,17 +23,12 @@ pub(super) fn is_on_cards() -> bool {
     const UNDECIDED: u8 = 2;
     static CHOICE: AtomicU8 = AtomicU8::new(UNDECIDED);
     if CHOICE.load(Ordering::Acquire) == UNDECIDED {
-        let choice = keeping_errno(|| netdev().is_none() && has_card() && load().is_some());
+        let choice = keeping_errno(|| {
+            variable("ANYVERBS_NETDEV").is_empty() && devices::has_card() && load().is_some()
+        });
         CHOICE.store(choice.into(), Ordering::Release);
     }
     CHOICE.load(Ordering::Acquire) != 0
-}
-
-fn has_card() -> bool {
-    let mut count: c_int = 0;
-    // SAFETY: the count is writable, and the list is freed once.
-    unsafe { devices::free_list(devices::list(&mut count)) };
-    count > 1
 }
 
 /// By its path beside rdma-core's libibverbs, since its name alone now means this library.

@@ -23,6 +23,7 @@ mod userfault;
 mod waits;
 
 use std::ffi::c_int;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyverbs_sys::Verbs;
@@ -33,15 +34,29 @@ fn soft() -> &'static Verbs {
     if !IS_LISTENING.load(Ordering::Acquire) {
         // SAFETY: the listener takes any sentence on any thread, and calls no verb.
         unsafe { (anyverbs_soft::EXTENSIONS.set_error_listener)(report::listener) };
+        own_folder().into_iter().for_each(anyverbs_soft::keep_port_counters);
+        anyverbs_soft::variables::report_unknown_variables();
         IS_LISTENING.store(true, Ordering::Release);
     }
     &anyverbs_soft::VERBS
 }
 
-/// The interface that the user has chosen for `soft0`'s first port.
-fn netdev() -> Option<String> {
-    let name = std::env::var("ANYVERBS_NETDEV").ok()?;
-    Some(name.split(',').next()?.trim().to_owned()).filter(|name| !name.is_empty())
+/// The folder of this library, where it keeps its files.
+fn own_folder() -> Option<PathBuf> {
+    std::path::absolute(next::file_of(own_folder as *const _)?.parent()?).ok()
+}
+
+/// Its value, trimmed and in lower case, which is empty if it is unset.
+fn variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_default().trim().to_ascii_lowercase()
+}
+
+fn is_on(name: &str) -> bool {
+    anyverbs_proto::parse_switch(&variable(name)) == Some(true)
+}
+
+fn hides_cards() -> bool {
+    is_on("ANYVERBS_HIDE_CARDS")
 }
 
 /// Runs `work`, and puts `errno` back as it was.

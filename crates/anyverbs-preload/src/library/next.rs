@@ -46,11 +46,22 @@ impl Next {
         let name = self.name.as_ptr();
         // SAFETY: the name and the versions are C strings.
         let address = keeping_errno(|| unsafe {
-            let mut address = libc::dlsym(libc::RTLD_NEXT, name);
+            // Before 2.36, glibc's `dlsym` gives these in their oldest versions, which differ.
+            let newest = match self.name.to_bytes() {
+                b"realpath" => Some(c"GLIBC_2.3"),
+                b"nftw" | b"nftw64" => Some(c"GLIBC_2.3.3"),
+                b"glob" | b"glob64" => Some(c"GLIBC_2.27"),
+                _ => None,
+            };
+            let find = |version: &CStr| libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr());
+            let mut address = newest.map_or(std::ptr::null_mut(), find);
+            if address.is_null() {
+                address = libc::dlsym(libc::RTLD_NEXT, name);
+            }
             // Some releases of glibc keep `__xstat` only under the architecture's first version.
             for version in [c"GLIBC_2.2.5", c"GLIBC_2.17"] {
                 if address.is_null() {
-                    address = libc::dlvsym(libc::RTLD_NEXT, name, version.as_ptr());
+                    address = find(version);
                 }
             }
             if address.is_null() {

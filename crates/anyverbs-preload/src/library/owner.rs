@@ -2,8 +2,6 @@
 
 use anyverbs_sys::*;
 
-use super::devices;
-
 /// An argument that decides where a call goes. Null is `soft0`'s, which refuses it with a reason.
 pub(super) trait Owned {
     /// # Safety
@@ -13,7 +11,7 @@ pub(super) trait Owned {
 
 impl Owned for *mut ibv_device {
     unsafe fn is_on_card(&self) -> bool {
-        !self.is_null() && *self != devices::soft0()
+        !self.is_null() && !(anyverbs_soft::EXTENSIONS.has_device)(*self)
     }
 }
 

@@ -3,10 +3,8 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::io;
 
-use anyverbs_proto::parse_switch;
-
-use super::keeping_errno;
 use super::log_dedup::{LogDedup, Verdict};
+use super::{is_on, keeping_errno};
 
 /// What `soft0` calls with each failure's sentence.
 pub(super) unsafe extern "C" fn listener(sentence: *const c_char) {
@@ -37,14 +35,9 @@ fn say(sentence: &[u8]) {
         Verdict::LastOfItsKind => b" (more like this are not shown)\n",
         Verdict::LastOfAll => b" (no more failures are shown)\n",
     };
-    if !is_quiet() {
+    if !is_on("ANYVERBS_QUIET") {
         write(&[b"anyverbs: ", sentence, ending].concat());
     }
-}
-
-fn is_quiet() -> bool {
-    let value = std::env::var("ANYVERBS_QUIET").unwrap_or_default();
-    parse_switch(&value.trim().to_ascii_lowercase()) == Some(true)
 }
 
 /// One write, so that lines never mix. The C library's `write` could cancel the thread in a verb.

@@ -7,7 +7,7 @@ exports! {
         fn ibv_get_sysfs_path() -> *const c_char = next_or(c"/sys".as_ptr());
         fn ibv_read_sysfs_file(
             folder: *const c_char, file: *const c_char, buffer: *mut c_char, size: usize
-        ) -> c_int = own(sysfs::read_file);
+        ) -> c_int = own(sysfs::calls::read_file);
         fn ibv_rate_to_mult(rate: ibv_rate) -> c_int = own(rates::to_multiple);
         fn mult_to_ibv_rate(multiple: c_int) -> ibv_rate = own(rates::from_multiple);
         fn ibv_copy_qp_attr_from_kern(to: *mut ibv_qp_attr, from: *const kernel::QpAttr)
@@ -20,7 +20,7 @@ exports! {
     "IBVERBS_1.1" {
         fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device = own(devices::list);
         fn ibv_free_device_list(list: *mut *mut ibv_device) = own(devices::free_list);
-        fn ibv_get_device_name(device: *mut ibv_device) -> *const c_char = verb(device);
+        fn ibv_get_device_name(device: *mut ibv_device) -> *const c_char = own(devices::name);
         fn ibv_get_device_guid(device: *mut ibv_device) -> __be64 = verb(device);
         fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context = verb(device);
         fn ibv_close_device(context: *mut ibv_context) -> c_int = verb(context);
@@ -130,9 +130,9 @@ exports! {
             = cards(pd, null_mut(), "import a memory region", SHARING);
         fn ibv_unimport_mr(mr: *mut ibv_mr) = cards(mr, (), "unimport a memory region", SHARING);
         fn ibv_query_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int
-            = cards(qp, NO, "query a queue pair's ECE options", ECE);
+            = probe(qp);
         fn ibv_set_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> c_int
-            = cards(qp, NO, "set a queue pair's ECE options", ECE);
+            = probe(qp);
     }
     "IBVERBS_1.11" {
         fn _ibv_query_gid_ex(
@@ -207,6 +207,8 @@ exports! {
     }
     // Programs import these under the private version, which changes with each release.
     "" {
+        // Our own: the copy of soft0 in a Rust program calls it.
+        fn soft0_has_own_stats() = own(anyverbs_soft::leave_stats_to_another);
         fn ibv_query_gid_type(context: *mut ibv_context, port: u8, index: c_uint, kind: *mut c_int)
             -> c_int = own(devices::gid_type);
         fn ibv_wr_opcode_str(opcode: c_int) -> *const c_char = own(names::wr_opcode);

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyverbs_preload::files::{FOLDERS, LIBRARIES};
+use anyverbs_preload::files::LIBRARIES;
 use tempfile::TempDir;
 
 pub(crate) struct Rig(TempDir);
@@ -13,7 +13,6 @@ impl Rig {
     pub(crate) fn new() -> Self {
         let rig = Self(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
         LIBRARIES.iter().for_each(|(name, bytes)| fs::write(rig.path(name), bytes).unwrap());
-        FOLDERS.iter().for_each(|name| fs::create_dir_all(rig.path(name)).unwrap());
         rig
     }
 

@@ -29,6 +29,14 @@ fn a_card_is_listed_first_and_gets_only_the_calls_on_its_own_objects() {
 }
 
 #[test]
+fn hidden_cards_are_not_listed() {
+    let rig = rig_with("devices");
+    rig.compile("card", &["-shared", "-fPIC", "-Wl,-soname,libibverbs.so.1"]);
+    let mut devices = rig.command("./devices", Some("card"));
+    assert_eq!(output(devices.env("ANYVERBS_HIDE_CARDS", " Yes ")).0, "soft0\n");
+}
+
+#[test]
 fn each_failure_gets_one_line_and_repeats_are_folded() {
     let (_, stderr) = output(&mut rig_with("fails").command("./fails", None));
     let lines: Vec<_> = stderr.lines().collect();

@@ -10,7 +10,7 @@ use crate::simulation::{MTU, PARAMS, Simulation};
 use crate::work::{Random, mixture};
 
 pub(crate) fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("ANYVERBS_TEST_SEEDS").map_or(100, |seeds| seeds.parse().unwrap())
+    0..std::env::var("TEST_SEEDS").map_or(100, |seeds| seeds.parse().unwrap())
 }
 
 /// A connection whose parameters, work and faults all follow from `seed`. Its PSNs soon wrap.

@@ -1,6 +1,6 @@
-//! The device list, contexts and asynchronous events.
+//! Contexts and asynchronous events.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 use std::mem::offset_of;
 use std::ptr;
 use std::sync::Arc;
@@ -14,35 +14,14 @@ use super::object::Object;
 use super::qp::QpObject;
 use super::srq::SrqObject;
 use super::trace::{self, verbs as traced};
-use super::{cq, device_memory, domain, library, mr, poll, post, qp, query, srq, unsupported, xrc};
-use crate::DEVICE_NAME;
+use super::{
+    cq, device_memory, devices, domain, library, mr, poll, post, qp, query, srq, unsupported, xrc,
+};
 use crate::device::Context;
 use crate::error::{Error, Result};
 use crate::extensions::Options;
-use crate::nic::attributes::{self, c_string};
 
 type ContextObject = Object<verbs_context, Arc<Context>>;
-
-/// Vendors' libraries read a pointer past the end of any device, to see whether it is theirs.
-#[repr(C)]
-struct Padded(ibv_device, [usize; 32]);
-
-static DEVICE: Padded = Padded(
-    ibv_device {
-        _ops: _ibv_device_ops { _dummy1: None, _dummy2: None },
-        node_type: IBV_NODE_CA,
-        transport_type: IBV_TRANSPORT_IB,
-        name: c_string(DEVICE_NAME),
-        dev_name: c_string(DEVICE_NAME),
-        dev_path: c_string("/sys/class/infiniband_verbs/soft0"),
-        ibdev_path: c_string("/sys/class/infiniband/soft0"),
-    },
-    [0; _],
-);
-
-pub(super) fn device() -> *mut ibv_device {
-    (&raw const DEVICE).cast_mut().cast()
-}
 
 /// # Safety
 /// `context` is null, or one of ours that lives for `'a`.
@@ -64,37 +43,19 @@ fn outer(context: *mut ibv_context) -> *mut verbs_context {
     context.wrapping_byte_sub(offset_of!(verbs_context, context)).cast()
 }
 
-pub(super) unsafe extern "C" fn get_device_list(num_devices: *mut c_int) -> *mut *mut ibv_device {
-    // SAFETY: the count is optional.
-    let _ = unsafe { output("num_devices", num_devices, 1) };
-    Box::into_raw(Box::new([device(), ptr::null_mut()])).cast()
-}
-
-pub(super) unsafe extern "C" fn free_device_list(list: *mut *mut ibv_device) {
-    if !list.is_null() {
-        // SAFETY: the list came from `get_device_list`.
-        drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_device; 2]>()) });
+pub(super) extern "C" fn open_device(device: *mut ibv_device) -> *mut ibv_context {
+    match devices::index_of(device) {
+        Some(index) => open_device_with(index, &Options::default()),
+        None => {
+            pointer("open the device", || Err(Error::invalid("it is not from the device list")))
+        }
     }
 }
 
-pub(super) extern "C" fn get_device_name(_: *mut ibv_device) -> *const c_char {
-    DEVICE.0.name.as_ptr()
-}
-
-pub(super) extern "C" fn get_device_guid(_: *mut ibv_device) -> __be64 {
-    attributes::guid()
-}
-
-pub(super) extern "C" fn open_device(requested: *mut ibv_device) -> *mut ibv_context {
-    open_device_with(requested, &Options::default())
-}
-
-pub(super) fn open_device_with(requested: *mut ibv_device, options: &Options) -> *mut ibv_context {
-    pointer("open soft0", || {
-        if requested != device() {
-            return Err(Error::invalid("the device is not from its device list"));
-        }
-        let state = Context::open(options)?;
+pub(super) fn open_device_with(index: u8, options: &Options) -> *mut ibv_context {
+    let name = anyverbs_proto::device::name(index);
+    pointer(&format!("open {name}"), || {
+        let state = Context::open(index, options)?;
         traced::check_opening(&state).inspect_err(|_| state.close())?;
         let mut ops = ibv_context_ops {
             _compat_query_device: Some(traced::ibv_query_device),
@@ -118,7 +79,7 @@ pub(super) fn open_device_with(requested: *mut ibv_device, options: &Options) ->
             ops.post_srq_recv = Some(traced::ibv_post_srq_recv);
         }
         let context = ibv_context {
-            device: device(),
+            device: devices::device(index),
             ops,
             // There is no kernel to command, but programs duplicate this and expect that to work.
             cmd_fd: state.events.fd(),
@@ -162,7 +123,7 @@ pub(super) fn open_device_with(requested: *mut ibv_device, options: &Options) ->
         let opened =
             Object::create(outer, state).wrapping_byte_add(offset_of!(verbs_context, context));
         if logs {
-            crate::error::say(format_args!("ibv_open_device(device={DEVICE_NAME}) = {opened:p}"));
+            crate::error::say(format_args!("ibv_open_device(device={name}) = {opened:p}"));
         }
         Ok(opened.cast())
     })
@@ -170,7 +131,7 @@ pub(super) fn open_device_with(requested: *mut ibv_device, options: &Options) ->
 
 pub(super) unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int {
     // SAFETY: the program passes a live `context`, or null.
-    minus_one("close soft0", || unsafe {
+    minus_one("close the device", || unsafe {
         let Some(object) = ContextObject::own("context", outer(context))? else { return Ok(()) };
         let has_leftovers = !object.state.objects.is_empty();
         object.state.close();

@@ -43,7 +43,8 @@ pub(super) unsafe fn register_file(
     let domain = unsafe { &PdObject::get("pd", pd)?.state };
     if fd < 0 {
         // Programs probe with -1, and take this errno to mean that the verb is there.
-        return Err(Error::new(Errno::BADF, format_args!("fd is {fd}, which is no descriptor")));
+        let reason = format_args!("fd is {fd}, which is no descriptor");
+        return Err(Error::new(Errno::BADF, reason).routine());
     }
     let permissions = permissions(domain, length, iova, access & !IBV_ACCESS_ON_DEMAND)?;
     let writable = access & IBV_ACCESS_LOCAL_WRITE != 0;

@@ -11,6 +11,7 @@ mod cm;
 mod context;
 mod cq;
 mod device_memory;
+mod devices;
 mod domain;
 mod flow;
 mod foreign;
@@ -37,10 +38,10 @@ use crate::extensions::Extensions;
 /// `soft0`'s stand-ins for the functions that libibverbs exports.
 pub static VERBS: Verbs = {
     let mut verbs = Verbs::UNSUPPORTED;
-    verbs.ibv_get_device_list = context::get_device_list;
-    verbs.ibv_free_device_list = context::free_device_list;
-    verbs.ibv_get_device_name = context::get_device_name;
-    verbs.ibv_get_device_guid = context::get_device_guid;
+    verbs.ibv_get_device_list = devices::get_device_list;
+    verbs.ibv_free_device_list = devices::free_list;
+    verbs.ibv_get_device_name = devices::get_device_name;
+    verbs.ibv_get_device_guid = devices::get_device_guid;
     verbs.ibv_open_device = context::open_device;
     verbs.ibv_close_device = traced::ibv_close_device;
     verbs.ibv_get_async_event = traced::ibv_get_async_event;
@@ -104,6 +105,8 @@ pub static EXTENSIONS: Extensions = Extensions {
     take_last_error: boundary::take_last_error,
     set_error_listener: boundary::set_error_listener,
     max_inline_data: crate::limits::QP.max_inline_data,
+    device_count: devices::count,
+    has_device: |device| devices::index_of(device).is_some(),
     open_device_with: context::open_device_with,
     dropped_packets: context::dropped_packets,
     inject_faults: trace::inject_faults,

@@ -60,7 +60,7 @@ pub(super) unsafe extern "C" fn port(
     status("query a port", || unsafe {
         let context = any_context(context)?;
         check_port(context, port_num)?;
-        output_sized("port_attr", attr, attr_size, attributes::port(context, port_num))
+        output_sized("port_attr", attr, attr_size, attributes::query_port(context, port_num))
     })
 }
 

@@ -34,23 +34,28 @@ impl Id {
         PortRequest { service, ip: address.ip(), is_family_only: self.options.is_family_only }
     }
 
-    fn check_own(&self, ip: IpAddr) -> Result<()> {
-        if ip.to_canonical().is_unspecified() || self.nic.gids.is_local(gid(ip)) {
+    /// Moves to the device that has `ip`, unless that is the wildcard.
+    fn choose_device(&mut self, ip: IpAddr) -> Result<()> {
+        if ip.to_canonical().is_unspecified() {
             return Ok(());
+        } else if !self.nic().gids.is_local(gid(ip)) {
+            let reason = format!("{ip} is not an address of this host");
+            return Err(Error::new(Errno::ADDRNOTAVAIL, reason));
         }
-        Err(Error::new(Errno::ADDRNOTAVAIL, format_args!("{ip} is not an address of this host")))
+        self.device = address::device_with(&self.nics, gid(ip))?;
+        Ok(())
     }
 
     pub(crate) fn bind(&mut self, mut address: SocketAddr) -> Result<()> {
         self.expect(&[Stage::New])?;
-        self.check_own(address.ip())?;
+        self.choose_device(address.ip())?;
         let (asked, first) = (address.port(), os::random() as u16 / 2);
         let mut spare =
             (first..first + EPHEMERAL.len() as u16).map(ephemeral).filter(|_| asked == 0);
         let mut reservation = Err(Errno::ADDRINUSE);
         for port in Some(asked).filter(|&port| port != 0).into_iter().chain(&mut spare) {
             address.set_port(port);
-            reservation = self.port_request(address).reserve(&self.nic.gids.current());
+            reservation = self.port_request(address).reserve(&self.nic().gids.current());
             if !matches!(reservation, Err(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL)) {
                 break;
             }
@@ -71,20 +76,21 @@ impl Id {
         Ok(())
     }
 
-    fn find_path(&self, local: SocketAddr, remote: SocketAddr) -> Result<(SocketAddr, Path)> {
+    fn find_path(&mut self, local: SocketAddr, remote: SocketAddr) -> Result<(SocketAddr, Path)> {
         let mut local = local;
         if local.ip().to_canonical().is_unspecified() {
-            local.set_ip(address::source_for(&self.nic, remote)?);
+            local.set_ip(address::source_for(&self.nics, remote)?);
         }
         let (from, to) = (gid(local.ip()), gid(remote.ip()));
         if from.to_canonical().is_loopback()
             && !to.to_canonical().is_multicast()
-            && !self.nic.gids.is_local(to)
+            && !self.nic().gids.is_local(to)
         {
             let reason = format!("{} cannot be reached from {}", remote.ip(), local.ip());
             return Err(Error::new(Errno::NETUNREACH, reason));
         }
-        Ok((local, Path::new(&self.nic, from, to)?))
+        self.device = address::device_with(&self.nics, from)?;
+        Ok((local, Path::new(self.nic(), from, to)?))
     }
 }
 
@@ -98,14 +104,14 @@ impl State {
         let backlog = usize::try_from(backlog).ok().filter(|&backlog| backlog > 0);
         let backlog = backlog.unwrap_or(DEFAULT_BACKLOG).min(MAX_BACKLOG);
         let local = id.local.ok_or(Errno::INVAL)?;
-        let (port_request, nic) = (id.port_request(local), &id.nic);
+        let (port_request, nic) = (id.port_request(local), &id.nics[id.device]);
         // The options may have changed since it was bound.
         if id.reservation.len() != port_request.names().len() {
             id.reservation.clear();
             id.reservation = port_request.reserve(&nic.gids.current()).map_err(taken(local))?;
         }
         let ports =
-            self.ports.open_for_listener(nic, port_request, nic.settings.wants_network())?;
+            self.ports.open_for_listener(&id.nics, port_request, nic.settings.wants_network())?;
 
         let names = port_request.names();
         let mad_sockets =
@@ -118,9 +124,11 @@ impl State {
 
     /// Has the listeners of the context `nic` take requests on the addresses that it has now.
     pub(super) fn follow_addresses(&mut self, nic: u64) {
-        let listens = |id: &&mut Id| id.stage == Stage::Listening && id.nic.id == nic;
+        let listens =
+            |id: &&mut Id| id.stage == Stage::Listening && id.nics.iter().any(|it| it.id == nic);
         for id in self.ids.all.values_mut().filter(listens) {
-            let open = |local| self.ports.open_for_listener(&id.nic, id.port_request(local), false);
+            let open =
+                |local| self.ports.open_for_listener(&id.nics, id.port_request(local), false);
             if let Some(Ok(ports)) = id.local.map(open) {
                 id.listen_state.ports = ports;
             }
@@ -140,7 +148,7 @@ impl State {
             let Some(local) = id.local else { continue };
             let port_request = id.port_request(local);
             let mut rename = || {
-                id.reservation = port_request.reserve(&id.nic.gids.current())?;
+                id.reservation = port_request.reserve(&id.nic().gids.current())?;
                 if id.stage == Stage::Listening {
                     let names = port_request.names().into_iter();
                     id.mad_sockets =
@@ -173,8 +181,8 @@ impl State {
             )));
         }
         if local.port() == 0 {
-            id.check_own(local.ip())?;
-            let (request, gids) = (id.port_request(local), id.nic.gids.current());
+            id.choose_device(local.ip())?;
+            let (request, gids) = (id.port_request(local), id.nic().gids.current());
             let is_bound = |service| PortRequest { service, ..request }.is_bound(&gids);
             let port;
             (port, id.source_port) = self.source_ports.choose(id.space, is_bound)?;

@@ -43,7 +43,7 @@ impl State {
     fn choose_route(&mut self, key: Key) -> Result<Route> {
         let id = &*self.ids.find(key)?;
         id.expect(&[Stage::RouteResolved])?;
-        let (nic, (path, remote)) = (&id.nic, id.path.zip(id.remote).ok_or(Errno::INVAL)?);
+        let (nic, (path, remote)) = (id.nic(), id.path.zip(id.remote).ok_or(Errno::INVAL)?);
         // Another user of this host has an address of their own, whose UDP port we cannot share.
         let is_other_user = || {
             let service = Service { space: id.space, port: remote.port() };
@@ -64,8 +64,8 @@ impl State {
         let exchange = id.exchange(&[Stage::Passive])?;
         if !id.is_datagram() {
             self.manager.check_request(exchange)?;
-            id.negotiated.reply(id.qp_type, params)?;
-            if !id.liveness.retry(&id.nic.host) {
+            id.negotiated.reply((id.qp_type, id.nic().guid()), params)?;
+            if !id.liveness.retry(&id.nics[0].host) {
                 self.orphaned.push(exchange);
             }
             if id.liveness.lacks_descriptors() {
@@ -90,7 +90,7 @@ impl State {
             id.mad_sockets.clear();
             return Ok(self.manager.answer(Instant::now(), exchange, reply)?);
         }
-        let reply = id.negotiated.reply(id.qp_type, params)?;
+        let reply = id.negotiated.reply((id.qp_type, id.nic().guid()), params)?;
         Ok(self.manager.accept(Instant::now(), exchange, reply, id.negotiated.local_ece.options)?)
     }
 
@@ -116,7 +116,7 @@ impl State {
     pub(crate) fn establish(&mut self, key: Key) -> Result<()> {
         let id = self.ids.find(key)?;
         let exchange = id.exchange(&[Stage::Active])?;
-        if !id.liveness.retry(&id.nic.host) {
+        if !id.liveness.retry(&id.nics[0].host) {
             self.orphaned.push(exchange);
         }
         Ok(self.manager.establish(Instant::now(), exchange)?)

@@ -27,7 +27,7 @@ impl Id {
         }
         let source = gid(self.local.ok_or(Errno::INVAL)?.ip());
         let traffic_class = self.options.tos.unwrap_or(0);
-        let ah_attr = Path { traffic_class, ..Path::new(&self.nic, source, group)? }.ah_attr();
+        let ah_attr = Path { traffic_class, ..Path::new(self.nic(), source, group)? }.ah_attr();
         self.groups.push((group, only_sends));
         let detail = Detail::Group { ah_attr, group, context };
         self.events.push(Event::new(RDMA_CM_EVENT_MULTICAST_JOIN, detail));

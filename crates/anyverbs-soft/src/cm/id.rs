@@ -55,7 +55,9 @@ pub(super) struct ListenState {
 
 pub(crate) struct Id {
     pub(super) key: Key,
-    pub(super) nic: Arc<Nic>,
+    /// The devices that it may be on, and the index of the one that has its address.
+    pub(super) nics: Arc<[Arc<Nic>]>,
+    pub(crate) device: usize,
     pub(super) space: u16,
     pub(crate) qp_type: ibv_qp_type,
     pub(super) stage: Stage,
@@ -77,6 +79,10 @@ pub(crate) struct Id {
 }
 
 impl Id {
+    pub(super) fn nic(&self) -> &Nic {
+        &self.nics[self.device]
+    }
+
     pub(crate) fn is_datagram(&self) -> bool {
         self.qp_type == IBV_QPT_UD
     }
@@ -85,7 +91,7 @@ impl Id {
     /// nor does binding to loopback if the device is on another interface: programs that see no
     /// device there go on to look for an address that other hosts can reach.
     pub(crate) fn is_on_device(&self) -> bool {
-        let is_elsewhere = self.nic.settings.netdev.as_ref().is_some_and(|name| name != "lo");
+        let is_elsewhere = self.nic().settings.netdev().is_some_and(|name| name != "lo");
         let ip = self.local.map(|local| local.ip().to_canonical());
         self.path.is_some()
             || ip.is_some_and(|ip| !(ip.is_unspecified() || (ip.is_loopback() && is_elsewhere)))
@@ -103,7 +109,7 @@ impl Id {
     /// For an id that is only bound: a path with its GID, to nowhere.
     pub(crate) fn stub_path(&self) -> Option<Path> {
         let own = gid(self.local.filter(|_| self.is_on_device())?.ip());
-        Path::new(&self.nic, own, Ipv6Addr::UNSPECIFIED).ok()
+        Path::new(self.nic(), own, Ipv6Addr::UNSPECIFIED).ok()
     }
 
     pub(crate) fn check_on_device(&self) -> Result<()> {
@@ -199,12 +205,18 @@ impl Ids {
 }
 
 impl State {
-    pub(crate) fn create(&mut self, nic: &Arc<Nic>, space: u16, qp_type: ibv_qp_type) -> Key {
+    pub(crate) fn create(
+        &mut self,
+        nics: Arc<[Arc<Nic>]>,
+        space: u16,
+        qp_type: ibv_qp_type,
+    ) -> Key {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let key = Key(NEXT.fetch_add(1, Ordering::Relaxed));
         let id = Id {
             key,
-            nic: Arc::clone(nic),
+            nics,
+            device: 0,
             space,
             qp_type,
             stage: Stage::New,

@@ -187,7 +187,7 @@ impl State {
                 if self.manager.is_unanswered(exchange)
                     && let Some(id) = self.ids.of_exchange(exchange)
                 {
-                    self.port_checks.before_repeat((&id.nic, &mut self.sockets), route, exchange);
+                    self.port_checks.before_repeat((id.nic(), &mut self.sockets), route, exchange);
                 }
                 if let Some(answer) = self.ports.send(self.range, &self.reserve, route, &mad) {
                     self.manager.receive(Instant::now(), route, &answer, || Admission::Defer);

@@ -38,8 +38,8 @@ fn peer(id: &Id) -> String {
 }
 
 fn no_answer_reason(id: &Id) -> String {
-    let is_near = id.path.is_some_and(|path| id.nic.gids.is_local(path.dgid));
-    let (peer, port) = (peer(id), id.nic.settings.udp_port);
+    let is_near = id.path.is_some_and(|path| id.nic().gids.is_local(path.dgid));
+    let (peer, port) = (peer(id), id.nic().settings.udp_port);
     if is_near || id.stage == Stage::Passive {
         return format!("{peer} has died, or does not answer");
     }
@@ -51,7 +51,7 @@ fn no_answer_reason(id: &Id) -> String {
 
 /// The event that the peer's connection manager would cause if it ran, and had no listener.
 fn port_closed(id: &Id) -> Event {
-    let (peer, port) = (peer(id), id.nic.settings.udp_port);
+    let (peer, port) = (peer(id), id.nic().settings.udp_port);
     let reason = format!(
         "nobody listens on {peer}: UDP port {port} is closed at that address, or a firewall rejects it"
     );

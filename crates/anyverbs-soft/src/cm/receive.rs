@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyverbs_proto::cm::*;
 use anyverbs_sys::*;
 
-use super::address::Path;
+use super::address::{Path, device_with};
 use super::id::Stage;
 use super::negotiation::TRANSPORTS;
 use super::route::Route;
@@ -19,6 +19,7 @@ struct IncomingRequest {
     listener: Key,
     service: Service,
     header: IpHeader,
+    device: usize,
     path: Path,
     qp_type: ibv_qp_type,
 }
@@ -40,7 +41,7 @@ impl State {
         let range = mad.sender() >> RANGE_SHIFT;
         if let Some(exchange) = exchange.filter(|_| route.is_near() && range != self.range)
             && let Some(id) = self.ids.of_exchange(exchange)
-            && !id.liveness.watch(&id.nic.host, range)
+            && !id.liveness.watch(&id.nics[0].host, range)
         {
             self.orphaned.push(exchange);
         }
@@ -62,10 +63,11 @@ impl State {
             }
             Route::Udp { .. } => return Err(no_listener),
         };
-        if !listener.nic.gids.is_local(gid(header.destination)) {
+        if !listener.nic().gids.is_local(gid(header.destination)) {
             return Err(no_listener);
         }
-        let mut path = Path::new(&listener.nic, own, peer).map_err(|_| no_listener)?;
+        let device = device_with(&listener.nics, own).map_err(|_| no_listener)?;
+        let mut path = Path::new(&listener.nics[device], own, peer).map_err(|_| no_listener)?;
         let qp_type = match &mad.message {
             Message::Request(request) => {
                 // A queue pair must not be aimed at a third host.
@@ -91,7 +93,7 @@ impl State {
         if listener.events.pending().len() >= listener.listen_state.backlog {
             return Err(Admission::Defer);
         }
-        Ok(IncomingRequest { listener: listener.key, service, header, path, qp_type })
+        Ok(IncomingRequest { listener: listener.key, service, header, device, path, qp_type })
     }
 
     fn create_passive(
@@ -102,11 +104,11 @@ impl State {
     ) -> Result<()> {
         let IncomingRequest { service, header, .. } = *incoming;
         let listener = self.id(incoming.listener)?;
-        let (nic, options, mad_sockets) =
-            (Arc::clone(&listener.nic), listener.options, listener.mad_sockets.clone());
-        let key = self.create(&nic, service.space, incoming.qp_type);
+        let (nics, options, mad_sockets) =
+            (Arc::clone(&listener.nics), listener.options, listener.mad_sockets.clone());
+        let key = self.create(nics, service.space, incoming.qp_type);
         let id = self.ids.begin_exchange(key, exchange, Stage::Passive)?;
-        id.path = Some(incoming.path);
+        (id.device, id.path) = (incoming.device, Some(incoming.path));
         (id.options, id.mad_sockets, id.negotiated.service_id) =
             (options, mad_sockets, service.id());
         id.local = Some((header.destination, service.port).into());

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use anyverbs_proto::cm::Mad;
 use rustix::io::Errno;
 
+use super::address::device_with;
 use super::local;
 use super::reservation::PortRequest;
 use crate::error::Result;
@@ -66,12 +67,13 @@ impl UdpSockets {
     /// opened is passed over, unless they are `required`.
     pub(super) fn open_for_listener(
         &mut self,
-        nic: &Nic,
+        nics: &[Arc<Nic>],
         request: PortRequest,
         required: bool,
     ) -> Result<Vec<SocketAddrV6>> {
-        let (settings, gids) = (&nic.settings, nic.gids.current());
+        let gids = nics[0].gids.current();
         if !request.ip.to_canonical().is_unspecified() {
+            let nic = &nics[device_with(nics, gid(request.ip))?];
             return match gids.answering(gid(request.ip)).map(|own| self.open(nic, own.address)) {
                 Some(Err(error)) if required => Err(error),
                 opened => Ok(opened.into_iter().flatten().collect()),
@@ -79,8 +81,10 @@ impl UdpSockets {
         }
         let mut ports = Vec::new();
         for own in gids.addresses().iter().filter(|own| request.covers(own.address.into())) {
-            let is_wanted = settings.netdev.is_none()
-                || settings.netdevs().any(|name| name == own.netdev)
+            let Ok(nic) = device_with(nics, own.address).map(|it| &nics[it]) else { continue };
+            let settings = &nic.settings;
+            let is_wanted = settings.netdev().is_none()
+                || settings.has_netdev(&own.netdev)
                 || (settings.forces_udp && own.address.to_canonical().is_loopback());
             match is_wanted.then(|| self.open(nic, own.address)) {
                 Some(Ok(port)) => ports.push(port),

@@ -13,9 +13,9 @@ use super::objects::Objects;
 use super::{Device, exit};
 use crate::engine::Qp;
 use crate::error::{Error, Result};
-use crate::extensions::Options;
+use crate::extensions::{Options, PortCounter};
 use crate::limits::CHECK;
-use crate::nic::{EventQueue, Interfaces, Nic, Settings, Source};
+use crate::nic::{EventQueue, Interfaces, Nic, Settings, Source, warn_of_card};
 use crate::types::QpType;
 use crate::udp::Trace;
 
@@ -35,8 +35,8 @@ impl Deref for Context {
 }
 
 impl Context {
-    pub(crate) fn open(options: &Options) -> Result<Arc<Self>> {
-        let settings = Settings::new(options)?;
+    pub(crate) fn open(index: u8, options: &Options) -> Result<Arc<Self>> {
+        let settings = Settings::new(index, options)?;
         let events = EventQueue::new()?;
         settings.pcap.as_deref().map(Trace::start).transpose()?;
         let device = Device::acquire()?;
@@ -46,7 +46,11 @@ impl Context {
             Arc::new(Self { device, nic, leaks: LeakTracker::default(), objects: Arc::default() })
         };
         let context = device.watcher.add(settings, open).inspect_err(|_| device.release())?;
-        if context.settings.is_strict || context.settings.stats {
+        warn_of_card(&context.settings, &context.gids.current());
+        if context.settings.stats {
+            exit::print_stats_at_end();
+        }
+        if context.settings.is_strict {
             exit::finish_at_exit(&context);
         }
         context.inject(&context.settings.faults).inspect_err(|_| context.close())?;
@@ -147,6 +151,7 @@ impl Context {
     }
 
     fn raise_port_event(&self, port: u8, is_down: bool) {
+        self.count(port, PortCounter::LinkDowns, is_down.into());
         let event = if is_down { IBV_EVENT_PORT_ERR } else { IBV_EVENT_PORT_ACTIVE };
         self.events.push(&Source::of_port(port), event);
     }

@@ -1,6 +1,8 @@
 //! The device: what a process has once, and the contexts that are opened on it.
 
 mod context;
+mod counter_requests;
+mod description;
 mod exit;
 mod leaks;
 mod objects;
@@ -12,6 +14,10 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use context::Context;
+use counter_requests::CounterRequests;
+pub use counter_requests::read_port_counter;
+pub use description::describe_devices;
+pub use exit::{expect_stats, finish_before_exit, leave_stats_to_another};
 pub(crate) use objects::Listed;
 use watcher::Watcher;
 pub(crate) use xrcd::XrcDomain;
@@ -22,6 +28,7 @@ use crate::error::Result;
 use crate::host::{Host, Quota, ServiceThread};
 use crate::limits::{MAX_DM, MAX_PD, MAX_SRQ};
 use crate::mr::{Memory, monitor};
+use crate::nic::counters;
 use crate::os::fork::PerProcess;
 use crate::os::unpoisoned;
 use crate::udp::Sockets;
@@ -42,6 +49,7 @@ struct Running {
     device: Arc<Device>,
     contexts: usize,
     thread: ServiceThread,
+    _counter_requests: Option<CounterRequests>,
 }
 
 static RUNNING: PerProcess<Mutex<Option<Running>>> = PerProcess::new();
@@ -66,7 +74,8 @@ impl Running {
         });
         Watcher::start(&device)?;
         let thread = ServiceThread::start(&device.host, service::Service::new(&device))?;
-        let running = Self { device, contexts: 0, thread };
+        let _counter_requests = CounterRequests::listen(&device);
+        let running = Self { device, contexts: 0, thread, _counter_requests };
         if let Err(error) = monitor::start(&running.device.host) {
             running.stop();
             return Err(error);
@@ -79,6 +88,7 @@ impl Running {
         self.device.cm.stop();
         self.thread.stop();
         self.device.watcher.stop();
+        self.device.publish_counters();
     }
 }
 
@@ -104,6 +114,13 @@ impl Device {
     pub(crate) fn remote_peer(qp_num: u32) -> Option<IpAddr> {
         let device = Arc::clone(&unpoisoned(RUNNING.get().lock()).as_ref()?.device);
         device.host.owns(qp_num).then(|| device.engine.qp(qp_num))??.remote_peer()
+    }
+
+    fn publish_counters(&self) {
+        if counters::are_kept() {
+            self.engine.qps(|_| true).iter().for_each(|qp| qp.add_to_port_counters());
+            counters::publish();
+        }
     }
 
     /// Stops the device when its last context closes.

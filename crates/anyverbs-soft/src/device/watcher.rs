@@ -70,6 +70,12 @@ impl Watcher {
         Ok(context)
     }
 
+    /// The first to be opened of those that are open on the device with this index.
+    pub(super) fn oldest_context(&self, index: u8) -> Option<Arc<Context>> {
+        let contexts = unpoisoned(self.contexts.lock());
+        contexts.iter().filter_map(Weak::upgrade).find(|it| it.fabric.port_map.device == index)
+    }
+
     /// No update of `context` runs after this.
     pub(super) fn remove(&self, context: &Context) {
         unpoisoned(self.contexts.lock()).retain(|other| !std::ptr::eq(other.as_ptr(), context));

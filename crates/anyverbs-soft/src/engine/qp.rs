@@ -16,6 +16,7 @@ use crate::error::Result;
 use crate::extensions::Counters;
 use crate::host::is_group;
 use crate::limits::MAX_QP;
+use crate::nic::counters;
 use crate::os::{Allocator, Guard, Lock, lock_if_biased, lock_within};
 use crate::qp::{QpConfig, QpCore};
 use crate::shm::NotifyMode;
@@ -26,6 +27,8 @@ use crate::wq::{RecvQueue, SendList, SendQueue};
 
 /// How many milliseconds in a row the destruction of a QP waits for its receivers to take more.
 const LINGER_MS: u32 = 20;
+/// A thread may hold a QP's lock for good, if another is ending the process.
+const COUNTERS_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Qp {
     pub(crate) config: QpConfig,
@@ -348,7 +351,9 @@ impl Qp {
     pub(crate) fn destroy(&self) {
         let (host, QpConfig { qp_num, qp_type, .. }) = (&self.config.nic.host, &self.config);
         self.drain_backlogs();
-        if self.with_lock(|locked| locked.destroy()) && self.config.nic.settings.stats {
+        let is_first = self.with_lock(|locked| locked.destroy());
+        self.add_to_port_counters();
+        if is_first && self.config.nic.settings.stats {
             self.counters().inspect(|counters| super::stats::remember(&self.config, counters));
         }
         while let Some(group) =
@@ -409,15 +414,23 @@ impl Qp {
     }
 
     pub(crate) fn counters(&self) -> Option<Counters> {
-        // A thread may hold the lock for good, if another is ending the process.
-        let QpState { core, transport, .. } =
-            &mut *lock_within(&self.state, Duration::from_secs(5))?;
+        let QpState { core, transport, .. } = &mut *lock_within(&self.state, COUNTERS_PATIENCE)?;
         Some(Counters { faults: core.rng.hits.load(Relaxed), ..transport.counters(core) })
+    }
+
+    pub(crate) fn add_to_port_counters(&self) {
+        if counters::are_kept()
+            && let Some(mut state) = lock_within(&self.state, COUNTERS_PATIENCE)
+        {
+            let QpState { core, transport, .. } = &mut *state;
+            let now = transport.counters(core);
+            core.added_counters.catch_up(now, &self.config.nic, &core.attr);
+        }
     }
 
     pub(crate) fn attach(&self, group: Ipv6Addr) -> Result<()> {
         let nic = &self.config.nic;
-        if is_group(group) && nic.settings.netdev.is_some() {
+        if is_group(group) && nic.settings.netdev().is_some() {
             nic.socket(group)?.serve_datagrams();
             self.config.recv_cq.is_networked.store(true, Relaxed);
         }

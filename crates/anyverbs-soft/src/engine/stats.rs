@@ -1,6 +1,7 @@
 //! The table of counters that is printed when the program ends.
 
-use std::fmt::Write;
+use std::fmt::Write as _;
+use std::io::{Cursor, Write as _};
 use std::sync::Mutex;
 
 use anyverbs_proto::Cause;
@@ -14,8 +15,9 @@ use crate::qp::QpConfig;
 /// So that a program which makes queue pairs for ever does not grow.
 const MAX_ROWS: usize = 10_000;
 
-const HEADINGS: [&str; 13] = [
+const HEADINGS: [&str; 14] = [
     "qp",
+    "device",
     "type",
     "peer",
     "transport",
@@ -34,6 +36,7 @@ const HEADINGS: [&str; 13] = [
 struct Table {
     rows: Vec<[String; HEADINGS.len()]>,
     left_out: u64,
+    has_several_devices: bool,
 }
 
 static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
@@ -47,6 +50,7 @@ pub(crate) fn remember(qp: &QpConfig, it: &Counters) {
     let error = |cause: Cause| format!("{}: {cause}", status_name(cause.status()));
     let row = [
         format!("{:#x}", qp.qp_num),
+        qp.nic.name(),
         qp.qp_type.short_name().into(),
         it.peer.map_or("-".into(), peer),
         if it.uses_udp { "udp" } else { "shm" }.into(),
@@ -61,13 +65,22 @@ pub(crate) fn remember(qp: &QpConfig, it: &Counters) {
         Cause::from_code(it.last_error).map_or("-".into(), error),
     ];
     let table = &mut *unpoisoned(TABLE.get().lock());
+    table.has_several_devices |= qp.nic.fabric.port_map.devices > 1;
     if table.rows.len() < MAX_ROWS { table.rows.push(row) } else { table.left_out += 1 }
 }
 
+/// It allocates nothing.
+pub(crate) fn print_none() {
+    let mut line = Cursor::new([0; 64]);
+    let _ = writeln!(line, "anyverbs: process {} used no queue pair", std::process::id());
+    let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..line.position() as usize]);
+}
+
 pub(crate) fn print() {
-    let Table { mut rows, left_out } = std::mem::take(&mut *unpoisoned(TABLE.get().lock()));
+    let Table { mut rows, left_out, has_several_devices } =
+        std::mem::take(&mut *unpoisoned(TABLE.get().lock()));
     if rows.is_empty() {
-        return;
+        return print_none();
     }
     rows.insert(0, HEADINGS.map(String::from));
     let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
@@ -75,7 +88,11 @@ pub(crate) fn print() {
     let mut text = format!("the queue pairs of process {}:", std::process::id());
     for [cells @ .., last] in &rows {
         text.push('\n');
-        cells.iter().zip(widths).for_each(|(cell, width)| _ = write!(text, "{cell:width$}  "));
+        for ((cell, width), heading) in cells.iter().zip(widths).zip(HEADINGS) {
+            if has_several_devices || heading != "device" {
+                let _ = write!(text, "{cell:width$}  ");
+            }
+        }
         text.push_str(last);
     }
     if left_out > 0 {

@@ -74,6 +74,9 @@ impl Locked<'_> {
         if self.holds_message() {
             self.serve(false);
         }
+        if self.core.is_strict() && self.has_requests_due() && self.transport.take_rnr() {
+            self.core.note_rnr(now);
+        }
         let timer = &mut *self.timer;
         if mem::replace(&mut timer.progress, self.core.progress) != self.core.progress
             || timer.last_progress.is_none()

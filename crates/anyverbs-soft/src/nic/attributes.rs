@@ -6,14 +6,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyverbs_sys::*;
 
-use super::{Fabric, LMC, Nic};
+use super::{Fabric, LMC, Nic, Port};
 use crate::limits::*;
 
-/// A locally administered EUI-64 that stays the same on a host.
-pub(crate) fn guid() -> __be64 {
+/// A locally administered EUI-64 that stays the same on a host, for the device with this index.
+pub(crate) fn guid(device: u8) -> __be64 {
     let mut hasher = DefaultHasher::new();
     rustix::system::uname().nodename().hash(&mut hasher);
-    (0x02 << 56 | hasher.finish() >> 8).to_be()
+    // The lowest byte is left to tell a device's ports apart.
+    ((0x02 << 56 | hasher.finish() >> 8) ^ u64::from(device) << 8).to_be()
 }
 
 /// `text` as a C string of `N` bytes, which it fits.
@@ -43,8 +44,8 @@ pub(crate) fn device(fabric: &Fabric) -> ibv_device_attr_ex {
         | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
     let orig_attr = ibv_device_attr {
         fw_ver: c_string(env!("CARGO_PKG_VERSION")),
-        node_guid: guid(),
-        sys_image_guid: guid(),
+        node_guid: guid(fabric.port_map.device),
+        sys_image_guid: guid(fabric.port_map.device),
         max_mr_size: MAX_MR_SIZE,
         page_size_cap: !(rustix::param::page_size() as u64 - 1),
         // In the locally administered range, so that it is no real vendor's.
@@ -125,25 +126,33 @@ pub(crate) fn device(fabric: &Fabric) -> ibv_device_attr_ex {
 
 /// The port's nominal speed in units of 100 Mbit/s, as its width and lane speed give it.
 pub(crate) const PORT_SPEED: u64 = 1000;
+pub(crate) const PORT_RATE: &str = "100 Gb/sec (4X EDR)";
 
-pub(crate) fn port(nic: &Nic, port: u8) -> ibv_port_attr {
+/// The attributes of an open device's port.
+pub(crate) fn query_port(nic: &Nic, number: u8) -> ibv_port_attr {
+    let (gids, violations) = (nic.gids.current(), nic.violations(number));
+    ibv_port_attr {
+        bad_pkey_cntr: violations.pkey.load(Relaxed),
+        qkey_viol_cntr: violations.qkey.load(Relaxed),
+        ..port(&nic.fabric, (number, gids.port(number)), nic.faults.is_down(number))
+    }
+}
+
+/// `has_fault` says that a fault has taken it down.
+pub(crate) fn port(fabric: &Fabric, (number, port): (u8, &Port), has_fault: bool) -> ibv_port_attr {
     const WIDTH_4X: u8 = 2;
     const SPEED_25_GBPS: u8 = 32;
     const POLLING: u8 = 2;
     const LINK_UP: u8 = 5;
     const GRH_REQUIRED: u8 = 1;
-    let (fabric, violations) = (&nic.fabric, nic.host.directory.violations(port));
-    let gids = nic.gids.current();
-    let is_down = nic.faults.is_down(port) || gids.port(port).is_link_down;
+    let is_down = has_fault || port.is_link_down;
     let attr = ibv_port_attr {
         state: if is_down { IBV_PORT_DOWN } else { IBV_PORT_ACTIVE },
         max_mtu: IBV_MTU_4096,
-        active_mtu: gids.port(port).mtu(),
-        gid_tbl_len: gids.port(port).table_len() as _,
+        active_mtu: port.mtu(),
+        gid_tbl_len: port.table_len() as _,
         port_cap_flags: IBV_PORT_AUTO_MIGR_SUP | IBV_PORT_IP_BASED_GIDS,
         max_msg_sz: MAX_MESSAGE,
-        bad_pkey_cntr: violations.pkey.load(Relaxed),
-        qkey_viol_cntr: violations.qkey.load(Relaxed),
         pkey_tbl_len: fabric.pkeys.len() as _,
         max_vl_num: 1,
         active_width: WIDTH_4X,
@@ -156,7 +165,7 @@ pub(crate) fn port(nic: &Nic, port: u8) -> ibv_port_attr {
     };
     let on_infiniband = ibv_port_attr {
         port_cap_flags: IBV_PORT_AUTO_MIGR_SUP,
-        lid: fabric.lid(port).into(),
+        lid: fabric.lid(number).into(),
         lmc: LMC,
         link_layer: IBV_LINK_LAYER_INFINIBAND as _,
         flags: 0,

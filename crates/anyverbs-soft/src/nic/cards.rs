@@ -3,15 +3,17 @@
 //! A card keeps what comes to UDP port 4791 from the kernel. Binding the port succeeds, and nothing
 //! ever arrives.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anyverbs_proto::device::is_soft;
 use anyverbs_proto::packet::PORT;
 
-use super::{Gid, GidTable, Interfaces, Settings};
+use super::{Gid, GidTable, Interfaces, Settings, device_count};
 use crate::error::say;
 use crate::extensions::Options;
 
@@ -20,12 +22,14 @@ const CARDS: &str = "/sys/class/infiniband";
 /// Why a device that is opened with `options` would get no packets from other hosts, if a card is
 /// the cause. The ways out follow a semicolon.
 pub fn find_card_on_udp_port(options: &Options) -> Option<String> {
-    let settings = Settings::new(options).ok()?;
-    conflict(Path::new(CARDS), &settings, &Interfaces::read().ok()?.addresses)
+    let addresses = Interfaces::read().ok()?.addresses;
+    (0..device_count(options).ok()?).find_map(|device| {
+        conflict(Path::new(CARDS), &Settings::new(device, options).ok()?, &addresses)
+    })
 }
 
 /// Writes the first conflict that this process meets to stderr.
-pub(super) fn warn_once(settings: &Settings, gids: &GidTable) {
+pub(crate) fn warn_of_card(settings: &Settings, gids: &GidTable) {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     if !HAS_WARNED.load(Relaxed)
         && let Some(sentence) = conflict(Path::new(CARDS), settings, gids.addresses())
@@ -37,12 +41,14 @@ pub(super) fn warn_once(settings: &Settings, gids: &GidTable) {
 
 /// Says which of the interfaces in `settings` has a card among `cards` that takes our port.
 fn conflict(cards: &Path, settings: &Settings, gids: &[Gid]) -> Option<String> {
-    let is_named = |gid: &&Gid| settings.netdevs().any(|name| name == gid.netdev);
+    let is_named = |gid: &&Gid| settings.has_netdev(&gid.netdev);
     let named: Vec<_> = gids.iter().filter(is_named).collect();
     if settings.udp_port != PORT || named.is_empty() {
         return None;
     }
-    entries(cards).find_map(|card| {
+    // The preloaded library lists the software devices there too.
+    let is_card = |card: &PathBuf| !card.file_name().and_then(OsStr::to_str).is_some_and(is_soft);
+    entries(cards).filter(is_card).find_map(|card| {
         // Addresses are compared, since a card may list an interface of another network namespace.
         let Gid { netdev, .. } = entries(&card.join("ports"))
             .flat_map(|port| roce_v2_gids(&port))
@@ -79,6 +85,7 @@ mod tests {
         let cards = std::env::temp_dir().join(format!("anyverbs-cards-{}", crate::os::random()));
         let mut gids = Vec::new();
         for (number, (card, kind, last)) in [
+            ("soft0", "RoCE v2", "0000"),
             ("iwarp0", "IB/RoCE v1", "0000"),
             ("mlx5_0", "RoCE v2", "0001"),
             ("mlx5_1", "RoCE v2", "0099"),
@@ -99,7 +106,7 @@ mod tests {
             [("eth0,eth1", PORT), ("eth1", 4792), ("eth0", PORT), ("eth2", PORT), ("", PORT)];
         let [found, others @ ..] = cases.map(|(netdev, port)| {
             let (netdev, udp_port) = (Some(netdev.into()), Some(port));
-            let settings = Settings::new(&Options { netdev, udp_port, ..Options::default() });
+            let settings = Settings::new(0, &Options { netdev, udp_port, ..Options::default() });
             conflict(&cards, &settings.unwrap(), &gids)
         });
         fs::remove_dir_all(&cards).unwrap();

@@ -3,7 +3,7 @@
 //! Every process on a host that has a port of some number gives it the same addresses, since queue
 //! pair numbers tell processes apart.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::Ipv6Addr;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -11,9 +11,10 @@ use std::sync::{Arc, Mutex};
 use anyverbs_sys::*;
 
 use super::interfaces::LOOPBACK;
-use super::{Gid, Interfaces, Port, Settings, attributes};
+use super::{Gid, Interfaces, Port, PortMap, Settings, attributes, port_map};
 use crate::host::is_group;
 use crate::os::unpoisoned;
+use crate::shm::to_port;
 
 /// The addresses and the ports at one moment.
 pub(crate) struct GidTable {
@@ -25,20 +26,24 @@ pub(crate) struct GidTable {
 impl GidTable {
     /// The GIDs that `earlier` has keep their indices. It is of the same interfaces and ports.
     pub(crate) fn new(settings: &Settings, host: &Interfaces, earlier: Option<&Self>) -> Self {
-        let is_later = |gid: &Gid| settings.more_netdevs.contains(&gid.netdev);
+        let map = &settings.port_map;
+        let is_later = |gid: &Gid| map.first_with(&gid.netdev).is_some_and(|number| number > 1);
         let mut addresses = host.addresses.clone();
-        addresses.sort_by_key(|gid| (Some(&gid.netdev) != settings.netdev.as_ref(), is_later(gid)));
+        addresses.sort_by_key(|gid| (Some(&*gid.netdev) != settings.netdev(), is_later(gid)));
+        // Without interfaces, each further device has a loopback address.
+        let further = (2..=map.devices).filter(|_| settings.netdev().is_none());
+        let further: Vec<_> = further.map(port_map::loopback_address).collect();
+        addresses.retain(|gid| !further.contains(&gid.address));
         let port = |number: u8| {
-            let index = usize::from(number - 1);
-            let netdev = settings.netdevs().nth(index);
-            let is_own = |gid: &&Gid| match number {
+            let (index, netdev) = (usize::from(number - 1), map.netdev(number));
+            let is_own = |gid: &&Gid| match map.host_port(number) {
                 _ if settings.is_infiniband => false,
                 1 => !is_later(gid),
                 _ => netdev == Some(&gid.netdev),
             };
             let mut own: Vec<_> = addresses.iter().filter(is_own).collect();
             let made_up = made_up_gid(settings, number);
-            if own.is_empty() && (netdev.is_none() || number == 1) {
+            if own.is_empty() && netdev.is_none() {
                 own.push(&made_up);
             }
             let first = || Port::new(own.first().copied().unwrap_or(&made_up).clone());
@@ -48,7 +53,9 @@ impl GidTable {
             port.is_link_down = netdev.is_some_and(is_down);
             port
         };
-        Self { ports: (1..=settings.ports).map(port).collect(), addresses }
+        let ports = (1..=map.ports).map(port).collect();
+        addresses.extend(further.into_iter().map(Gid::on_loopback));
+        Self { ports, addresses }
     }
 
     /// A queue pair in Reset is on no port, and gets the first.
@@ -73,9 +80,9 @@ impl GidTable {
 
     /// The addresses of the interfaces that `settings` name, or else of loopback.
     pub(crate) fn chosen<'a>(&'a self, settings: &'a Settings) -> impl Iterator<Item = &'a Gid> {
-        let is_named = |gid: &&Gid| settings.netdevs().any(|name| name == gid.netdev);
+        let is_named = |gid: &&Gid| settings.has_netdev(&gid.netdev);
         // An address with a label, such as `eth0:1`, has only its interface's index in common.
-        self.addresses.iter().filter(move |gid| match settings.netdev {
+        self.addresses.iter().filter(move |gid| match settings.netdev() {
             Some(_) => {
                 self.addresses.iter().filter(is_named).any(|it| it.interface == gid.interface)
             }
@@ -91,9 +98,12 @@ impl GidTable {
         own.or_else(|| stand_in().filter(|_| self.is_local(address) || is_group(address)))
     }
 
-    /// The number of the port that has `address`, and its index there.
-    pub(crate) fn locate(&self, address: Ipv6Addr) -> Option<(u8, u8)> {
-        self.ports().find_map(|(number, port)| Some((number, port.find(address)?.0)))
+    /// The [wire number](PortMap::wire_number) of the port that has `address`, on any device.
+    pub(crate) fn wire_number_at(&self, map: &PortMap, address: Ipv6Addr) -> u8 {
+        let listed = self.addresses.iter().find(|gid| gid.address == address);
+        let named = listed.and_then(|gid| map.first_with(&gid.netdev));
+        let unnamed = if self.is_local(address) { 1 } else { to_port::ELSEWHERE };
+        named.or(port_map::of_loopback_address(address)).unwrap_or(unnamed)
     }
 
     /// Whether `address` is this host's.
@@ -105,11 +115,12 @@ impl GidTable {
 
 /// The GID of a port that has no interface.
 fn made_up_gid(settings: &Settings, port: u8) -> Gid {
+    let map = &settings.port_map;
     if settings.is_infiniband {
-        let guid = u64::from_be(attributes::guid()).wrapping_add(port.into());
+        let guid = u64::from_be(attributes::guid(map.device)).wrapping_add(port.into());
         return Gid::on_loopback((0xfe80 << 112 | u128::from(guid)).into());
     }
-    Gid::on_loopback(Ipv4Addr::new(127, 0, 0, port).to_ipv6_mapped())
+    Gid::on_loopback(port_map::loopback_address(map.host_port(port)))
 }
 
 /// A context's table, which is replaced when the host changes.

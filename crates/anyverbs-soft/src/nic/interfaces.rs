@@ -83,7 +83,8 @@ impl Interfaces {
     /// Fails unless each interface that `settings` name has an address.
     pub(crate) fn check(&self, settings: &Settings) -> Result<()> {
         let mut names: Vec<_> = self.addresses.iter().map(|gid| &*gid.netdev).collect();
-        let Some(netdev) = settings.netdevs().find(|netdev| !names.contains(netdev)) else {
+        let Some(netdev) = settings.port_map.netdevs().find(|netdev| !names.contains(netdev))
+        else {
             return Ok(());
         };
         names.dedup();

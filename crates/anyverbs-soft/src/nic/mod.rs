@@ -3,35 +3,41 @@
 mod address;
 pub(crate) mod attributes;
 mod cards;
+pub(crate) mod counters;
 mod events;
 mod fabric;
 mod faults;
 mod gids;
 mod interfaces;
 mod port;
+mod port_map;
 pub(crate) mod routing;
 mod settings;
 
 use std::net::Ipv6Addr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 pub(crate) use address::{Address, MULTICAST_QP_NUM, Origin};
 use anyverbs_sys::{ibv_ah_attr, ibv_event_type};
 pub use cards::find_card_on_udp_port;
+pub(crate) use cards::warn_of_card;
 pub(crate) use events::{EventQueue, Source};
 pub(crate) use fabric::{Fabric, LMC};
 use faults::Faults;
 pub(crate) use gids::{GidTable, Gids};
 pub(crate) use interfaces::{Gid, Interfaces};
 pub(crate) use port::Port;
+pub(crate) use port_map::PortMap;
 use rustix::io::Errno;
-pub(crate) use settings::Settings;
+pub(crate) use settings::{Settings, device_count};
 
 use crate::error::{Error, Result};
+use crate::extensions::PortCounter;
 use crate::host::{Host, is_group};
 use crate::mr::Memory;
 use crate::os::{self, unpoisoned};
+use crate::shm::Violations;
 use crate::udp::{FaultInjector, Rng, Sockets, UdpSocket};
 
 pub(crate) struct Nic {
@@ -46,6 +52,8 @@ pub(crate) struct Nic {
     pub(crate) events: EventQueue<ibv_event_type>,
     pub(crate) faults: Faults,
     pub(crate) injector: Arc<FaultInjector>,
+    /// Whether one of its QPs has had the largest `max_inline_data`.
+    pub(crate) has_granted_most_inline: AtomicBool,
     /// How many QPs it has made.
     qp_count: AtomicU64,
     /// The sockets that it has used, which stay open so that connections can come and go.
@@ -59,7 +67,6 @@ impl Nic {
         gids: GidTable,
         events: EventQueue<ibv_event_type>,
     ) -> Arc<Self> {
-        cards::warn_once(&settings, &gids);
         Arc::new(Self {
             host: Arc::clone(host),
             memory: Arc::clone(memory),
@@ -71,6 +78,7 @@ impl Nic {
             settings,
             faults: Faults::default(),
             injector: FaultInjector::new(host),
+            has_granted_most_inline: false.into(),
             qp_count: 0.into(),
             used_sockets: Mutex::default(),
         })
@@ -125,6 +133,38 @@ impl Nic {
     /// As [`Fabric::port_at`].
     pub(crate) fn port_at(&self, path: &ibv_ah_attr) -> u8 {
         self.fabric.port_at(&self.gids.current(), path)
+    }
+
+    /// The port that answers on one of the host's addresses, and the index of its GID there.
+    /// Gives nothing if the address is another device's.
+    pub(crate) fn locate(&self, gids: &GidTable, address: Ipv6Addr) -> Option<(u8, u8)> {
+        let (address, map) = (gids.answering(address)?.address, &self.fabric.port_map);
+        if self.fabric.is_infiniband {
+            return (gids.wire_number_at(map, address) == map.wire_number(1)).then_some((1, 0));
+        }
+        gids.ports().find_map(|(number, port)| Some((number, port.find(address)?.0)))
+    }
+
+    pub(crate) fn has_address(&self, address: Ipv6Addr) -> bool {
+        self.locate(&self.gids.current(), address).is_some()
+    }
+
+    pub(crate) fn name(&self) -> String {
+        anyverbs_proto::device::name(self.fabric.port_map.device)
+    }
+
+    pub(crate) fn guid(&self) -> u64 {
+        u64::from_be(attributes::guid(self.fabric.port_map.device))
+    }
+
+    /// Adds to one of a port's counters. A QP in Reset counts on the first port.
+    pub(crate) fn count(&self, port: u8, counter: PortCounter, count: u64) {
+        counters::add(self.fabric.port_map.host_port(port.max(1)), counter, count);
+    }
+
+    /// What `port` has dropped for its keys.
+    pub(crate) fn violations(&self, port: u8) -> &Violations {
+        self.host.directory.violations(self.fabric.port_map.wire_number(port))
     }
 
     /// Replaces the GID table, and returns the old one and the new.

@@ -4,13 +4,16 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::PathBuf;
 
+use anyverbs_proto::device::{self, MAX_DEVICES};
 use anyverbs_proto::fault::{self, Fault};
 use anyverbs_proto::packet::PORT;
 use anyverbs_proto::parse_switch;
+use rustix::io::Errno;
 
+use super::PortMap;
 use crate::error::{Error, Result};
 use crate::extensions::Options;
-use crate::limits::QP;
+use crate::limits::{MAX_HOST_PORTS, QP};
 
 #[derive(Clone)]
 pub(crate) struct Settings {
@@ -18,18 +21,15 @@ pub(crate) struct Settings {
     pub(crate) served: bool,
     /// Whether even peers on this host are reached through UDP.
     pub(crate) forces_udp: bool,
-    /// The interface whose addresses are the first GIDs.
-    pub(crate) netdev: Option<String>,
-    /// Those of the second port and later ones.
-    pub(crate) more_netdevs: Vec<String>,
+    pub(crate) port_map: PortMap,
     pub(crate) udp_port: u16,
     /// Whether the kernel is to be given each packet by itself.
     pub(crate) sends_singly: bool,
     /// The bytes asked for each of a socket's buffers. The host may grant fewer.
     pub(crate) socket_buffer: usize,
     pub(crate) is_infiniband: bool,
-    pub(crate) ports: u8,
     pub(crate) pkeys: Vec<u16>,
+    /// Those of this device.
     pub(crate) faults: Vec<Fault>,
     pub(crate) seed: u64,
     pub(crate) is_strict: bool,
@@ -40,8 +40,9 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    /// Each setting is as in `options`, or else as in its `ANYVERBS_*` variable.
-    pub(crate) fn new(options: &Options) -> Result<Self> {
+    /// The settings of the device with this index. Each is as in `options`, or else as in its
+    /// `ANYVERBS_*` variable.
+    pub(crate) fn new(device: u8, options: &Options) -> Result<Self> {
         let transport = Setting::new("transport", options.forces_udp);
         let link = Setting::new("link", options.is_infiniband);
         let netdev = Setting::new("netdev", options.netdev.clone());
@@ -49,28 +50,27 @@ impl Settings {
         let faults = Setting::new("fault", options.faults.clone());
 
         let netdev_list = netdev.option.as_deref().map_or(&*netdev.text, str::trim);
-        let mut netdevs = netdev_list.split(',').map(|name| name.trim().to_owned());
-        let least_ports = netdevs.clone().count();
+        let port_map = port_map(device, options, netdev_list)?;
+        let faults = match faults.option {
+            Some(faults) => faults,
+            None => fault::read_list(&faults.text).map_err(Error::invalid)?,
+        };
+        let devices = port_map.devices;
+        if let Some(spec) = faults.iter().find(|it| it.device.is_some_and(|it| it >= devices)) {
+            let reason = format!("the fault \"{spec}\" names its device, but {}", only(devices));
+            return Err(Error::invalid(reason));
+        }
         let pcap_variable = || (!pcap.text.is_empty()).then(|| pcap.raw.clone().into());
         let settings = Self {
             served: Setting::new("served", options.served).switch()?,
             forces_udp: transport.either("auto", "udp")?,
-            netdev: netdevs.next().filter(|_| !netdev_list.is_empty()),
-            more_netdevs: netdevs.collect(),
+            port_map,
             udp_port: Setting::new("udp_port", options.udp_port).number(PORT, 1, u16::MAX)?,
             sends_singly: Setting::new("segmentation", None).either("auto", "off")?,
             socket_buffer: Setting::new("socket_buffer", None).number(4 << 20, 1 << 16, 1 << 30)?,
             is_infiniband: link.either("ethernet", "infiniband")?,
-            ports: Setting::new("ports", options.ports.map(usize::from)).number(
-                least_ports,
-                least_ports,
-                QP.ports as usize,
-            )? as u8,
             pkeys: Setting::new("pkeys", options.pkeys.clone()).pkeys()?,
-            faults: match faults.option {
-                Some(faults) => faults,
-                None => fault::read_list(&faults.text).map_err(Error::invalid)?,
-            },
+            faults: faults.iter().filter(|it| it.applies_to(device)).map(|it| it.fault).collect(),
             seed: Setting::new("seed", options.seed).get("a number of 64 bits", |word| {
                 if word.is_empty() { Some(0) } else { word.parse().ok() }
             })?,
@@ -97,15 +97,19 @@ impl Settings {
         Ok(settings)
     }
 
-    /// The interfaces that are named, from the first port on.
-    pub(crate) fn netdevs(&self) -> impl Iterator<Item = &str> {
-        self.netdev.iter().chain(&self.more_netdevs).map(String::as_str)
+    /// The interface whose addresses are the device's first GIDs, if one is named.
+    pub(crate) fn netdev(&self) -> Option<&str> {
+        self.port_map.netdev(1)
+    }
+
+    /// Whether one of the device's ports is on the interface of this name.
+    pub(crate) fn has_netdev(&self, name: &str) -> bool {
+        self.port_map.netdevs().any(|own| own == name)
     }
 
     /// Whether `other` gives the device the same ports, with the same addresses.
     pub(crate) fn has_ports_of(&self, other: &Self) -> bool {
-        (self.ports, self.is_infiniband) == (other.ports, other.is_infiniband)
-            && self.netdevs().eq(other.netdevs())
+        self.is_infiniband == other.is_infiniband && self.port_map == other.port_map
     }
 
     /// Whether even the verbs that post and poll are to be traced.
@@ -115,8 +119,39 @@ impl Settings {
 
     /// Whether the user has asked for the network, so that UD queue pairs listen to it.
     pub(crate) fn wants_network(&self) -> bool {
-        self.forces_udp || self.netdev.is_some()
+        self.forces_udp || self.netdev().is_some()
     }
+}
+
+/// How many software devices there are.
+pub(crate) fn device_count(options: &Options) -> Result<u8> {
+    Setting::new("devices", options.devices).number(1, 1, MAX_DEVICES)
+}
+
+fn only(devices: u8) -> String {
+    let which = match devices {
+        1 => "there is only soft0".into(),
+        _ => format!("the devices are soft0 to {}", device::name(devices - 1)),
+    };
+    which + "; ANYVERBS_DEVICES sets their number"
+}
+
+fn port_map(device: u8, options: &Options, netdev_list: &str) -> Result<PortMap> {
+    let devices = device_count(options)?;
+    if device >= devices {
+        return Err(Error::new(Errno::NODEV, only(devices)));
+    }
+    let names = netdev_list.split(',').filter(|_| !netdev_list.is_empty());
+    let netdevs: Vec<_> = names.map(|name| name.trim().to_owned()).collect();
+    let least = netdevs.len().div_ceil(devices.into()).max(1);
+    let most = (QP.ports as usize).min((MAX_HOST_PORTS / devices).into());
+    if least > most {
+        let (count, room) = (netdevs.len(), most * usize::from(devices));
+        let reason = format!("netdev names {count} interfaces, but there are at most {room} ports");
+        return Err(Error::invalid(reason));
+    }
+    let ports = Setting::new("ports", options.ports.map(usize::from)).number(least, least, most)?;
+    Ok(PortMap { device, devices, ports: ports as u8, netdevs })
 }
 
 /// One setting: the program's option, or else the text of its variable.

@@ -7,6 +7,7 @@ pub(crate) mod epoll;
 pub(crate) mod fd;
 pub(crate) mod filter;
 pub(crate) mod fork;
+pub(crate) mod last_report;
 mod lines;
 pub(crate) mod links;
 mod lock;

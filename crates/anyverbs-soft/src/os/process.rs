@@ -142,6 +142,19 @@ pub(crate) fn at_exit(action: extern "C" fn()) {
     unsafe { libc::atexit(action) };
 }
 
+/// Tells the library of `anyverbs run`, if it is loaded, that this process prints its statistics.
+pub(crate) fn notify_preloaded_library() {
+    // SAFETY: the name is a C string, and only that library has it, for a function of this type.
+    unsafe {
+        let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"soft0_has_own_stats".as_ptr());
+        match mem::transmute::<*mut libc::c_void, Option<extern "C" fn()>>(symbol) {
+            Some(notify) => notify(),
+            // The program must not take our failure for its own.
+            None => _ = libc::dlerror(),
+        }
+    }
+}
+
 pub(super) fn last_errno() -> Errno {
     Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)
 }

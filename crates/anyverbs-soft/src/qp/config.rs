@@ -67,7 +67,12 @@ impl QpConfig {
         if self.srq.is_some() || self.qp_type == QpType::XrcSend {
             (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
         }
-        CHECK.qp_cap(cap, &limits::QP)?;
+        // No verb tells the inline limit, so programs ask for more and more until they are refused.
+        let (most, has_had_most) = (limits::QP.max_inline_data, &self.nic.has_granted_most_inline);
+        let is_search = cap.max_inline_data > most && has_had_most.load(Relaxed);
+        let checked = CHECK.qp_cap(cap, &limits::QP).map_err(Error::from);
+        checked.map_err(|error| if is_search { error.routine() } else { error })?;
+        has_had_most.fetch_or(cap.max_inline_data == most, Relaxed);
         if self.qp_type == QpType::XrcRecv {
             *cap = ibv_qp_cap::default();
         }

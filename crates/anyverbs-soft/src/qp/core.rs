@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyverbs_proto::{Cause, Pacer, Psn};
 use anyverbs_sys::*;
 
+use super::port_counters::{self, AddedCounters};
 use super::strict::Strict;
 use super::tagged::TaggedMessage;
 use super::{Failure, QpConfig};
@@ -30,6 +31,7 @@ pub(crate) struct QpCore {
     pub(crate) rq: RecvQueue,
     pub(crate) mrs: MrCache,
     pub(crate) counters: Counters,
+    pub(crate) added_counters: AddedCounters,
     /// Changes whenever a request advances.
     pub(crate) progress: u32,
     /// Whether a completion has found its CQ full.
@@ -70,6 +72,7 @@ impl QpCore {
             rq,
             mrs: MrCache::new(Arc::clone(&nic.memory), qp_num, pd, recv_pd),
             counters: Counters::default(),
+            added_counters: AddedCounters::default(),
             progress: 0,
             has_lost_completion: false,
             is_ticking: false,
@@ -313,6 +316,9 @@ impl QpCore {
         let cause = cause.map(|cause| self.blame_link(cause));
         if let Some(cause) = cause {
             self.counters.last_error = cause as u32;
+            if !cqe.is_receive() {
+                self.config.nic.count(self.attr.port_num, port_counters::of_failed_send(cause), 1);
+            }
             announce(cause.explain(
                 ibv_wc_opcode(cqe.opcode.into()),
                 self.public_num,

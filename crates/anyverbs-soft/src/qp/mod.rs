@@ -5,6 +5,7 @@ mod config;
 mod core;
 mod pacing;
 mod path;
+mod port_counters;
 mod receive;
 mod strict;
 mod tagged;

@@ -14,8 +14,8 @@ impl QpCore {
         let (nic, fabric) = (&self.config.nic, &self.config.nic.fabric);
         PathEnd {
             pkey: fabric.pkey(attr.pkey_index),
-            port: attr.port_num,
-            ethernet_ports: if fabric.is_infiniband { 0 } else { fabric.ports() },
+            port: fabric.port_map.wire_number(attr.port_num),
+            ethernet_ports: if fabric.is_infiniband { 0 } else { fabric.port_map.host_ports() },
             to_port: match nic.faults.is_down(attr.port_num) {
                 true => to_port::DOWN,
                 false => nic.port_at(&attr.ah_attr),

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use anyverbs_proto::completion::operation_name;
 use anyverbs_sys::*;
@@ -20,6 +21,8 @@ use crate::wq::{SendQueue, SendWqe};
 
 /// How many changed sources a queue pair reports. It counts the rest.
 const REPORTS: u64 = 3;
+/// A wait for a receive that is reported.
+const LONG_RNR: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Strict {
@@ -29,6 +32,9 @@ pub(super) struct Strict {
     freed: u32,
     /// For each that has not completed: its source, and the checksum of that if it has one.
     sources: VecDeque<(Vec<Sge>, Option<u32>)>,
+    /// The count of the last request that found no receive, and when it first did.
+    rnr: Option<(u32, Instant)>,
+    has_reported_rnr: bool,
 }
 
 impl Strict {
@@ -135,6 +141,23 @@ impl QpCore {
         }
         let posted = strict.posted.wrapping_sub(strict.sources.len() as u32);
         Cqe { tags: posted.into(), ..wqe.completion() }
+    }
+
+    /// Notes that the peer has no receive for the oldest request, and reports the first long wait.
+    pub(crate) fn note_rnr(&mut self, now: Instant) {
+        let Some(strict) = self.strict.as_mut().filter(|it| !it.has_reported_rnr) else { return };
+        let oldest = strict.posted.wrapping_sub(strict.sources.len() as u32);
+        strict.rnr.take_if(|(request, _)| *request != oldest);
+        if now - strict.rnr.get_or_insert((oldest, now)).1 >= LONG_RNR {
+            strict.has_reported_rnr = true;
+            let (wqe, ibv_qp_attr { dest_qp_num, .. }) = (self.sq.wqe(0), self.attr);
+            let operation = operation_name(ibv_wc_opcode(wqe.completion().opcode.into()));
+            say(format_args!(
+                "strict: the {operation} with wr_id {} on queue pair {:#x} has waited for more than \
+                 {LONG_RNR:?} for a receive; post one on the peer's queue pair {dest_qp_num:#x}",
+                wqe.wr_id, self.config.qp_num
+            ));
+        }
     }
 
     /// Reset frees every slot.

@@ -8,7 +8,9 @@ use zerocopy::FromBytes;
 
 use super::table::SharedTable;
 use super::{ArenaHeader, CachePadded, DirectWaiter, Doorbell};
-use crate::limits::{KEY_INDICES, MAX_ATTACHMENTS, MAX_CQ, MAX_FLOWS, MAX_QP, QP, key_index};
+use crate::limits::{
+    KEY_INDICES, MAX_ATTACHMENTS, MAX_CQ, MAX_FLOWS, MAX_HOST_PORTS, MAX_QP, key_index,
+};
 use crate::os::process::LivenessFutex;
 use crate::types::MrPermissions;
 
@@ -33,7 +35,7 @@ pub(crate) struct Directory {
     /// A queue pair's number, and the halves of a group that it is attached to.
     pub(crate) members: SharedTable<3, MAX_ATTACHMENTS>,
     pub(crate) flows: SharedTable<{ size_of::<Rule>() / 8 }, MAX_FLOWS>,
-    violations: [Violations; QP.ports as usize],
+    violations: [Violations; MAX_HOST_PORTS as usize + 1],
     udp_switch: [AtomicU32; MAX_QP],
     active_senders: [AtomicU64; MAX_QP],
 }

@@ -29,7 +29,7 @@ pub(crate) use access::{Access, AccessSlot, AccessSlots, AccessTarget, BATCH};
 pub(crate) use arena::{Arena, ArenaHeader, Extent, is_segment};
 pub(crate) use arena_file::ArenaFile;
 pub(crate) use copy_request::CopyId;
-pub(crate) use directory::{ALL_SENDERS, Directory, MrEntry, ShmBacking, XrcTarget};
+pub(crate) use directory::{ALL_SENDERS, Directory, MrEntry, ShmBacking, Violations, XrcTarget};
 pub(crate) use doorbell::Doorbell;
 pub(crate) use fd_record::FdRecord;
 pub(crate) use inbound_area::{InboundArea, MAX_HELD_SEGMENTS};
@@ -46,7 +46,7 @@ use zerocopy::FromBytes;
 #[repr(C)]
 struct Layout([u8; 16], u32);
 
-static LAYOUT: Layout = Layout(*b"soft0 shm layout", 9);
+static LAYOUT: Layout = Layout(*b"soft0 shm layout", 10);
 
 /// Changes whenever any shared structure does. Processes of different versions talk over UDP.
 pub(crate) fn layout_version() -> u32 {
@@ -91,8 +91,8 @@ mod tests {
             size_of::<FdRecord>(),
         ];
         let pinned = [
-            59_326_208, 98_320, 64, 2304, 626_688, 72, 32, 32, 40, 294_912, 128, 1_054_848, 384, 32,
+            59_326_720, 98_320, 64, 2304, 626_688, 72, 40, 32, 40, 294_912, 128, 1_054_848, 384, 32,
         ];
-        assert_eq!((layout_version(), sizes), (9, pinned));
+        assert_eq!((layout_version(), sizes), (10, pinned));
     }
 }

@@ -34,8 +34,9 @@ pub(crate) struct DatagramHeader {
 #[repr(C, align(8))]
 pub(crate) struct PathEnd {
     pub(crate) pkey: u16,
+    /// Ports are numbered through all of a process's devices.
     pub(crate) port: u8,
-    /// How many ports its device has, or zero on InfiniBand.
+    /// How many ports those have, or zero on InfiniBand.
     pub(crate) ethernet_ports: u8,
     pub(crate) to_port: u8,
     /// An `ibv_mtu`.

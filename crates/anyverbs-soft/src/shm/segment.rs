@@ -75,6 +75,8 @@ pub(crate) struct ProducerInfo {
     pub(crate) violation: AtomicU32,
     /// How many of the owner's messages have found no receive.
     pub(crate) rnrs: AtomicU32,
+    /// Set whenever one of them is found to be waiting still. The owner clears it.
+    pub(crate) is_waiting: AtomicU32,
     /// An XRC sender's [`PathEnd`](super::PathEnd), since its target has no link to it.
     pub(crate) path: AtomicU64,
 }

@@ -303,10 +303,20 @@ impl Transport {
         }
     }
 
+    /// Whether the peer has found no receive for a request since the last call.
+    pub(crate) fn take_rnr(&mut self) -> bool {
+        match self {
+            Self::Roce(roce) => std::mem::take(&mut roce.has_had_rnr),
+            other => other.rx().is_some_and(Rx::take_rnr),
+        }
+    }
+
     /// The QP's counters, with what peers and inner cores have counted.
     pub(crate) fn counters(&mut self, core: &QpCore) -> Counters {
         let mut counters = core.counters;
-        counters.rnrs += self.rx().map_or(0, Rx::rnrs);
+        let rnrs = self.rx().map_or(0, Rx::rnrs);
+        counters.rnrs += rnrs;
+        counters.rnrs_received += rnrs;
         self.for_each_inner_core(|inner| xrc::add_counters(&mut counters, &inner.counters));
         counters
     }

@@ -109,11 +109,7 @@ impl Rig {
     }
 
     pub(crate) fn with(options: &Options, library: bool) -> Self {
-        let list = verb!(ibv_get_device_list(null_mut()));
-        // SAFETY: the device is from the list.
-        let context = object(unsafe { (EXTENSIONS.open_device_with)(*list, options) });
-        let context = context.unwrap();
-        verb!(ibv_free_device_list(list));
+        let context = object((EXTENSIONS.open_device_with)(0, options)).unwrap();
         Self { context, pd: object(verb!(ibv_alloc_pd(context))).unwrap(), library }
     }
 

@@ -1,7 +1,7 @@
 //! Listening on an address, and answering the requests that come.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use super::private_data::{REJECTION, check_capacity};
 use super::{CmDispatcher, block_on, resolve};
 use crate::marker::{Pending, Rc};
 use crate::qp::Timeouts;
+use crate::raw;
 use crate::{ConnectOptions, Device, Error, ErrorKind, QueuePair, Refused, Result};
 
 type Accepted = Result<QueuePair, Refused<QueuePair<Rc, Pending>>>;
@@ -68,8 +69,7 @@ impl Device {
     fn listen_on(&self, wanted: SocketAddr) -> Result<Listener> {
         let (action, id) = (&format!("listen on {wanted}"), CmDispatcher::create_id(self)?);
         let address = id.call(action, |raw| {
-            let address =
-                raw.bind(action, wanted).map_err(|it| explain_bind(it, action, wanted))?;
+            let address = bind(raw, action, wanted)?;
             if let Some(other) = raw.foreign_device() {
                 let reason = format!("it is {other}'s, so open that and not {}", self.name());
                 return Err(Error::new(ErrorKind::NotFound, action, reason));
@@ -80,15 +80,16 @@ impl Device {
     }
 }
 
-/// A clash of ports in which either address is the wildcard has the errno of a foreign address.
-fn explain_bind(error: Error, action: &str, wanted: SocketAddr) -> Error {
-    let mut any_port = wanted;
-    any_port.set_port(0);
-    let may_clash = error.raw_os_error() == Some(libc::EADDRNOTAVAIL) && wanted.port() != 0;
-    if may_clash && UdpSocket::bind(any_port).is_ok() {
-        return Error::new(ErrorKind::AddressInUse, action, "another id has the port");
-    }
-    error
+/// A clash of ports in which either address is the wildcard has the errno of a foreign address. A
+/// second try, with any port, tells the two apart.
+fn bind(id: &raw::CmId, action: &str, mut wanted: SocketAddr) -> Result<SocketAddr> {
+    id.bind(action, wanted).map_err(|error| {
+        wanted.set_port(0);
+        if error.raw_os_error() == Some(libc::EADDRNOTAVAIL) && id.bind(action, wanted).is_ok() {
+            return Error::new(ErrorKind::AddressInUse, action, "another id has the port");
+        }
+        error
+    })
 }
 
 impl Listener {

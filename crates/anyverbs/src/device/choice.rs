@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
+use anyverbs_proto::device::is_soft;
 use anyverbs_proto::limits::Checker;
 use anyverbs_proto::parse_switch;
 use anyverbs_soft::DEVICE_NAME as SOFT;
 use anyverbs_soft::extensions::Options;
 
-use super::list::cards;
+use super::list::HIDE_CARDS;
 use super::port::Reach;
 use super::variables::{byte, fill, variable};
 use super::{
-    Api, Device, DeviceList, DeviceOptions, Driver, EventQueue, GidEntry, Limits, LinkLayer,
-    Opened, PathOptions, Port,
+    Api, Device, DeviceOptions, Driver, EventQueue, GidEntry, Limits, LinkLayer, Opened,
+    PathOptions, Port,
 };
 use crate::raw::{Context, Provider};
 use crate::sys::{IBV_TRANSPORT_IB, IBV_TRANSPORT_IWARP, ibv_transport_type};
@@ -21,6 +22,7 @@ use crate::{Error, ErrorKind, Fault, Result};
 impl DeviceOptions {
     /// Opens the device.
     pub fn open(mut self) -> Result<Device> {
+        anyverbs_soft::variables::report_unknown_variables();
         self.read_variables()?;
         if let Some(name) = &self.name {
             return self.open_named(name, None);
@@ -43,6 +45,7 @@ impl DeviceOptions {
             _ => None,
         })?;
         fill(&mut self.relaxed_ordering, "ANYVERBS_RELAXED_ORDERING", "0 or 1", parse_switch)?;
+        fill(&mut self.hides_cards, HIDE_CARDS, "0 or 1", parse_switch)?;
         let PathOptions { traffic_class, service_level, source } = &mut self.path;
         fill(traffic_class, "ANYVERBS_TRAFFIC_CLASS", "0 to 255", byte)?;
         fill(service_level, "ANYVERBS_SERVICE_LEVEL", "0 to 15", |text| {
@@ -56,7 +59,7 @@ impl DeviceOptions {
 
     fn open_best(&self) -> Result<Device> {
         let (mut reasons, mut link_local) = (Vec::new(), None);
-        for name in cards().unwrap_or_else(|why| {
+        for name in self.cards().unwrap_or_else(|why| {
             reasons.push(why);
             Vec::new()
         }) {
@@ -90,13 +93,13 @@ impl DeviceOptions {
 
     fn open_named(&self, name: &str, why: Option<String>) -> Result<Device> {
         // A card would ignore the faults, and a test of error handling would pass untested.
-        if name != SOFT && self.has_faults() {
+        if !is_soft(name) && self.has_faults() {
             let action = format!("open {name}");
             return Err(Error::new(ErrorKind::Unsupported, action, "only soft0 has faults"));
         }
-        let provider = match name {
-            SOFT => Some(Provider::soft()),
-            _ => cards().ok().and(Provider::rdma_core().ok()),
+        let provider = match is_soft(name) {
+            true => Some(Provider::soft()),
+            false => self.cards().ok().and(Provider::rdma_core().ok()),
         };
         self.open_on(provider, name, why)
     }
@@ -112,7 +115,7 @@ impl DeviceOptions {
         let options = Options { faults: faults.transpose()?, ..self.soft.clone() };
         let context = provider.map_or(Ok(None), |it| Context::open(it, name, &options))?;
         let mut context = context.ok_or_else(|| {
-            let list = DeviceList::find();
+            let list = self.list();
             let why = list.why_no_card.map(|why| format!(", as {why}")).unwrap_or_default();
             let reason =
                 format!("there is no such device; this machine has {}{why}", list.names.join(", "));
@@ -130,7 +133,7 @@ impl DeviceOptions {
         let gid = self.choose_gid(&port).map_err(|reason| Error::invalid(&action, reason))?;
         let mut limits = Limits::of(&context, &attr);
         // Linux refuses an alternate path on RoCE, whatever the card states.
-        limits.path_migration &= name == SOFT || port.link_layer == LinkLayer::InfiniBand;
+        limits.path_migration &= is_soft(name) || port.link_layer == LinkLayer::InfiniBand;
         Ok(Device(Arc::new(Opened {
             limits,
             events: EventQueue::new(&context)?,

@@ -73,7 +73,7 @@ impl Device {
     /// Lists the cards that rdma-core finds, and `soft0`.
     #[doc(alias = "ibv_get_device_list")]
     pub fn list() -> DeviceList {
-        DeviceList::find()
+        DeviceOptions::new().list()
     }
 
     /// Opens the device that `ANYVERBS_DEVICE` names, else the first usable card, else `soft0`.
@@ -95,9 +95,9 @@ impl Device {
         &self.0.name
     }
 
-    /// Whether this is `soft0`.
+    /// Whether this is `soft0`, or a further software device.
     pub fn is_soft(&self) -> bool {
-        self.name() == anyverbs_soft::DEVICE_NAME
+        anyverbs_proto::device::is_soft(self.name())
     }
 
     /// The device's globally unique identifier.

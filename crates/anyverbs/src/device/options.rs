@@ -35,6 +35,7 @@ pub struct DeviceOptions {
     pub(super) api: Option<Api>,
     pub(super) path: PathOptions,
     pub(super) relaxed_ordering: Option<bool>,
+    pub(super) hides_cards: Option<bool>,
     pub(super) faults: Option<Vec<Fault>>,
     /// All of `soft0`'s options but its faults, which are checked when it is opened.
     pub(super) soft: Options,
@@ -91,6 +92,26 @@ impl DeviceOptions {
         Self { relaxed_ordering: Some(is_relaxed), ..self }
     }
 
+    /// Gives the machine this many software devices, up to 16, rather than one. They are called
+    /// `soft0`, `soft1` and so on, and every option for `soft0` applies to each.
+    ///
+    /// ```
+    /// let options = anyverbs::DeviceOptions::new().devices(2).hide_cards(true);
+    /// assert_eq!(options.list().names, ["soft0", "soft1"]);
+    /// let second = options.name("soft1").open()?;
+    /// assert_eq!(second.gid().gid.to_string(), "::ffff:127.0.0.2");
+    /// # Ok::<(), anyverbs::Error>(())
+    /// ```
+    pub fn devices(mut self, count: u8) -> Self {
+        self.soft.devices = Some(count);
+        self
+    }
+
+    /// Leaves the real cards out, so that they are neither listed nor opened.
+    pub fn hide_cards(self, hides: bool) -> Self {
+        Self { hides_cards: Some(hides), ..self }
+    }
+
     /// Has `soft0` leave every copy to the memory's owner, as it does anyway where the kernel
     /// refuses `process_vm_writev`. Cards ignore this.
     pub fn served(mut self, served: bool) -> Self {
@@ -105,7 +126,8 @@ impl DeviceOptions {
     }
 
     /// Gives `soft0` the addresses and the MTU of this network interface rather than `lo`'s, so
-    /// that other hosts can reach its default GID. Cards ignore this.
+    /// that other hosts can reach its default GID. Several devices and their ports take the
+    /// interfaces of a list such as `eth0,eth1` in turn. Cards ignore this.
     pub fn netdev(mut self, interface: impl Into<String>) -> Self {
         self.soft.netdev = Some(interface.into());
         self

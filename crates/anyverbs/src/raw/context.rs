@@ -5,7 +5,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{fs, io};
 
-use anyverbs_proto::fault::Fault;
+use anyverbs_proto::device;
+use anyverbs_proto::fault::FaultSpec;
 use anyverbs_soft::extensions::Options;
 use anyverbs_sys::*;
 
@@ -22,17 +23,19 @@ pub(crate) struct Context {
 impl Context {
     /// Opens the provider's device of this name, if it has one. Cards ignore `options`.
     pub(crate) fn open(provider: Provider, name: &str, options: &Options) -> Result<Option<Self>> {
-        let opened = provider.with_devices(|(candidate, device)| {
-            // SAFETY: the device is from this provider's list.
-            let open = || unsafe {
-                match provider.extensions {
-                    Some(soft) => (soft.open_device_with)(device, options),
-                    None => (provider.verbs.ibv_open_device)(device),
-                }
-            };
-            (candidate == name).then(|| provider.create(format_args!("open {name}"), open))
-        });
-        let Some(handle) = opened?.pop().transpose()? else { return Ok(None) };
+        let action = format_args!("open {name}");
+        let opened = match provider.extensions {
+            Some(soft) => device::index_of(name)
+                .map(|index| provider.create(action, || (soft.open_device_with)(index, options))),
+            None => provider
+                .with_devices(|(candidate, device)| {
+                    // SAFETY: the device is from this provider's list.
+                    let open = || unsafe { (provider.verbs.ibv_open_device)(device) };
+                    (candidate == name).then(|| provider.create(action, open))
+                })?
+                .pop(),
+        };
+        let Some(handle) = opened.transpose()? else { return Ok(None) };
         let context = Self { provider, handle, relaxed_ordering: None };
         rustix::io::ioctl_fionbio(context.event_fd(), true)
             .map_err(|errno| Error::io("open the device", errno))?;
@@ -74,7 +77,7 @@ impl Context {
         self.provider.extensions.map(|soft| unsafe { (soft.dropped_packets)(self.handle.get()) })
     }
 
-    pub(crate) fn inject(&self, fault: Fault) -> Result<()> {
+    pub(crate) fn inject(&self, fault: FaultSpec) -> Result<()> {
         const ACTION: &str = "inject a fault";
         let lack = || Error::new(ErrorKind::Unsupported, ACTION, "only soft0 has faults");
         let inject = self.provider.extensions.ok_or_else(lack)?.inject_faults;

@@ -124,6 +124,8 @@ fn address_is_in_use_until_its_listener_is_dropped_and_then_refuses() {
         let listener = setup.device.listen(any).unwrap();
         let (address, port) = (listener.local_addr(), listener.local_addr().port().to_string());
         assert_refused(setup.device.listen(address), ErrorKind::AddressInUse, &[&port]);
+        let wildcard = setup.device.listen(("0.0.0.0", address.port()));
+        assert_refused(wildcard, ErrorKind::AddressInUse, &[&port]);
         drop(listener);
         let refused = pending(setup).0.connect_to(address);
         assert_refused(refused, ErrorKind::ConnectionRefused, &[&port, "nothing listens"]);

@@ -30,6 +30,7 @@ mod readers;
 mod refusals;
 mod retries;
 mod routes;
+mod several;
 mod shared_receives;
 mod states;
 mod tags;

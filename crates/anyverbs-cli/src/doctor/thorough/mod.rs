@@ -24,6 +24,7 @@ pub(super) use worker::serve;
 
 use super::{Check, Status, gpus, machine};
 use crate::network::Network;
+use anyverbs_proto::device::is_soft;
 
 pub(super) fn check(network: &Network, time_limit: Duration) -> Vec<Check> {
     let deadline = Instant::now() + time_limit;
@@ -37,7 +38,7 @@ pub(super) fn check(network: &Network, time_limit: Duration) -> Vec<Check> {
         // Listing the cards has failed, and `soft0` opens without that.
         devices.push("soft0".into());
     }
-    let has_card = devices.len() > 1;
+    let has_card = !devices.iter().all(|name| is_soft(name));
 
     let mut checks = versions::of_machine(&devices);
     checks.extend(found.into_iter().flat_map(|it| it.checks));

@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::{env, fs};
 
+use anyverbs_proto::device::is_soft;
+
 use crate::doctor::Check;
 
 pub(super) fn of_machine(devices: &[String]) -> Vec<Check> {
@@ -14,7 +16,7 @@ pub(super) fn of_machine(devices: &[String]) -> Vec<Check> {
         Check::ok("system", format_args!("Linux {release}, {machine}, pages of {page} bytes")),
     ];
     checks.extend(settings());
-    checks.extend(devices.iter().filter(|&name| name != "soft0").map(|card| firmware(card)));
+    checks.extend(devices.iter().filter(|name| !is_soft(name)).map(|card| firmware(card)));
     for module in ["amdgpu", "nvidia"] {
         let version = read(format!("/sys/module/{module}/version"));
         checks.extend(version.map(|it| Check::ok(module, format_args!("version {it}"))));

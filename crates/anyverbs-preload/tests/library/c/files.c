@@ -2,7 +2,11 @@
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <fcntl.h>
+#include <ftw.h>
+#include <glob.h>
+#include <limits.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -32,6 +36,29 @@ static void check_sysfs(void) {
     assert(folder && !closedir(folder));
 }
 
+static int states;
+
+static int count_states(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    char text[16];
+    int fd = strcmp(path + place->base, "state") ? -1 : open(path, O_RDONLY | O_NOFOLLOW);
+    states += fd >= 0 && read(fd, text, sizeof text) == 10 && !close(fd);
+    return 0;
+}
+
+/* These functions open paths inside the C library. */
+static void check_searches(void) {
+    glob_t found;
+    assert(!glob("/sys/class/infiniband/*/ports/?/state", 0, NULL, &found) && found.gl_pathc == 1);
+    assert(!strcmp(found.gl_pathv[0], DEVICE "/ports/1/state"));
+    struct dirent **entries;
+    assert(scandir(DEVICE "/ports", &entries, NULL, alphasort) == 3);
+    assert(!nftw(DEVICE "/ports", count_states, 4, FTW_PHYS) && states == 1);
+    char card[PATH_MAX], *device = realpath(DEVICE "/device", NULL);
+    assert(realpath(DEVICE "/../..", card) && !strcmp(card, device) && !strncmp(card, "/sys/", 5));
+    int folder = open(card, O_RDONLY | O_DIRECTORY), file = openat(folder, "numa_node", O_RDONLY);
+    assert(read(file, card, sizeof card) == 3 && !close(file) && !close(folder));
+}
+
 static int count_descriptors(void) {
     int count = 0;
     for (int fd = 0; fd < 256; fd++)
@@ -45,6 +72,7 @@ int main(void) {
     check_sysfs();
     int descriptors = count_descriptors(), status;
     check_sysfs();
+    check_searches();
     assert(count_descriptors() == descriptors);
 
     const char *absent[] = {DEVICE "/ports/1/gids/999", DEVICE "/ports/2", DEVICE "1",

@@ -87,8 +87,9 @@ impl Handle<'_> {
             c.qp_type = id.qp_type;
             c.route.addr.__bindgen_anon_1.src_storage = to_c(id.local).0;
             c.route.addr.__bindgen_anon_2.dst_storage = to_c(id.remote).0;
-            if id.is_on_device() && c.verbs.is_null() {
-                (c.verbs, c.pd) = (self.defaults.verbs(), self.defaults.pd());
+            let has_moved = self.device.replace(id.device) != id.device;
+            if id.is_on_device() && (c.verbs.is_null() || has_moved) {
+                (c.verbs, c.pd) = (self.defaults().verbs(), self.defaults().pd());
             }
             if id.is_on_device() {
                 c.port_num = id.port();

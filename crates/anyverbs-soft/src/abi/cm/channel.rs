@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyverbs_sys::*;
 
-use super::default_context::DefaultContext;
+use super::default_context::{Contexts, DefaultContext};
 use crate::abi::boundary::{pointer, status};
 use crate::abi::object::Object;
 use crate::cm::Channel;
@@ -15,16 +15,16 @@ use crate::nic::EventQueue;
 pub(super) type ChannelObject = Object<rdma_event_channel, ChannelState>;
 
 pub(super) struct ChannelState {
-    pub(super) defaults: Arc<DefaultContext>,
+    pub(super) contexts: Contexts,
     pub(super) queue: Channel,
 }
 
 const CREATE: &str = "create an event channel";
 
-pub(super) fn create(defaults: Arc<DefaultContext>) -> Result<*mut rdma_event_channel> {
+pub(super) fn create(contexts: Contexts) -> Result<*mut rdma_event_channel> {
     let queue = Arc::new(EventQueue::new()?);
     let c = rdma_event_channel { fd: queue.fd() };
-    Ok(ChannelObject::create(c, ChannelState { defaults, queue }))
+    Ok(ChannelObject::create(c, ChannelState { contexts, queue }))
 }
 
 pub(super) extern "C" fn create_event_channel() -> *mut rdma_event_channel {
@@ -35,7 +35,7 @@ pub(in crate::abi) unsafe extern "C" fn create_event_channel_on(
     context: *mut ibv_context,
 ) -> *mut rdma_event_channel {
     // SAFETY: the program passes a live `context`, or null.
-    pointer(CREATE, || create(unsafe { DefaultContext::on(context)? }))
+    pointer(CREATE, || create([unsafe { DefaultContext::on(context)? }].into()))
 }
 
 pub(super) unsafe extern "C" fn destroy_event_channel(channel: *mut rdma_event_channel) {

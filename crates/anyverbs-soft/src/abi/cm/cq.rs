@@ -36,7 +36,7 @@ impl<'a> CqSlot<'a> {
     /// The queue's context is the id, as `rdma_verbs.h` expects.
     pub(super) fn get_or_create(self, entries: u32) -> Result<*mut ibv_cq> {
         let Self { id, cq, channel } = self;
-        let (verbs, entries) = (id.defaults.verbs(), entries.clamp(1, i32::MAX as u32) as c_int);
+        let (verbs, entries) = (id.defaults().verbs(), entries.clamp(1, i32::MAX as u32) as c_int);
         // SAFETY: the fields are a live id's, and its context is live.
         unsafe {
             if (*cq).is_null() {

@@ -1,7 +1,6 @@
-//! The default context of ids, with its default PD and XRC domain.
+//! The default contexts of ids, one for each device, with their default PDs and XRC domains.
 
 use std::ffi::c_int;
-use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex};
@@ -10,11 +9,15 @@ use anyverbs_sys::*;
 
 use super::made;
 use crate::abi::boundary::{output, pointer, status};
-use crate::abi::{context, domain, xrc};
+use crate::abi::{context, devices, domain, xrc};
 use crate::device::{Context, Device};
 use crate::error::Result;
+use crate::extensions::Options;
 use crate::os::fork::PerProcess;
 use crate::os::unpoisoned;
+
+/// The devices that a channel's ids may be on. There is at least one.
+pub(super) type Contexts = Arc<[DefaultContext]>;
 
 pub(super) struct DefaultContext {
     pub(super) context: Arc<Context>,
@@ -43,26 +46,38 @@ static AT_EXIT: extern "C" fn() = {
 impl DefaultContext {
     /// # Safety
     /// `verbs` is null, or a context of ours that outlives the result.
-    pub(super) unsafe fn on(verbs: *mut ibv_context) -> Result<Arc<Self>> {
+    pub(super) unsafe fn on(verbs: *mut ibv_context) -> Result<Self> {
         // SAFETY: the caller passes null, or a context that outlives the result.
         let context = Arc::clone(unsafe { context::context_of(verbs)? });
         WAS_USED.store(true, Relaxed);
         // SAFETY: `context_of` has just accepted this context.
         let pd = made(unsafe { domain::alloc_pd(verbs) })?.into();
-        Ok(Arc::new(Self { context, verbs: verbs.into(), pd, xrcd: Mutex::default() }))
+        Ok(Self { context, verbs: verbs.into(), pd, xrcd: Mutex::default() })
     }
 
-    /// The process's own, which is opened with the environment's settings and stays open.
-    pub(super) fn standard() -> Result<Arc<Self>> {
-        static STANDARD: PerProcess<Mutex<Option<Arc<DefaultContext>>>> = PerProcess::new();
+    /// The process's own, which are opened with the environment's settings and stay open.
+    pub(super) fn standard() -> Result<Contexts> {
+        static STANDARD: PerProcess<Mutex<Option<Contexts>>> = PerProcess::new();
         Ok(Arc::clone(match &mut *unpoisoned(STANDARD.get().lock()) {
-            Some(defaults) => defaults,
-            none => {
-                let verbs = made(context::open_device(context::device()))?;
-                // SAFETY: it is never closed.
-                none.insert(unsafe { Self::on(verbs)? })
-            }
+            Some(contexts) => contexts,
+            none => none.insert(Self::open_all()?),
         }))
+    }
+
+    fn open_all() -> Result<Contexts> {
+        let (options, mut opened) = (Options::default(), Vec::new());
+        let open = |index| {
+            let verbs = made(context::open_device_with(index, &options))?;
+            opened.push(verbs);
+            // SAFETY: it is closed only below, once the result has been dropped.
+            unsafe { Self::on(verbs) }
+        };
+        let contexts: Result<_> = (0..devices::count(&options)).map(open).collect();
+        for verbs in opened.into_iter().filter(|_| contexts.is_err()) {
+            // SAFETY: it is open, and the program has not seen it.
+            unsafe { context::close_device(verbs) };
+        }
+        contexts
     }
 
     pub(super) fn verbs(&self) -> *mut ibv_context {
@@ -99,17 +114,10 @@ impl Drop for DefaultContext {
 }
 
 pub(super) unsafe extern "C" fn get_devices(num_devices: *mut c_int) -> *mut *mut ibv_context {
-    let list = pointer("list the connection manager's devices", || {
-        Ok(Box::into_raw(Box::new([DefaultContext::standard()?.verbs(), null_mut()])))
-    });
-    // SAFETY: the count is optional.
-    let _ = unsafe { output("num_devices", num_devices, (!list.is_null()).into()) };
-    list.cast()
-}
-
-pub(super) unsafe extern "C" fn free_devices(list: *mut *mut ibv_context) {
-    if !list.is_null() {
-        // SAFETY: the list came from `get_devices`.
-        drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_context; 2]>()) });
-    }
+    // SAFETY: the program passes a writable `num_devices`, or null.
+    pointer("list the connection manager's devices", || unsafe {
+        let _ = output("num_devices", num_devices, 0);
+        let contexts = DefaultContext::standard()?;
+        Ok(devices::new_list(contexts.iter().map(DefaultContext::verbs), num_devices))
+    })
 }

@@ -105,11 +105,11 @@ pub(super) unsafe fn take(
         let mut c =
             rdma_cm_event { id: id.c, event: event.kind, status: event.status, ..<_>::default() };
         if let Detail::Request(child, _) = event.detail {
-            let (defaults, channel) =
-                (Arc::clone(&id.defaults), if id.is_sync.get() { null_mut() } else { channel });
+            let (contexts, channel) =
+                (Arc::clone(&id.contexts), if id.is_sync.get() { null_mut() } else { channel });
             // SAFETY: the listener and the channel are live.
             let child =
-                unsafe { Handle::wrap(defaults, child, channel, (*id.c).context, (*id.c).ps)? };
+                unsafe { Handle::wrap(contexts, child, channel, (*id.c).context, (*id.c).ps)? };
             (c.id, c.listen_id) = (child.c, id.c);
         }
         c.param = event.param();

@@ -9,7 +9,7 @@ use anyverbs_sys::*;
 
 use super::addrinfo::Info;
 use super::channel::{self, ChannelObject};
-use super::default_context::DefaultContext;
+use super::default_context::{Contexts, DefaultContext};
 use super::multicast::Attachments;
 use crate::abi::boundary::{is_null, minus_one};
 use crate::abi::object::Object;
@@ -19,7 +19,9 @@ use crate::error::{Error, Result};
 type IdObject = Object<rdma_cm_id, IdState>;
 
 pub(super) struct IdState {
-    pub(super) defaults: Arc<DefaultContext>,
+    pub(super) contexts: Contexts,
+    /// The index of the one that has its address.
+    pub(super) device: Cell<usize>,
     pub(super) key: Key,
     /// Whether its calls wait for their events, on a channel that is its own.
     pub(super) is_sync: Cell<bool>,
@@ -94,16 +96,17 @@ impl Handle<'_> {
         }
         // SAFETY: the caller passes a live `channel`, or null.
         unsafe {
-            let defaults = match channel.is_null() {
+            let contexts = match channel.is_null() {
                 true => DefaultContext::standard()?,
-                false => Arc::clone(&ChannelObject::get("channel", channel)?.state.defaults),
+                false => Arc::clone(&ChannelObject::get("channel", channel)?.state.contexts),
             };
-            let owner = &defaults.context;
+            let owner = &contexts[0].context;
+            let nics = contexts.iter().map(|it| Arc::clone(&it.context.nic)).collect();
             let key = owner
                 .device
                 .cm
-                .with(&owner.host, |cm| Ok(cm.create(&owner.nic, ps.0 as u16, qp_type)))?;
-            Self::wrap(defaults, key, channel, context, ps)
+                .with(&owner.host, |cm| Ok(cm.create(nics, ps.0 as u16, qp_type)))?;
+            Self::wrap(contexts, key, channel, context, ps)
         }
     }
 
@@ -112,14 +115,14 @@ impl Handle<'_> {
     /// # Safety
     /// As for [`Self::create`].
     pub(super) unsafe fn wrap(
-        defaults: Arc<DefaultContext>,
+        contexts: Contexts,
         key: Key,
         channel: *mut rdma_event_channel,
         context: *mut c_void,
         ps: rdma_port_space,
     ) -> Result<Self> {
-        let (is_sync, path_rec, template, attached, info) = Default::default();
-        let state = IdState { defaults, key, is_sync, path_rec, template, attached, info };
+        let (device, is_sync, path_rec, template, attached, info) = Default::default();
+        let state = IdState { contexts, device, key, is_sync, path_rec, template, attached, info };
         let c = IdObject::create(rdma_cm_id { context, ps, ..Default::default() }, state);
         // SAFETY: `c` was just created, and the caller passes a live `channel` or null.
         unsafe {
@@ -129,8 +132,13 @@ impl Handle<'_> {
         }
     }
 
+    pub(super) fn defaults(&self) -> &DefaultContext {
+        &self.contexts[self.device.get()]
+    }
+
     pub(super) fn cm<T>(&self, call: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-        self.defaults.context.device.cm.with(&self.defaults.context.host, call)
+        let owner = &self.contexts[0].context;
+        owner.device.cm.with(&owner.host, call)
     }
 
     pub(super) fn with<T>(&self, call: impl FnOnce(&mut Id) -> Result<T>) -> Result<T> {
@@ -149,7 +157,7 @@ impl Handle<'_> {
                 return Err(Error::invalid("the id is synchronous already"));
             }
             let channel =
-                if is_sync { channel::create(Arc::clone(&self.defaults))? } else { channel };
+                if is_sync { channel::create(Arc::clone(&self.contexts))? } else { channel };
             let queue = Arc::clone(&ChannelObject::get("channel", channel)?.state.queue);
             self.with(|id| {
                 (*self.c).channel = channel;

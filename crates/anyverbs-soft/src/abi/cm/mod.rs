@@ -27,7 +27,7 @@ use crate::error::{Error, Result};
 pub(super) static CM: CmVerbs = {
     let mut cm = CmVerbs::UNSUPPORTED;
     cm.rdma_get_devices = default_context::get_devices;
-    cm.rdma_free_devices = default_context::free_devices;
+    cm.rdma_free_devices = super::devices::free_list;
     cm.rdma_create_event_channel = channel::create_event_channel;
     cm.rdma_destroy_event_channel = channel::destroy_event_channel;
     cm.rdma_event_str = channel::event_str;

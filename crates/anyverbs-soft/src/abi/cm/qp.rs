@@ -62,7 +62,7 @@ impl Handle<'_> {
             if qp_type == IBV_QPT_XRC_RECV {
                 if mask & IBV_QP_INIT_ATTR_XRCD == 0 || (*attr).xrcd.is_null() {
                     ((*attr).xrcd, (*attr).comp_mask) =
-                        (self.defaults.xrcd()?, mask | IBV_QP_INIT_ATTR_XRCD);
+                        (self.defaults().xrcd()?, mask | IBV_QP_INIT_ATTR_XRCD);
                 }
             } else {
                 if mask & IBV_QP_INIT_ATTR_PD == 0 || (*attr).pd.is_null() {
@@ -79,7 +79,7 @@ impl Handle<'_> {
                         CqSlot::recv(*self).get_or_create(cap.max_recv_wr.max(self.srq_depth()))?;
                 }
             }
-            let new = made(traced::ibv_create_qp_ex(self.defaults.verbs(), attr))?;
+            let new = made(traced::ibv_create_qp_ex(self.defaults().verbs(), attr))?;
             // UC and XRC take the messages of RC's port space, and so set the id's type.
             self.cm(|cm| cm.id(self.key).map(|id| id.qp_type = qp_type))?;
             let states = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];

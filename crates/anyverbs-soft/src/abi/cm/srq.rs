@@ -45,7 +45,7 @@ impl Handle<'_> {
             attr.comp_mask |= IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD;
             if attr.srq_type == IBV_SRQT_XRC {
                 if lacks(IBV_SRQ_INIT_ATTR_XRCD, attr.xrcd.is_null()) {
-                    attr.xrcd = self.defaults.xrcd()?;
+                    attr.xrcd = self.defaults().xrcd()?;
                 }
                 if lacks(IBV_SRQ_INIT_ATTR_CQ, attr.cq.is_null()) {
                     attr.cq = CqSlot::recv(*self).get_or_create(attr.attr.max_wr)?;
@@ -53,7 +53,7 @@ impl Handle<'_> {
                 attr.comp_mask |= IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
             }
             ((*self.c).srq, (*self.c).pd) =
-                (made(traced::ibv_create_srq_ex(self.defaults.verbs(), attr))?, attr.pd);
+                (made(traced::ibv_create_srq_ex(self.defaults().verbs(), attr))?, attr.pd);
         }
         Ok(())
     }

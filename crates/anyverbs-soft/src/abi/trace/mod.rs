@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyverbs_proto::fault::Fault;
+use anyverbs_proto::fault::{Fault, FaultSpec};
 use anyverbs_sys::*;
 use rustix::io::Errno;
 
@@ -179,10 +179,15 @@ impl Call<'_> {
     }
 }
 
-pub(super) unsafe fn inject_faults(context: *mut ibv_context, faults: &[Fault]) -> c_int {
+pub(super) unsafe fn inject_faults(context: *mut ibv_context, specs: &[FaultSpec]) -> c_int {
     status("inject a fault", || {
         // SAFETY: the caller passes a live `context`, or null.
         let context = unsafe { context_of(context)? };
+        if let Some(spec) = specs.iter().find(|it| !it.applies_to(context.fabric.port_map.device)) {
+            let reason = format!("the fault \"{spec}\" is not for {}", context.name());
+            return Err(Error::invalid(reason));
+        }
+        let faults: Vec<_> = specs.iter().map(|spec| spec.fault).collect();
         for fault in faults.iter().filter(|_| !context.settings.traces_verbs()) {
             if let Fault::Call(verb, ..) = fault
                 && DATA_PATH.contains(verb)
@@ -193,7 +198,7 @@ pub(super) unsafe fn inject_faults(context: *mut ibv_context, faults: &[Fault]) 
             }
         }
         start();
-        context.inject(faults)
+        context.inject(&faults)
     })
 }
 

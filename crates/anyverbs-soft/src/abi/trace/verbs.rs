@@ -210,11 +210,16 @@ traced! {
 
 /// Counts an opening, which no context could, and fails it if a fault asks for that.
 pub(in crate::abi) fn check_opening(context: &Context) -> Result<()> {
-    static OPENINGS: PerProcess<Mutex<HashMap<(u64, i32), u64>>> = PerProcess::new();
+    /// By the device and the fault.
+    type Counts = HashMap<(u8, u64, i32), u64>;
+    static OPENINGS: PerProcess<Mutex<Counts>> = PerProcess::new();
+    let device = context.fabric.port_map.device;
     for fault in &context.settings.faults {
         if let Fault::Call("ibv_open_device", nth, errno) = *fault {
             let mut openings = unpoisoned(OPENINGS.get().lock());
-            if *openings.entry((nth, errno)).and_modify(|count| *count += 1).or_insert(1) == nth {
+            if *openings.entry((device, nth, errno)).and_modify(|count| *count += 1).or_insert(1)
+                == nth
+            {
                 return Err(Error::new(Errno::from_raw_os_error(errno), "a fault asked for it"));
             }
         }

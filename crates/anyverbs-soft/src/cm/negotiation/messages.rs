@@ -29,10 +29,6 @@ pub(in crate::cm) fn padded<const N: usize>(header: &[u8], data: &[u8]) -> Resul
     Ok(std::array::from_fn(|_| bytes.next().unwrap_or(0)))
 }
 
-fn guid() -> u64 {
-    u64::from_be(crate::nic::attributes::guid())
-}
-
 impl Negotiated {
     pub(in crate::cm) fn request(
         &mut self,
@@ -50,7 +46,7 @@ impl Negotiated {
         Ok(Request {
             vendor_id: self.local_ece.vendor_id,
             service_id,
-            guid: guid(),
+            guid: path.guid,
             qp_num: params.qp_num & 0xff_ffff,
             responder_resources: self.responder_resources,
             initiator_depth: self.initiator_depth,
@@ -81,7 +77,7 @@ impl Negotiated {
 
     pub(in crate::cm) fn reply(
         &mut self,
-        qp_type: ibv_qp_type,
+        (qp_type, guid): (ibv_qp_type, u64),
         params: &Parameters,
     ) -> Result<Reply> {
         self.adopt(params)?;
@@ -97,7 +93,7 @@ impl Negotiated {
             flow_control: params.flow_control,
             rnr_retry_count: self.peer_rnr_retry_count,
             srq: params.srq || is_xrc,
-            guid: guid(),
+            guid,
             vendor_high,
             vendor_middle,
             vendor_low,

@@ -32,7 +32,7 @@ pub(super) fn send(
         core.gids
             .port(port)
             .primary()
-            .find(|gid| gid.is_ipv4() == is_ipv4 && nic.settings.netdev.is_some())
+            .find(|gid| gid.is_ipv4() == is_ipv4 && nic.settings.netdev().is_some())
     } else {
         let source = core.gids.port(port).find(route.source).map(|(_, gid)| gid);
         let ends = (route.source, route.destination);

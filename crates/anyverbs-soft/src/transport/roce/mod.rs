@@ -15,6 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyverbs_proto::migration::{self, PeerPath, Step};
+use anyverbs_proto::packet::Syndrome;
 use anyverbs_proto::packet::{Extra, Header, Operation, Service};
 use anyverbs_proto::transport::{Congestion, Receipts, Requester, Responder, TransportParams};
 use anyverbs_proto::{Cause, Psn, timer};
@@ -30,6 +31,7 @@ use xrc::{FindSrq, XrcResponder};
 
 use super::{LEAST_SILENCE, Occasion, Stopwatch, credit};
 use crate::error::Result;
+use crate::extensions::Counters;
 use crate::host::Contact;
 use crate::limits::TICK;
 use crate::qp::{Failure, QpConfig, QpCore, now};
@@ -62,6 +64,8 @@ pub(crate) struct RoceConn {
     has_replied: bool,
     /// Whether the latest packet was a whole message, which the program may reply to.
     may_reply: bool,
+    /// Set by each RNR NAK that comes.
+    pub(super) has_had_rnr: bool,
     /// Why the kernel last refused to send.
     send_error: Option<Errno>,
     pub(crate) xrc: XrcResponder,
@@ -99,6 +103,7 @@ impl RoceConn {
             _contact: contact,
             has_replied: false,
             may_reply: false,
+            has_had_rnr: false,
             send_error: None,
             xrc: XrcResponder::default(),
         }))
@@ -213,7 +218,9 @@ impl RoceConn {
             let mut outgoing =
                 Outgoing::new(core, &mut batch, (&mut self.responder, &params), &mut self.clock);
             let mut take = |header: &Header, payload: &mut [u8]| {
-                outgoing.core.counters.rnrs += u64::from(header.syndrome.rnr_timer().is_some());
+                if !header.syndrome.is_ack() {
+                    self.has_had_rnr |= count_nak(&mut outgoing.core.counters, header.syndrome);
+                }
                 self.requester.receive(&params, &mut outgoing, header, payload)
             };
             let taken = match carried_ack {
@@ -235,6 +242,9 @@ impl RoceConn {
         let mut may_reply = false;
         let taken = self.respond(core, find_srq, |responder, incoming| {
             packets.take_each(|header, payload| {
+                if header.psn != responder.psn() && params.service != Service::Uc {
+                    count_unexpected(&mut incoming.core.counters, header.psn, responder.psn());
+                }
                 // UC's responder goes on after a refusal, but a bad receive ends the connection.
                 let is_taken = !matches!(incoming.failure, Some(Failure::Receive(_)))
                     && responder.receive(&params, incoming, header, payload)?;
@@ -286,6 +296,7 @@ impl RoceConn {
             && mem::take(&mut self.has_replied)
             && occasion == Occasion::PolledPackets
             && self.responder.ack_pending();
+        core.counters.deferred_acks += u64::from(delays);
         if delays && core.sq.len() == 0 {
             return Ok(true);
         }
@@ -318,11 +329,7 @@ impl RoceConn {
         let nic = &core.config.nic;
         let is_admitted = self.route.has_brought(nic, packet);
         if !is_admitted && self.route.has_addresses_of(nic, packet) {
-            nic.host
-                .directory
-                .violations(core.attr.port_num)
-                .pkey
-                .fetch_add(packet.len() as _, Relaxed);
+            nic.violations(core.attr.port_num).pkey.fetch_add(packet.len() as _, Relaxed);
         }
         is_admitted
     }
@@ -408,5 +415,24 @@ impl RoceConn {
     pub(super) fn close(&mut self, core: &mut QpCore) {
         self.send_last_ack(core);
         self.xrc.leave_srq(core);
+    }
+}
+
+/// Returns whether it is an RNR NAK.
+#[cold]
+fn count_nak(counters: &mut Counters, syndrome: Syndrome) -> bool {
+    let is_rnr = syndrome.rnr_timer().is_some();
+    counters.rnrs += u64::from(is_rnr);
+    counters.rnrs_received += u64::from(is_rnr);
+    counters.sequence_naks += u64::from(syndrome == Syndrome::SEQUENCE);
+    is_rnr
+}
+
+#[cold]
+fn count_unexpected(counters: &mut Counters, psn: Psn, expected: Psn) {
+    if psn.since(expected) > Psn::MAX / 2 {
+        counters.duplicate_requests += 1
+    } else {
+        counters.early_requests += 1
     }
 }

@@ -124,10 +124,12 @@ impl Responder {
         let is_reliable = core.config.qp_type.is_reliable();
         match error {
             ResponderError::NoReceive if is_reliable => {
+                let sender = link.map(|link| &link.segment.producer);
                 if !self.rnr.is_waiting() {
                     core.counters.rnrs += 1;
-                    link.inspect(|link| _ = link.segment.producer.rnrs.fetch_add(1, Relaxed));
+                    sender.inspect(|sender| _ = sender.rnrs.fetch_add(1, Relaxed));
                 }
+                sender.inspect(|sender| sender.is_waiting.store(1, Relaxed));
                 let retries = segment.producer.rnr_retry.load(Relaxed);
                 let waits = self.rnr.has_retries_left(retries, core.attr.min_rnr_timer);
                 Some(if waits { error } else { ResponderError::Refuse(Cause::NoReceive) })

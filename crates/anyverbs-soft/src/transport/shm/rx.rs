@@ -224,6 +224,10 @@ impl Rx {
         is_change
     }
 
+    pub(in crate::transport) fn take_rnr(&self) -> bool {
+        self.extent.is_some() && self.segment().producer.is_waiting.swap(0, Relaxed) != 0
+    }
+
     /// Refuses peers from now on.
     pub(in crate::transport) fn refuse_peers(&self, core: &QpCore) {
         if self.is_listed {
@@ -236,7 +240,9 @@ impl Rx {
     pub(in crate::transport) fn close(&mut self, core: &mut QpCore) {
         let Some(_extent) = self.extent.take() else { return };
         core.attr.rq_psn = self.psn();
-        core.counters.rnrs += self.rnrs();
+        let rnrs = self.rnrs();
+        core.counters.rnrs += rnrs;
+        core.counters.rnrs_received += rnrs;
         self.refuse_peers(core);
         core.config.nic.memory.quiesce(|target| target.qp_num == core.config.qp_num);
         let _ = self.probe.segment.remap_blank();

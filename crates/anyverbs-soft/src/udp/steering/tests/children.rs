@@ -10,7 +10,7 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, se
 
 use super::*;
 
-const ROLE: &str = "ANYVERBS_TEST_MEMBER";
+const ROLE: &str = "TEST_MEMBER";
 const LEAVE: u8 = 0;
 const FORK: u8 = 1;
 /// The tag that says a command is carried out.

@@ -54,7 +54,7 @@ fn the_end_of_a_child_that_kept_a_dead_members_socket_is_noticed() {
 #[test]
 fn joins_exits_deaths_and_stops_in_any_order_cut_nobody_off() {
     run_member_if_child();
-    let seeds = env::var("ANYVERBS_TEST_SEEDS").map_or(3, |seeds| seeds.parse().unwrap());
+    let seeds = env::var("TEST_SEEDS").map_or(3, |seeds| seeds.parse().unwrap());
     for seed in 0..seeds {
         let mut rng = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
         let mut below = |limit: usize| rng.next_u32() as usize % limit;
@@ -91,7 +91,7 @@ fn joins_exits_deaths_and_stops_in_any_order_cut_nobody_off() {
 #[test]
 #[ignore = "needs `ip`, `unshare` and user namespaces"]
 fn members_find_their_places_while_the_loopback_interface_is_down() {
-    const INSIDE: &str = "ANYVERBS_TEST_NAMESPACE";
+    const INSIDE: &str = "TEST_NAMESPACE";
     run_member_if_child();
     if env::var_os(INSIDE).is_none() {
         let mut unshare = Command::new("unshare");
