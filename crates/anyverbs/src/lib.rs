@@ -66,6 +66,8 @@
 //! | Variable | Option | Effect |
 //! |---|---|---|
 //! | `ANYVERBS_DEVICE` | [`DeviceOptions::name`] | The device that counts as best |
+//! | `ANYVERBS_DEVICES` | [`DeviceOptions::devices`] | How many software devices there are |
+//! | `ANYVERBS_HIDE_CARDS` | [`DeviceOptions::hide_cards`] | `1` leaves the real cards out |
 //! | `ANYVERBS_GID_INDEX` | [`DeviceOptions::gid_index`] | The GID that queue pairs use |
 //! | `ANYVERBS_API` | [`DeviceOptions::api`] | `classic` or `extended` posting and polling |
 //! | `ANYVERBS_TRAFFIC_CLASS` | [`DeviceOptions::traffic_class`] | The routes' traffic class, which is four times the DSCP |
@@ -90,6 +92,8 @@
 //! | `ANYVERBS_LIBIBVERBS` | | The libibverbs to load, by name or path |
 //! | `ANYVERBS_LIBRDMACM` | | The librdmacm to load for a card, by name or path |
 //! | `ANYVERBS_LIBMLX5` | | The libmlx5 to load for a ConnectX card and a GPU, by name or path |
+//!
+//! The first opening reports on stderr any variable that looks like one of these and is not.
 //!
 //! # Features
 //!

@@ -79,11 +79,11 @@ CASE(an_id_is_on_the_device_that_has_its_address)
 		OK(rdma_resolve_addr(client, (struct sockaddr *)&from, (struct sockaddr *)&to, WAIT_MS));
 		OK(rdma_resolve_route(next_id(near, RDMA_CM_EVENT_ADDR_RESOLVED), WAIT_MS));
 		next_id(near, RDMA_CM_EVENT_ROUTE_RESOLVED);
-		OK(rdma_create_qp(client, NULL, &(struct ibv_qp_init_attr){ .cap = caps, .qp_type = RC }));
+		OK(rdma_create_qp(client, NULL, &(struct ibv_qp_init_attr){ .cap = caps, .qp_type = IBV_QPT_RC }));
 		OK(rdma_connect(client, NULL));
 		server = next_id(far, RDMA_CM_EVENT_CONNECT_REQUEST);
 		CHECK(client->verbs == contexts[i] && server->verbs == contexts[other], "an id is on another device");
-		OK(rdma_create_qp(server, NULL, &(struct ibv_qp_init_attr){ .cap = caps, .qp_type = RC }));
+		OK(rdma_create_qp(server, NULL, &(struct ibv_qp_init_attr){ .cap = caps, .qp_type = IBV_QPT_RC }));
 		OK(rdma_accept(server, NULL));
 		next_id(near, RDMA_CM_EVENT_ESTABLISHED);
 		next_id(far, RDMA_CM_EVENT_ESTABLISHED);

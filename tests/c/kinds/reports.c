@@ -88,7 +88,7 @@ CASE(a_forked_child_prints_its_own_counters_and_not_its_parents)
 static struct ibv_qp *with_inline(struct ibv_cq *cq, uint32_t size)
 {
 	caps.max_inline_data = size;
-	return ibv_create_qp(pd, &(struct ibv_qp_init_attr){ .send_cq = cq, .recv_cq = cq, .cap = caps, .qp_type = RC });
+	return ibv_create_qp(pd, &(struct ibv_qp_init_attr){ .send_cq = cq, .recv_cq = cq, .cap = caps, .qp_type = IBV_QPT_RC });
 }
 
 CASE(probes_for_features_print_nothing)
@@ -100,6 +100,11 @@ CASE(probes_for_features_print_nothing)
 	SAME(ibv_query_ece(new_qp(IBV_QPT_RC, cq), &(struct ibv_ece){ 0 }), EOPNOTSUPP);
 	NOT_MADE(with_inline(cq, 5000), EINVAL);
 	for (uint32_t size = 2; with_inline(cq, size); size *= 2)
+		;
+	caps.max_inline_data = 0;
+	struct link l = new_link();
+	check_carries(l);
+	for (struct ibv_sge *dst = bytes(64, 0); !receive(l, 0, *dst);)
 		;
 	SAME(has_said("max_inline_data is 5000"), 1);
 	SAME(has_said("anyverbs"), 1);

@@ -123,7 +123,11 @@ impl Case {
             cc.args(rpath).arg(prefix.join("lib"));
         }
         cc.arg(if self.program == "dlopen" { "-ldl" } else { "-libverbs" });
-        cc.args(["connection_manager", "changes"].contains(&&*self.program).then_some("-lrdmacm"));
+        cc.args(
+            ["connection_manager", "changes", "devices"]
+                .contains(&&*self.program)
+                .then_some("-lrdmacm"),
+        );
         program::run(&cc, LIMIT)?.check(|_| Ok(program))
     }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use anyverbs_proto::Cause;
 use anyverbs_proto::transition::state_name;
 use anyverbs_sys::*;
+use rustix::io::Errno;
 
 use super::Qp;
 use super::qp::{SERVICE, TICK};
@@ -195,7 +196,12 @@ impl<'a> Locked<'a> {
         if was_empty && !self.core.config.qp_type.is_reliable() {
             self.deliver_or_drop();
         }
-        let posted = fill(&mut self.core.rq);
+        // A program that has received messages may keep its queue full by posting until refused.
+        let is_in_use = self.core.counters.received_messages > 0;
+        let posted = fill(&mut self.core.rq).map_err(|error| match error.0.errno {
+            Errno::NOMEM if is_in_use => error.routine(),
+            _ => error,
+        });
         if self.core.attr.qp_state == IBV_QPS_ERR {
             self.core.flush_receives(None);
         } else if was_empty && self.transport.awaits_receive() {

@@ -11,7 +11,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
 use crate::error::Result;
-use crate::os::unpoisoned;
+use crate::os::{CloseOnFork, unpoisoned};
 
 /// The tokens from here on are listeners'.
 pub(super) const FIRST_TOKEN: u64 = 1 << 63;
@@ -29,7 +29,7 @@ pub(super) struct Listeners {
 pub(crate) struct Listening {
     listeners: Arc<Listeners>,
     /// A duplicate, since a closed descriptor cannot be taken out of the set.
-    fd: OwnedFd,
+    fd: CloseOnFork,
     token: u64,
 }
 
@@ -42,7 +42,7 @@ impl Listeners {
     pub(super) fn add(self: &Arc<Self>, fd: impl AsFd, handler: Handler) -> Result<Listening> {
         let (fd, token) = (fd.as_fd().try_clone_to_owned()?, self.next_token.fetch_add(1, Relaxed));
         unpoisoned(self.handlers.lock()).insert(token, handler);
-        let listening = Listening { listeners: Arc::clone(self), fd, token };
+        let listening = Listening { listeners: Arc::clone(self), fd: CloseOnFork::new(fd), token };
         listening.unmute()?;
         Ok(listening)
     }
@@ -61,11 +61,11 @@ impl Listening {
     /// Stops the descriptor from waking the thread. It leaves the epoll set, whose callback would
     /// cost each packet time.
     pub(crate) fn mute(&self) {
-        let _ = epoll::delete(&self.listeners.epoll, &self.fd);
+        let _ = epoll::delete(&self.listeners.epoll, self.fd());
     }
 
     pub(crate) fn unmute(&self) -> Result<(), Errno> {
-        epoll::add(&self.listeners.epoll, &self.fd, EventData::new_u64(self.token), EventFlags::IN)
+        epoll::add(&self.listeners.epoll, self.fd(), EventData::new_u64(self.token), EventFlags::IN)
     }
 }
 
