@@ -256,6 +256,31 @@ CASE(a_source_port_is_reserved_while_its_id_lives)
 	check_overlaps(&any);
 }
 
+static void *read_for_ever(void *channel)
+{
+	struct rdma_cm_event *event;
+	rdma_get_cm_event(channel, &event);
+	LEAVE(1, "the wait has ended: %s", strerror(errno));
+}
+
+static void *poll_for_ever(void *channel)
+{
+	is_readable(channel, -1);
+	LEAVE(1, "the poll has ended");
+}
+
+CASE(threads_that_wait_on_a_channel_sleep_on_when_it_is_destroyed)
+{
+	open_channels();
+	pthread_t threads[2];
+	OK(pthread_create(threads, NULL, read_for_ever, near));
+	OK(pthread_create(threads + 1, NULL, poll_for_ever, far));
+	sleep(1);
+	rdma_destroy_event_channel(near);
+	rdma_destroy_event_channel(far);
+	usleep(QUIET_MS * 1000);
+}
+
 CASE(idle_event_descriptors_are_neither_readable_nor_writable)
 {
 	open_channels();

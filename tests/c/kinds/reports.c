@@ -106,6 +106,10 @@ CASE(probes_for_features_print_nothing)
 	check_carries(l);
 	for (struct ibv_sge *dst = bytes(64, 0); !receive(l, 0, *dst);)
 		;
+	give_up_soon();
+	l = new_link();
+	OK(ibv_destroy_qp(l.b));
+	GIVES(l, write_to(0, 0, 1, 0), IBV_WC_RETRY_EXC_ERR);
 	SAME(has_said("max_inline_data is 5000"), 1);
 	SAME(has_said("anyverbs"), 1);
 }

@@ -35,6 +35,17 @@ fn folders_can_be_listed_globbed_searched_and_entered() {
 }
 
 #[test]
+fn folders_are_listed_once_in_their_parents() {
+    let script = "cd /sys/class; echo infini*nd infini*_verbs; ls /dev | grep -c infiniband
+        find /sys/devices -maxdepth 4 -path '*/infiniband/soft0' 2>/dev/null || :";
+    let card = "/sys/devices/anyverbs_infiniband/soft0";
+    assert_eq!(
+        shell(&[], script),
+        format!("infiniband infiniband_verbs\n1\n{card}/infiniband/soft0\n")
+    );
+}
+
+#[test]
 fn files_follow_the_flags() {
     let flags =
         "--devices=2 --link=infiniband --ports=2 --pkeys=0xffff,0x8001 --fault=soft1:port2-down=0";

@@ -14,6 +14,7 @@
 //! | `own(function)` | A function of this crate |
 //! | `looks(at, path, failure)`, `opens(..)` | The C library, with another path if this one is ours |
 //! | `resolves(path)` | The same, and the path that comes back is put as programs are to see it |
+//! | `lists(stream)` | The C library, and at the end of a listing any folder of ours that belongs there |
 //! | `globs(pattern, flags, glob)` | The C library, which is told to use our `opendir` and `stat` |
 //! | `sets_action(signal, ..)` | The C library; `--stats` then catches a signal that would kill |
 //! | `exits(status)` | The kernel, once `--stats` has printed |
@@ -127,6 +128,12 @@ macro_rules! route {
     };
     (resolves($path:ident), $name:ident $arguments:tt, $next:expr) => {
         sysfs::calls::show(route!(looks(HERE, $path, null_mut()), $name $arguments, $next))
+    };
+    (lists($stream:ident), $name:ident $arguments:tt, $next:expr) => {
+        in_libc!(next = $next, null_mut(), {
+            let entry = next $arguments;
+            if entry.is_null() { sysfs::listing::next_entry($stream) } else { entry }
+        })
     };
     (globs($pattern:ident, $flags:ident, $glob:ident), $name:ident $arguments:tt, $next:expr) => {
         in_libc!(next = $next, libc::GLOB_ABORTED, {

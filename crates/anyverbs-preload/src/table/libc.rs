@@ -45,6 +45,8 @@ exports! {
 
         fn chdir(path: Text) -> c_int = looks(HERE, path, -1);
         fn opendir(path: Text) -> Any = looks(HERE, path, null_mut());
+        fn readdir(stream: *mut libc::DIR) -> *mut libc::dirent64 = lists(stream);
+        fn readdir64(stream: *mut libc::DIR) -> *mut libc::dirent64 = lists(stream);
         fn scandir(path: Text, list: Any, filter: Any, order: Any) -> c_int = looks(HERE, path, -1);
         fn scandir64(path: Text, list: Any, filter: Any, order: Any) -> c_int
             = looks(HERE, path, -1);

@@ -27,8 +27,6 @@ use crate::wq::{RecvQueue, SendList, SendQueue};
 
 /// How many milliseconds in a row the destruction of a QP waits for its receivers to take more.
 const LINGER_MS: u32 = 20;
-/// A thread may hold a QP's lock for good, if another is ending the process.
-const COUNTERS_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Qp {
     pub(crate) config: QpConfig,
@@ -414,13 +412,16 @@ impl Qp {
     }
 
     pub(crate) fn counters(&self) -> Option<Counters> {
-        let QpState { core, transport, .. } = &mut *lock_within(&self.state, COUNTERS_PATIENCE)?;
+        // A thread may hold the lock for good, if another is ending the process.
+        let QpState { core, transport, .. } =
+            &mut *lock_within(&self.state, Duration::from_secs(5))?;
         Some(Counters { faults: core.rng.hits.load(Relaxed), ..transport.counters(core) })
     }
 
     pub(crate) fn add_to_port_counters(&self) {
         if counters::are_kept()
-            && let Some(mut state) = lock_within(&self.state, COUNTERS_PATIENCE)
+            // The wait is short, since a signal handler may call `exit` under this lock.
+            && let Some(mut state) = lock_within(&self.state, Duration::from_millis(200))
         {
             let QpState { core, transport, .. } = &mut *state;
             let now = transport.counters(core);

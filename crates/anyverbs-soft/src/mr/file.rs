@@ -84,6 +84,7 @@ impl Memory {
         let size = match FileType::from_raw_mode(stat.st_mode) {
             _ if is_dma_buf => fs::seek(fd, SeekFrom::End(0))?,
             FileType::RegularFile => fs::fstat(fd)?.st_size.cast_unsigned(),
+            FileType::Fifo => return Err(unmappable(Errno::NODEV, writable)),
             _ => i64::MAX.cast_unsigned(),
         };
         let end = offset.checked_add(len as u64).filter(|&end| len > 0 && end <= size);

@@ -5,25 +5,51 @@
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Mutex;
+use std::time::Duration;
 
+use rustix::event::PollFlags;
 use rustix::io::{self, Result};
 use rustix::pipe::{self, IoSliceRaw, PipeFlags, SpliceFlags};
 
-use super::unpoisoned;
+use super::fork::PerProcess;
+use super::{fd, unpoisoned};
 
 pub(crate) struct Semaphore {
     /// The program decides whether this blocks.
     reader: OwnedFd,
-    writer: OwnedFd,
+    /// It is dropped after the reader.
+    writer: Writer,
     /// The counts that did not fit the pipe.
     overflow: Mutex<u64>,
+}
+
+struct Writer(Option<OwnedFd>);
+
+impl Writer {
+    fn write(&self) -> bool {
+        self.0.as_ref().is_some_and(|fd| io::write(fd, &[0]).is_ok())
+    }
+}
+
+/// Programs destroy a channel while a thread still waits on it, which on a card then sleeps for
+/// good. Closing the write end would wake that thread, so it is kept until the pipe has no reader.
+impl Drop for Writer {
+    fn drop(&mut self) {
+        static KEPT: PerProcess<Mutex<Vec<OwnedFd>>> = PerProcess::new();
+        let has_reader = |writer: &OwnedFd| {
+            fd::poll(writer, PollFlags::empty(), Duration::ZERO).is_ok_and(|it| it.is_empty())
+        };
+        let kept = &mut *unpoisoned(KEPT.get().lock());
+        kept.extend(self.0.take());
+        kept.retain(has_reader);
+    }
 }
 
 impl Semaphore {
     pub(crate) fn new() -> Result<Self> {
         let (reader, writer) = pipe::pipe_with(PipeFlags::CLOEXEC)?;
         io::ioctl_fionbio(&writer, true)?;
-        Ok(Self { reader, writer, overflow: Mutex::default() })
+        Ok(Self { reader, writer: Writer(Some(writer)), overflow: Mutex::default() })
     }
 
     pub(crate) fn fd(&self) -> RawFd {
@@ -32,7 +58,7 @@ impl Semaphore {
 
     pub(crate) fn post(&self) {
         // The lock is not held for the first write, since the reader that it wakes takes it.
-        if io::write(&self.writer, &[0]).is_err() {
+        if !self.writer.write() {
             self.refill(1);
         }
     }
@@ -54,7 +80,7 @@ impl Semaphore {
     fn refill(&self, more: u64) {
         let overflow = &mut *unpoisoned(self.overflow.lock());
         *overflow += more;
-        while *overflow > 0 && io::write(&self.writer, &[0]).is_ok() {
+        while *overflow > 0 && self.writer.write() {
             *overflow -= 1;
         }
     }

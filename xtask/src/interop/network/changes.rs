@@ -51,6 +51,7 @@ pub(super) fn check(stage: &Stage, tally: &mut Tally) {
         });
     }
     tally.check("a wildcard listener on each of two links", || dial_each_link(&v4()?));
+    tally.check("four devices that share two links", || dial_each_device(&v4()?));
     tally.check("a listener on a second link, within its host", || dial_within_host(&v4()?));
     tally.check("a listener that was given no interface", || {
         let rig = v4()?;
@@ -114,6 +115,27 @@ fn dial_each_link(rig: &Rig) -> Result<()> {
         let (server, port) = listen(rig, TWO_LINKS, WILDCARD)?;
         let output = dial(rig, server, (1, TWO_LINKS), (theirs, port))?;
         ensure!(output.contains(&format!("from {ours}:")), "it was not from {ours}: {output}");
+    }
+    Ok(())
+}
+
+/// Each device dials the other device of its link on the first host.
+fn dial_each_device(rig: &Rig) -> Result<()> {
+    let links = [[rig.address(0), rig.address(1)], add_second_link(rig)?];
+    for device in 0..4 {
+        let ([theirs, ours], port) = (links[device % 2], next_port());
+        let side = |end, verb, device: usize| {
+            let mut command = rig.connect((end, TWO_LINKS), verb, (theirs, port))?;
+            command.env("ANYVERBS_DEVICES", "4").env("ANYVERBS_DEVICE", format!("soft{device}"));
+            Program::spawn(&command, LIMIT)
+        };
+        let mut server = side(0, "listen", (device + 2) % 4)?;
+        server.await_ready("listened", |_| rig.veth.hosts[0].is_listening(ListenPort::Cm(port)))?;
+        let [server, _] = Pair { server, client: side(1, "dial", device)? }.finish()?;
+        server.check(|output| {
+            ensure!(output.contains(&format!("from {ours}:")), "it was not from {ours}");
+            Ok(())
+        })?;
     }
     Ok(())
 }

@@ -9,9 +9,11 @@
 //! | `tree` | The entries and their contents |
 //! | `walk` | Which entry a path leads to |
 //! | `store` | The real tree, and the memfds |
+//! | `listing` | Our folders in listings of their parents |
 //! | `calls` | The functions that need more than another path |
 
 pub(super) mod calls;
+pub(super) mod listing;
 mod store;
 mod tree;
 mod walk;
