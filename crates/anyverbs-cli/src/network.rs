@@ -26,7 +26,8 @@ enum Transport {
 #[command(next_help_heading = "Devices and the network")]
 pub(crate) struct Network {
     /// Have N software devices, from soft0 on [default: 1] [env: ANYVERBS_DEVICES]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_DEVICES)))]
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_DEVICES)))]
     devices: Option<u8>,
     /// Leave the real cards out [env: ANYVERBS_HIDE_CARDS=1]
     #[arg(long)]

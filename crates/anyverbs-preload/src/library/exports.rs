@@ -14,7 +14,7 @@
 //! | `own(function)` | A function of this crate |
 //! | `looks(at, path, failure)`, `opens(..)` | The C library, with another path if this one is ours |
 //! | `resolves(path)` | The same, and the path that comes back is put as programs are to see it |
-//! | `lists(stream)` | The C library, and at the end of a listing any folder of ours that belongs there |
+//! | `lists(stream)` | The C library, and then any folder of ours that belongs in the listing |
 //! | `globs(pattern, flags, glob)` | The C library, which is told to use our `opendir` and `stat` |
 //! | `sets_action(signal, ..)` | The C library; `--stats` then catches a signal that would kill |
 //! | `exits(status)` | The kernel, once `--stats` has printed |

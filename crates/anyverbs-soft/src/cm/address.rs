@@ -110,7 +110,7 @@ pub(super) fn device_with(nics: &[Arc<Nic>], address: Ipv6Addr) -> Result<usize>
     })
 }
 
-/// The routing table's choice, unless that is off `nics` or the interfaces which the user has named.
+/// The routing table's choice, unless that is off `nics` or the interfaces that the user has named.
 pub(super) fn source_for(nics: &[Arc<Nic>], destination: SocketAddr) -> Result<IpAddr> {
     let (gids, ip) = (nics[0].gids.current(), destination.ip().to_canonical());
     let routed = if gids.is_local(gid(ip)) { Ok(ip) } else { routing::source_towards(destination) };

@@ -19,7 +19,7 @@ use crate::nic::counters;
 use crate::os::fd;
 
 /// A stopped process does not answer, and its figures are then the earlier ones.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_millis(500);
 
 fn name(range: u32) -> String {
     format!("counters/{range}")
@@ -37,10 +37,10 @@ impl CounterRequests {
         let socket = Arc::new(names::bind(SocketType::DGRAM, close_on_fork_socket, name).ok()?);
         let (owner, own) = (Arc::downgrade(device), Arc::clone(&socket));
         let answer = move || {
-            let asker = net::recvfrom(&**own, &mut [0; 1], RecvFlags::DONTWAIT);
-            if let (Ok((.., Some(asker))), Some(device)) = (asker, owner.upgrade()) {
+            let reader = net::recvfrom(&**own, &mut [0; 1], RecvFlags::DONTWAIT);
+            if let (Ok((.., Some(reader))), Some(device)) = (reader, owner.upgrade()) {
                 device.publish_counters();
-                let _ = net::sendto(&**own, &[0], SendFlags::DONTWAIT, &asker);
+                let _ = net::sendto(&**own, &[0], SendFlags::DONTWAIT, &reader);
             }
         };
         Some(Self { _listening: device.host.service.listen(socket.as_fd(), answer).ok()? })
@@ -51,7 +51,7 @@ impl CounterRequests {
 fn ask_all() -> Result<(), Errno> {
     let (socket, names) = (socket(SocketType::DGRAM)?, Names::current(SocketType::DGRAM)?);
     net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
-    let (deadline, mut awaited) = (Instant::now() + PATIENCE, 0);
+    let (deadline, mut awaited) = (Instant::now() + TIMEOUT, 0);
     let await_one = || {
         let _ =
             fd::poll(&socket, PollFlags::IN, deadline.saturating_duration_since(Instant::now()));

@@ -12,7 +12,7 @@ use crate::os::{last_report, process, unpoisoned};
 /// The contexts that have something to report.
 static OPEN: PerProcess<Mutex<Vec<Weak<Context>>>> = PerProcess::new();
 /// The process that has yet to print its statistics, even if it has none.
-static OWES_STATS: AtomicU32 = AtomicU32::new(0);
+static PENDING_STATS: AtomicU32 = AtomicU32::new(0);
 
 pub(super) fn register_handler() {
     extern "C" fn at_exit() {
@@ -36,14 +36,14 @@ pub(super) fn finish_at_exit(context: &Arc<Context>) {
 
 /// Has this process say at its end if it has used no queue pair, even if it opens no device.
 pub fn expect_stats() {
-    OWES_STATS.store(std::process::id(), Relaxed);
+    PENDING_STATS.store(std::process::id(), Relaxed);
     register_handler();
 }
 
 /// Takes back [`expect_stats`], since another copy of this crate in the process will print them.
 pub fn leave_stats_to_another() {
     if !last_report::is_registered() {
-        take_debt();
+        take_pending_stats();
     }
 }
 
@@ -58,13 +58,13 @@ pub(super) fn print_stats_at_end() {
 /// To be called before `_exit`, which runs no exit handlers. It is safe in a signal handler, and
 /// after `vfork`.
 pub fn finish_before_exit() {
-    if !last_report::make() && take_debt() {
+    if !last_report::make() && take_pending_stats() {
         stats::print_none();
     }
 }
 
-fn take_debt() -> bool {
-    OWES_STATS.compare_exchange(std::process::id(), 0, Relaxed, Relaxed).is_ok()
+fn take_pending_stats() -> bool {
+    PENDING_STATS.compare_exchange(std::process::id(), 0, Relaxed, Relaxed).is_ok()
 }
 
 fn print_stats() {
@@ -73,7 +73,7 @@ fn print_stats() {
     let _printing = PRINTING.get().lock();
     let device = Device::current();
     device.as_ref().inspect(|device| device.publish_counters());
-    if take_debt() {
+    if take_pending_stats() {
         for qp in device.iter().flat_map(|it| it.engine.qps(|qp| qp.config.nic.settings.stats)) {
             qp.counters().inspect(|counters| stats::remember(&qp.config, counters));
         }

@@ -319,7 +319,7 @@ impl QpCore {
             if !cqe.is_receive() {
                 self.config.nic.count(self.attr.port_num, port_counters::of_failed_send(cause), 1);
             }
-            // Programs flush, and test whether a peer is still there, with a WRITE of a byte or none.
+            // Programs flush, and test whether a peer still lives, with a WRITE of a byte or none.
             let opcode = ibv_wc_opcode(cqe.opcode.into());
             let is_probe = opcode == IBV_WC_RDMA_WRITE && cqe.byte_len <= 1;
             if !(is_probe && cause.status() == IBV_WC_RETRY_EXC_ERR) {

@@ -153,7 +153,7 @@ impl QpCore {
             let (wqe, ibv_qp_attr { dest_qp_num, .. }) = (self.sq.wqe(0), self.attr);
             let operation = operation_name(ibv_wc_opcode(wqe.completion().opcode.into()));
             say(format_args!(
-                "strict: the {operation} with wr_id {} on queue pair {:#x} has waited for more than \
+                "strict: the {operation} with wr_id {} on queue pair {:#x} has waited for over \
                  {LONG_RNR:?} for a receive; post one on the peer's queue pair {dest_qp_num:#x}",
                 wqe.wr_id, self.config.qp_num
             ));

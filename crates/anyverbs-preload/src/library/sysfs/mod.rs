@@ -1,8 +1,8 @@
 //! The entries in `/sys` and `/dev` that the kernel would give the software devices.
 //!
 //! Each C function that takes a path has it redirected here first. A folder or a link becomes its
-//! like in a real tree beside this library, so listing and entering it are the kernel's work. A file
-//! that is opened becomes a memfd with its present text.
+//! copy in a real tree beside this library, so listing and entering it are the kernel's work. A
+//! file that is opened becomes a memfd with its present text.
 //!
 //! | Module | Job |
 //! |---|---|
