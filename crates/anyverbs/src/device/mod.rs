@@ -70,7 +70,7 @@ pub(crate) struct Opened {
 }
 
 impl Device {
-    /// Lists the cards that rdma-core finds, and `soft0`.
+    /// Lists the cards that rdma-core finds, and the software devices.
     #[doc(alias = "ibv_get_device_list")]
     pub fn list() -> DeviceList {
         DeviceOptions::new().list()
