@@ -72,7 +72,7 @@ impl Network {
 
     pub(crate) fn hides_cards(&self) -> bool {
         let variable = std::env::var(VARIABLES[4]).unwrap_or_default();
-        self.hide_cards || parse_switch(&variable.trim().to_ascii_lowercase()) == Some(true)
+        self.hide_cards || parse_switch(&variable) == Some(true)
     }
 
     /// Says which card takes the UDP port on the chosen interfaces, if one does.

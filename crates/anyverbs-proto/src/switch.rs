@@ -1,8 +1,8 @@
 //! The words that turn a setting on or off.
 
-/// `word` is trimmed and in lower case. An empty one is off.
+/// Letter case and surrounding space do not count. An empty word is off.
 pub fn parse_switch(word: &str) -> Option<bool> {
-    match word {
+    match word.trim().to_ascii_lowercase().as_str() {
         "" | "0" | "false" | "no" | "off" => Some(false),
         "1" | "true" | "yes" | "on" => Some(true),
         _ => None,

@@ -85,7 +85,7 @@ impl Options {
 
 fn is_on(name: &str) -> Result<bool> {
     let value = env::var_os(name).unwrap_or_default();
-    match parse_switch(&value.to_string_lossy().trim().to_ascii_lowercase()) {
+    match parse_switch(&value.to_string_lossy()) {
         Some(is_on) => Ok(is_on),
         None => bail!("{name} is {value:?}, but must be 1 or 0"),
     }

@@ -24,7 +24,7 @@ pub(super) fn is_on_cards() -> bool {
     static CHOICE: AtomicU8 = AtomicU8::new(UNDECIDED);
     if CHOICE.load(Ordering::Acquire) == UNDECIDED {
         let choice = keeping_errno(|| {
-            variable("ANYVERBS_NETDEV").is_empty() && devices::has_card() && load().is_some()
+            variable("ANYVERBS_NETDEV").trim().is_empty() && devices::has_card() && load().is_some()
         });
         CHOICE.store(choice.into(), Ordering::Release);
     }

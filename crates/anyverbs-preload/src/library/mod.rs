@@ -46,9 +46,9 @@ fn own_folder() -> Option<PathBuf> {
     std::path::absolute(next::file_of(own_folder as *const _)?.parent()?).ok()
 }
 
-/// Its value, trimmed and in lower case, which is empty if it is unset.
+/// Its value, which is empty if it is unset.
 fn variable(name: &str) -> String {
-    std::env::var(name).unwrap_or_default().trim().to_ascii_lowercase()
+    std::env::var(name).unwrap_or_default()
 }
 
 fn is_on(name: &str) -> bool {

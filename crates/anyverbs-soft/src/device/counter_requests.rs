@@ -25,26 +25,20 @@ fn name(range: u32) -> String {
     format!("counters/{range}")
 }
 
-/// A process's socket for requests. Dropping it closes that.
-pub(super) struct CounterRequests {
-    _listening: Listening,
-}
-
-impl CounterRequests {
-    /// Gives nothing if the counters are not kept, or the socket cannot be had.
-    pub(super) fn listen(device: &Arc<Device>) -> Option<Self> {
-        let name = counters::are_kept().then(|| name(device.host.range))?;
-        let socket = Arc::new(names::bind(SocketType::DGRAM, close_on_fork_socket, name).ok()?);
-        let (owner, own) = (Arc::downgrade(device), Arc::clone(&socket));
-        let answer = move || {
-            let reader = net::recvfrom(&**own, &mut [0; 1], RecvFlags::DONTWAIT);
-            if let (Ok((.., Some(reader))), Some(device)) = (reader, owner.upgrade()) {
-                device.publish_counters();
-                let _ = net::sendto(&**own, &[0], SendFlags::DONTWAIT, &reader);
-            }
-        };
-        Some(Self { _listening: device.host.service.listen(socket.as_fd(), answer).ok()? })
-    }
+/// Answers until the result is dropped. Gives nothing if the counters are not kept, or the socket
+/// cannot be had.
+pub(super) fn listen(device: &Arc<Device>) -> Option<Listening> {
+    let name = counters::are_kept().then(|| name(device.host.range))?;
+    let socket = Arc::new(names::bind(SocketType::DGRAM, close_on_fork_socket, name).ok()?);
+    let (owner, own) = (Arc::downgrade(device), Arc::clone(&socket));
+    let answer = move || {
+        let reader = net::recvfrom(&**own, &mut [0; 1], RecvFlags::DONTWAIT);
+        if let (Ok((.., Some(reader))), Some(device)) = (reader, owner.upgrade()) {
+            device.publish_counters();
+            let _ = net::sendto(&**own, &[0], SendFlags::DONTWAIT, &reader);
+        }
+    };
+    device.host.service.listen(socket.as_fd(), answer).ok()
 }
 
 /// Returns once all have answered, or have been waited for long enough.

@@ -14,7 +14,6 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use context::Context;
-use counter_requests::CounterRequests;
 pub use counter_requests::read_port_counter;
 pub use description::describe_devices;
 pub use exit::{expect_stats, finish_before_exit, leave_stats_to_another};
@@ -25,7 +24,7 @@ pub(crate) use xrcd::XrcDomain;
 use crate::cm::{self, Cm};
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::host::{Host, Quota, ServiceThread};
+use crate::host::{Host, Listening, Quota, ServiceThread};
 use crate::limits::{MAX_DM, MAX_PD, MAX_SRQ};
 use crate::mr::{Memory, monitor};
 use crate::nic::counters;
@@ -49,7 +48,7 @@ struct Running {
     device: Arc<Device>,
     contexts: usize,
     thread: ServiceThread,
-    _counter_requests: Option<CounterRequests>,
+    _counter_requests: Option<Listening>,
 }
 
 static RUNNING: PerProcess<Mutex<Option<Running>>> = PerProcess::new();
@@ -74,7 +73,7 @@ impl Running {
         });
         Watcher::start(&device)?;
         let thread = ServiceThread::start(&device.host, service::Service::new(&device))?;
-        let _counter_requests = CounterRequests::listen(&device);
+        let _counter_requests = counter_requests::listen(&device);
         let running = Self { device, contexts: 0, thread, _counter_requests };
         if let Err(error) = monitor::start(&running.device.host) {
             running.stop();

@@ -12,6 +12,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use super::Settings;
 use crate::error::{Error, Result};
 use crate::os::{links, udp};
+use crate::types::mtu_bytes;
 
 const LOOPBACK_INDEX: u32 = 1;
 pub(super) const LOOPBACK: &str = "lo";
@@ -34,7 +35,7 @@ impl Gid {
 
     /// The largest path MTU whose packets fit the link.
     pub(crate) fn path_mtu(&self) -> ibv_mtu {
-        let fits = |code: &u32| (128 << code) + MAX_OVERHEAD <= self.link_mtu;
+        let fits = |&code: &u32| mtu_bytes(ibv_mtu(code)) + MAX_OVERHEAD <= self.link_mtu;
         (IBV_MTU_256.0..=IBV_MTU_4096.0).rfind(fits).map_or(IBV_MTU_256, ibv_mtu)
     }
 

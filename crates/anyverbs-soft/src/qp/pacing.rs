@@ -12,7 +12,7 @@ use rustix::time::ClockId;
 use super::{QpConfig, QpCore};
 use crate::nic::Fabric;
 use crate::os;
-use crate::types::QpType;
+use crate::types::{QpType, mtu_bytes};
 use crate::wq::SendWqe;
 
 /// Ethernet's header and check sequence.
@@ -44,7 +44,7 @@ fn cost(config: &QpConfig, wqe: &SendWqe, attr: &ibv_qp_attr) -> u64 {
             (1, framing(&config.nic.fabric, address.destination(), address.is_global()) + 8)
         }
         qp_type => (
-            payload.div_ceil(128 << attr.path_mtu.0).max(1),
+            payload.div_ceil(mtu_bytes(attr.path_mtu)).max(1),
             framing(&config.nic.fabric, path.grh.dgid.into(), path.is_global != 0)
                 + if qp_type == QpType::XrcSend { 4 } else { 0 },
         ),

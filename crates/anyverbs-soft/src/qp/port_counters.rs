@@ -5,6 +5,7 @@ use anyverbs_sys::*;
 
 use crate::extensions::{Counters, PortCounter};
 use crate::nic::Nic;
+use crate::types::mtu_bytes;
 
 /// A QP's counters as they were when last added to its port's. They take no room until then.
 #[derive(Default)]
@@ -18,7 +19,7 @@ impl AddedCounters {
         // UD has no path MTU, and none of its messages needs two packets.
         let mtu = match attr.path_mtu.0 {
             0 => 4096,
-            code => 128 << code,
+            _ => mtu_bytes(attr.path_mtu).into(),
         };
         let (sent, received) = (new(|it| it.sent_messages), new(|it| it.received_messages));
         let (sent_bytes, received_bytes) = (new(|it| it.sent_bytes), new(|it| it.received_bytes));

@@ -38,6 +38,11 @@ pub(super) struct Strict {
 }
 
 impl Strict {
+    /// How many of the posted requests have completed.
+    fn completed(&self) -> u32 {
+        self.posted.wrapping_sub(self.sources.len() as u32)
+    }
+
     /// Ignores a count from before a Reset, which has freed more.
     fn note_freed(&mut self, freed: u32) {
         if freed.wrapping_sub(self.freed) <= self.posted.wrapping_sub(self.freed) {
@@ -139,14 +144,13 @@ impl QpCore {
                 ));
             }
         }
-        let posted = strict.posted.wrapping_sub(strict.sources.len() as u32);
-        Cqe { tags: posted.into(), ..wqe.completion() }
+        Cqe { tags: strict.completed().into(), ..wqe.completion() }
     }
 
     /// Notes that the peer has no receive for the oldest request, and reports the first long wait.
     pub(crate) fn note_rnr(&mut self, now: Instant) {
         let Some(strict) = self.strict.as_mut().filter(|it| !it.has_reported_rnr) else { return };
-        let oldest = strict.posted.wrapping_sub(strict.sources.len() as u32);
+        let oldest = strict.completed();
         strict.rnr.take_if(|(request, _)| *request != oldest);
         if now - strict.rnr.get_or_insert((oldest, now)).1 >= LONG_RNR {
             strict.has_reported_rnr = true;

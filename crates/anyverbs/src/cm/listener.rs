@@ -10,8 +10,7 @@ use super::private_data::{REJECTION, check_capacity};
 use super::{CmDispatcher, block_on, resolve};
 use crate::marker::{Pending, Rc};
 use crate::qp::Timeouts;
-use crate::raw;
-use crate::{ConnectOptions, Device, Error, ErrorKind, QueuePair, Refused, Result};
+use crate::{ConnectOptions, Device, Error, ErrorKind, QueuePair, Refused, Result, raw};
 
 type Accepted = Result<QueuePair, Refused<QueuePair<Rc, Pending>>>;
 

@@ -30,7 +30,7 @@ impl DeviceOptions {
 
     /// The cards' names, or why there are none.
     pub(super) fn cards(&self) -> Result<Vec<String>, String> {
-        let by_variable = || parse_switch(&variable(HIDE_CARDS)?.to_ascii_lowercase());
+        let by_variable = || parse_switch(&variable(HIDE_CARDS)?);
         if self.hides_cards.or_else(by_variable) == Some(true) {
             return Err("cards are hidden".to_owned());
         }

@@ -18,13 +18,13 @@ mod worker;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use anyverbs_proto::device::is_soft;
 use step::{DeviceTest, GpuTest, Step};
 use worker::Worker;
 pub(super) use worker::serve;
 
 use super::{Check, Status, gpus, machine};
 use crate::network::Network;
-use anyverbs_proto::device::is_soft;
 
 pub(super) fn check(network: &Network, time_limit: Duration) -> Vec<Check> {
     let deadline = Instant::now() + time_limit;

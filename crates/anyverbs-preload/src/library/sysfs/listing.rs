@@ -1,7 +1,7 @@
 //! Adding our folders to listings of the system's folders that hold them, such as `/sys/class`.
 
 use std::cell::Cell;
-use std::ffi::{CString, c_char};
+use std::ffi::c_char;
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 use libc::{DIR, dirent64};
 
 use super::tree::ROOTS;
-use super::{IS_BYPASSED, folder_of};
+use super::{IS_BYPASSED, folder_of, without_redirection};
 use crate::library::keeping_errno;
 
 thread_local! {
@@ -56,7 +56,5 @@ pub(in crate::library) unsafe fn next_entry(stream: *mut DIR) -> *mut dirent64 {
 
 /// Whether the system itself has it, and so has listed it already.
 fn exists(path: &Path) -> bool {
-    let path = CString::new(path.as_os_str().as_bytes()).unwrap_or_default();
-    // SAFETY: the path is a C string.
-    unsafe { libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, path.as_ptr(), libc::F_OK) == 0 }
+    without_redirection(|| path.exists())
 }

@@ -68,6 +68,7 @@ impl Text {
         match *self {
             Self::Fixed(ref text) => Ok(text.clone()),
             Self::Counter(host_port, counter) => {
+                // This tells the device in which folder the counters are kept.
                 soft();
                 // InfiniBand counts data in words of four bytes.
                 let is_data =
@@ -88,8 +89,9 @@ impl Tree {
         let mut tree = Self(ROOTS.map(|root| (root.into(), Node::Folder)).into());
         tree.add_text(Path::new(VERBS_CLASS).join("abi_version"), 6);
         tree.add(Path::new(NODES).join("rdma_cm"), Node::Device);
-        for folder in [CLASS, VERBS_CLASS, NODES].into_iter().filter(|_| !hides_cards()) {
-            let real = fs::read_dir(folder).into_iter().flatten().flatten();
+        if !hides_cards() {
+            let real =
+                [CLASS, VERBS_CLASS, NODES].into_iter().flat_map(fs::read_dir).flatten().flatten();
             real.for_each(|entry| tree.add(entry.path(), Node::Card));
         }
         anyverbs_soft::describe_devices().iter().for_each(|device| tree.add_device(device));

@@ -15,6 +15,7 @@ use crate::os::Span;
 use crate::os::udp::IpFields;
 use crate::qp::{Failure, QpCore, ResponderError};
 use crate::transport::roce::{extra_of, fragment_header};
+use crate::types::mtu_bytes;
 use crate::udp::{Packets, TxBatch};
 
 /// Sends the oldest request as a packet, if it `must` or that is the way to go. Returns whether it
@@ -63,7 +64,7 @@ pub(super) fn send(
     let mut batch = TxBatch::new(&socket, socket.path(route.destination, ip_fields))
         .with_faults(core.tx_faults(port));
     if !is_group(route.destination) {
-        let (to, mtu) = ((route.destination, wqe.destination), 128 << source.path_mtu().0);
+        let (to, mtu) = ((route.destination, wqe.destination), mtu_bytes(source.path_mtu()));
         flows.note_sent(to, header.psn, mtu, &socket);
     }
     core.counters.uses_udp = true;

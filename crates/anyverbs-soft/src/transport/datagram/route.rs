@@ -7,6 +7,7 @@ use zerocopy::IntoBytes;
 use crate::nic::Address;
 use crate::qp::QpCore;
 use crate::shm::{DatagramHeader, Header, Record};
+use crate::types::mtu_bytes;
 
 /// A Q_Key with this bit stands for the sender's own.
 const OWN_QKEY: u32 = 1 << 31;
@@ -38,7 +39,7 @@ impl Route {
             address,
             grh,
             header: address.header(core.config.qp_num, fabric.pkey(attr.pkey_index)),
-            mtu: 128 << core.gids.port(attr.port_num).mtu().0,
+            mtu: mtu_bytes(core.gids.port(attr.port_num).mtu()),
             is_infiniband: fabric.is_infiniband,
             encoded: None,
             last_short: None,

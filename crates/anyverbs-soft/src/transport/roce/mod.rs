@@ -15,8 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyverbs_proto::migration::{self, PeerPath, Step};
-use anyverbs_proto::packet::Syndrome;
-use anyverbs_proto::packet::{Extra, Header, Operation, Service};
+use anyverbs_proto::packet::{Extra, Header, Operation, Service, Syndrome};
 use anyverbs_proto::transport::{Congestion, Receipts, Requester, Responder, TransportParams};
 use anyverbs_proto::{Cause, Psn, timer};
 use anyverbs_sys::*;
@@ -35,7 +34,7 @@ use crate::extensions::Counters;
 use crate::host::Contact;
 use crate::limits::TICK;
 use crate::qp::{Failure, QpConfig, QpCore, now};
-use crate::types::QpType;
+use crate::types::{QpType, mtu_bytes};
 use crate::udp::Packets;
 
 /// The longest pause between the retries of a QP that never gives up.
@@ -69,10 +68,6 @@ pub(crate) struct RoceConn {
     /// Why the kernel last refused to send.
     send_error: Option<Errno>,
     pub(crate) xrc: XrcResponder,
-}
-
-fn mtu_bytes(mtu: ibv_mtu) -> u32 {
-    128 << mtu.0
 }
 
 fn congestion_of(route: &Route, attr: &ibv_qp_attr) -> Arc<Congestion> {

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use anyverbs_proto::migration;
 use anyverbs_sys::*;
 
-use super::mtu_bytes;
 use crate::error::{Error, Result};
 use crate::nic::{Gid, Nic};
 use crate::os::udp::{ECN_BITS, IpFields};
 use crate::qp::{QpConfig, QpCore};
 use crate::shm::pkeys_match;
+use crate::types::mtu_bytes;
 use crate::udp::{Packets, Path, TxBatch, UdpSocket};
 
 pub(super) struct Route {
