@@ -55,6 +55,8 @@ pub struct Extensions {
     pub inject_faults: unsafe fn(context: *mut ibv_context, faults: &[FaultSpec]) -> c_int,
     /// Reads a queue pair's counters.
     pub query_counters: unsafe fn(qp: *mut ibv_qp) -> Option<Counters>,
+    /// Frees the pages of a queue pair's posted receives in library memory, until messages come.
+    pub trim_receives: unsafe fn(qp: *mut ibv_qp),
     /// The address of the peer of the queue pair with this number, if that is across the network.
     pub remote_peer: fn(qp_num: u32) -> Option<std::net::IpAddr>,
     /// Registers memory that only `copier` can reach, such as a GPU's. Otherwise it is like

@@ -91,21 +91,22 @@ impl Responder {
         self.ack_pending = true;
     }
 
+    /// An ACK of all that has been carried out.
+    pub fn plain_ack(&self, params: &TransportParams) -> Header {
+        responses::response(params, Operation::Ack, self.psn().plus(Psn::MAX.into()), self.msn)
+    }
+
     /// The pending ACK. Send it soon.
     pub fn take_ack(&mut self, params: &TransportParams) -> Option<Ack> {
         self.ack_pending().then(|| self.ack_pending = false)?;
-        let ack = |psn| responses::response(params, Operation::Ack, psn, self.msn);
         if self.early.is_empty() || !self.is_selective || self.ahead.is_some() {
-            return Some(Ack {
-                header: ack(self.psn().plus(Psn::MAX.into())),
-                payload: Vec::new(),
-            });
+            return Some(Ack { header: self.plain_ack(params), payload: Vec::new() });
         }
         Some(Ack {
             header: Header {
                 syndrome: Syndrome::SEQUENCE,
                 detail: Header::EXTENDED,
-                ..ack(self.psn())
+                ..responses::response(params, Operation::Ack, self.psn(), self.msn)
             },
             payload: sack::encode(self.position, self.early.ranges()),
         })

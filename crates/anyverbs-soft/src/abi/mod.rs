@@ -111,6 +111,7 @@ pub static EXTENSIONS: Extensions = Extensions {
     dropped_packets: context::dropped_packets,
     inject_faults: trace::inject_faults,
     query_counters: trace::query_counters,
+    trim_receives: qp::trim_receives,
     remote_peer: crate::device::Device::remote_peer,
     reg_copied_mr: foreign::reg_copied_mr,
     prepare_wait: cq::prepare_wait,

@@ -338,3 +338,10 @@ pub(super) unsafe extern "C" fn destroy_qp(qp: *mut ibv_qp) -> c_int {
     // SAFETY: the program passes a live `qp`, or null.
     status("destroy queue pair", || unsafe { QpObject::destroy("qp", qp, QpState::undo) })
 }
+
+pub(super) unsafe fn trim_receives(qp: *mut ibv_qp) {
+    // SAFETY: the caller passes a live `qp`, or null.
+    if let Ok(qp) = unsafe { QpObject::get("qp", qp) } {
+        qp.state.qp.trim_receives();
+    }
+}

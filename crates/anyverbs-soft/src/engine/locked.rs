@@ -156,6 +156,9 @@ impl<'a> Locked<'a> {
     fn start(&mut self) {
         if let Err(failure) = self.transport.start(self.core) {
             self.fail(failure);
+        } else if self.transport.is_copying() && self.core.config.send_cq.is_armed() {
+            // The program is about to sleep, so no poll will go on with it.
+            self.wake_service_thread();
         }
     }
 
@@ -244,7 +247,8 @@ impl<'a> Locked<'a> {
         let is_woken = self.qp.hints.deferred.fetch_and(!SERVICE, SeqCst) & SERVICE != 0;
         self.follow_switch_to_udp();
         let outcome = self.transport.serve(self.core, is_woken);
-        if self.conclude(outcome) && !self.has_poller(is_poll) {
+        let has_more = self.conclude(outcome) || self.transport.is_copying();
+        if has_more && !self.has_poller(is_poll) {
             self.wake_service_thread();
         }
         self.update_target();
@@ -275,6 +279,7 @@ impl<'a> Locked<'a> {
         let find_srq = |srq_num| self.qp.engine.xrc_srq(srq_num);
         let outcome = match self.transport {
             Transport::Roce(roce) => roce.receive(self.core, packets, &find_srq),
+            Transport::TimeWait(time_wait) => Ok(time_wait.receive(self.core, packets)),
             Transport::Datagram(datagram) if self.core.config.qp_type == QpType::Ud => {
                 datagram.receive_packet(self.core, packets).map(usize::from)
             }

@@ -258,7 +258,9 @@ impl Locked<'_> {
                 if !self.core.config.qp_type.is_reliable() {
                     self.deliver_or_drop();
                 }
+                let remainder = self.transport.remainder(self.core);
                 self.enter_error_after_ack(None);
+                *self.transport = remainder;
             }
             IBV_QPS_INIT => self.core.attr = wanted,
             to => {

@@ -17,7 +17,7 @@ use crate::extensions::Counters;
 use crate::host::is_group;
 use crate::limits::MAX_QP;
 use crate::nic::counters;
-use crate::os::{Allocator, Guard, Lock, lock_if_biased, lock_within};
+use crate::os::{Allocator, Guard, Lock, lock_if_biased, lock_within, try_lock_fairly};
 use crate::qp::{QpConfig, QpCore};
 use crate::shm::NotifyMode;
 use crate::transport::{Occasion, Peering, RxProbe, Transport, Wait};
@@ -257,7 +257,7 @@ impl Qp {
         self.hints.deferred.fetch_or(SERVICE, SeqCst);
         // The holder may be waiting for this very core, so the work is left to it.
         for _ in 0..64 {
-            if let Some(mut state) = self.state.try_lock() {
+            if let Some(mut state) = try_lock_fairly(&self.state) {
                 Locked::run(self, &mut state, Locked::serve_for_program);
                 return true;
             }
@@ -416,6 +416,10 @@ impl Qp {
         let QpState { core, transport, .. } =
             &mut *lock_within(&self.state, Duration::from_secs(5))?;
         Some(Counters { faults: core.rng.hits.load(Relaxed), ..transport.counters(core) })
+    }
+
+    pub(crate) fn trim_receives(&self) {
+        self.with_lock(|locked| locked.core.trim_receives());
     }
 
     pub(crate) fn add_to_port_counters(&self) {

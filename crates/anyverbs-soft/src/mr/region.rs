@@ -122,6 +122,10 @@ impl Region {
         self.memory.has_address()
     }
 
+    pub(crate) fn is_in_arena(&self) -> bool {
+        self.backing.as_ref().is_some_and(|backing| !backing.is_file())
+    }
+
     /// Whether a receiver is to fetch a piece itself. `reads_private` says that it can do so
     /// through the kernel, and `kernel_copy_pays` whether that is faster than the ring.
     pub(crate) fn allows_rendezvous(

@@ -36,6 +36,8 @@ pub(crate) struct RawLock {
     /// The same, but zero while the owner holds the lock by its bias, or tries to.
     key: AtomicUsize,
     state: AtomicU8,
+    /// Set by a thread that sleeps between its attempts, and so would miss a short pause.
+    has_sleeper: AtomicBool,
     /// The rest belong to the holder. This is what `state` is to become, plus one. It is zero if
     /// the lock is held by its bias.
     release: AtomicU8,
@@ -52,6 +54,7 @@ unsafe impl lock_api::RawMutex for RawLock {
         owner: AtomicUsize::new(0),
         key: AtomicUsize::new(0),
         state: AtomicU8::new(FREE),
+        has_sleeper: AtomicBool::new(false),
         release: AtomicU8::new(0),
         last_holder: AtomicUsize::new(0),
         streak: AtomicU16::new(0),
@@ -136,8 +139,14 @@ impl RawLock {
             match attempts {
                 ..200 => hint::spin_loop(),
                 200..220 => thread::yield_now(),
-                _ => thread::sleep(Duration::from_micros(20)),
+                _ => {
+                    self.has_sleeper.store(true, Relaxed);
+                    thread::sleep(Duration::from_micros(20));
+                }
             }
+        }
+        if attempts >= 220 {
+            self.has_sleeper.store(false, Relaxed);
         }
     }
 }
@@ -161,6 +170,12 @@ fn fence_all_threads() {
 pub(crate) fn lock_if_biased<T>(lock: &Lock<T>) -> Option<Guard<'_, T>> {
     // SAFETY: the raw lock is only locked here, and the guard is made only if that succeeded.
     unsafe { lock.raw().try_biased().then(|| lock.make_guard_unchecked()) }
+}
+
+/// Tries a lock, unless another thread has long been waiting for it.
+pub(crate) fn try_lock_fairly<T>(lock: &Lock<T>) -> Option<Guard<'_, T>> {
+    // SAFETY: the raw lock is only read here.
+    if unsafe { lock.raw() }.has_sleeper.load(Relaxed) { None } else { lock.try_lock() }
 }
 
 /// Takes a lock that the calling thread may hold already.

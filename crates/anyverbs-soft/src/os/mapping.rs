@@ -195,12 +195,7 @@ impl<T: FromBytes + Sync> Shared<T> {
     /// leave them as they are.
     pub(crate) fn discard<P>(&self, part: impl FnOnce(&T) -> &P) {
         let offset = ptr::from_ref(part(self)).addr().wrapping_sub(self.0.as_ptr().addr());
-        assert!(offset <= self.0.len && size_of::<P>() <= self.0.len - offset);
-        let start = offset.next_multiple_of(page_size());
-        let len = (offset + size_of::<P>()).saturating_sub(start) / page_size() * page_size();
-        let start = self.0.as_ptr().wrapping_add(start);
-        // SAFETY: the pages are ours, and zeroes are valid for them.
-        let _ = unsafe { mm::madvise(start.cast(), len, Advice::LinuxRemove) };
+        self.0.span().get(offset, size_of::<P>()).expect("it is a part of the whole").discard();
     }
 }
 

@@ -31,7 +31,9 @@ mod userfault;
 
 pub(crate) use block::{Allocator, Block};
 pub(crate) use close_on_fork::CloseOnFork;
-pub(crate) use lock::{Guard, Lock, enable_biased_locks, lock_if_biased, lock_within, unpoisoned};
+pub(crate) use lock::{
+    Guard, Lock, enable_biased_locks, lock_if_biased, lock_within, try_lock_fairly, unpoisoned,
+};
 pub(crate) use mapping::{Mapping, Shared, SharedPart, lock_limit, max_map_count};
 pub(crate) use netns_lock::NetnsLocks;
 pub(crate) use placement::Placement;

@@ -122,6 +122,16 @@ impl<'a> Span<'a> {
         self.len == 0 || advise((start, len)) || (!is_known() && self.is_mapped())
     }
 
+    /// Frees its whole pages of shared memory, which then read as zero in every process. A sandbox
+    /// may leave them as they are.
+    pub(crate) fn discard(self) {
+        let skip = self.start.addr().wrapping_neg() % page_size();
+        let len = self.len.saturating_sub(skip) / page_size() * page_size();
+        // SAFETY: the pages lie within the span, whose bytes may change to any value at any time.
+        let _ =
+            unsafe { mm::madvise(self.start.wrapping_add(skip).cast(), len, Advice::LinuxRemove) };
+    }
+
     /// The range from the start of its first page.
     fn pages(self) -> Option<(*mut c_void, usize)> {
         let skew = self.start.addr() % page_size();

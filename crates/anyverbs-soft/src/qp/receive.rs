@@ -14,7 +14,7 @@ use crate::cq::Cqe;
 use crate::error::{Error, Result};
 use crate::extensions::PROBE_ADDRESS;
 use crate::limits::CHUNK;
-use crate::mr::Invalidator;
+use crate::mr::{Invalidator, Region};
 use crate::nic::Origin;
 use crate::os::Span;
 use crate::shm::{DatagramHeader, Header, Payload, Record, to_port};
@@ -108,6 +108,17 @@ impl QpCore {
             Err(Error::invalid(format_args!("the queue pair is in {state}; move it to Init")))
         } else {
             Ok(())
+        }
+    }
+
+    /// Frees the pages of the posted receives that are one piece of library memory, unless a
+    /// message has begun to fill them.
+    pub(crate) fn trim_receives(&mut self) {
+        for index in u32::from(self.placed > 0)..self.rq.len() {
+            let sge = self.rq.wqe(index).only;
+            if self.mrs.region(sge.key).is_ok_and(Region::is_in_arena) {
+                self.mrs.receive_span(sge).into_iter().for_each(Span::discard);
+            }
         }
     }
 

@@ -16,7 +16,7 @@ use anyverbs_proto::Cause;
 use anyverbs_sys::ibv_qp_attr;
 pub(crate) use credit::Occasion;
 pub(crate) use datagram::Datagram;
-pub(crate) use roce::{RoceConn, switch};
+pub(crate) use roce::{RoceConn, TimeWait, switch};
 use shm::{Link, Rx, ShmConn, UcConn};
 pub(crate) use shm::{Peering, RxProbe};
 pub(crate) use stopwatch::Stopwatch;
@@ -42,6 +42,8 @@ pub(crate) enum Transport {
     Uc(Box<UcConn>),
     /// RC, UC or XRC over UDP.
     Roce(Box<RoceConn>),
+    /// RC over UDP, which the program has moved to Error.
+    TimeWait(Box<TimeWait>),
     /// UD and raw packets, in shared memory and over UDP.
     Datagram(Box<Datagram>),
     XrcSend(Box<XrcSender>),
@@ -57,7 +59,8 @@ pub(crate) enum Wait {
     Reply,
     #[default]
     Ack,
-    /// The next poll. No notification exists for what it lacks, such as room for a datagram.
+    /// The next poll. No notification exists for what it lacks, such as room for a datagram or
+    /// another turn to copy.
     Poll,
 }
 
@@ -81,7 +84,7 @@ impl Transport {
             Self::Roce(roce) => roce.send(core, false),
             Self::Datagram(datagram) => datagram.start(core),
             Self::XrcSend(sender) => sender.start(core),
-            Self::Closed | Self::XrcRecv(_) | Self::XrcSrq(_) => Ok(()),
+            Self::Closed | Self::TimeWait(_) | Self::XrcRecv(_) | Self::XrcSrq(_) => Ok(()),
         }
     }
 
@@ -101,6 +104,11 @@ impl Transport {
             Self::Datagram(_) => Wait::Poll,
             _ => Wait::Ack,
         }
+    }
+
+    /// Whether this side has more to copy for a long WRITE or READ.
+    pub(crate) fn is_copying(&mut self) -> bool {
+        self.conn().is_some_and(|conn| conn.wait() == Wait::Poll)
     }
 
     /// Acts on what peers in shared memory have written. A poll gives the notify `mode` that holds
@@ -253,6 +261,17 @@ impl Transport {
             _ => {}
         }
         self.publish(core);
+    }
+
+    /// What is to remain of it once the program has moved the QP to Error.
+    pub(crate) fn remainder(&self, core: &QpCore) -> Self {
+        match self {
+            Self::Roce(roce) if core.config.qp_type == QpType::Rc => {
+                Self::TimeWait(Box::new(roce.time_wait(core)))
+            }
+            Self::TimeWait(time_wait) => Self::TimeWait(time_wait.clone()),
+            _ => Self::Closed,
+        }
     }
 
     /// Waits until no peer touches anything on this QP's behalf. `send` is why its oldest request

@@ -6,6 +6,7 @@ mod prefetch;
 mod relay;
 mod route;
 pub(crate) mod switch;
+mod time_wait;
 mod xrc;
 
 use std::convert::Infallible;
@@ -26,6 +27,7 @@ pub(super) use outgoing::extra_of;
 use route::Route;
 use rustix::io::Errno;
 use switch::UdpSwitchRequest;
+pub(crate) use time_wait::TimeWait;
 use xrc::{FindSrq, XrcResponder};
 
 use super::{LEAST_SILENCE, Occasion, Stopwatch, credit};
@@ -405,6 +407,10 @@ impl RoceConn {
         if let Some(ack) = self.responder.take_last_ack(&self.params(core)) {
             self.route.batch(core, false).push_whole(&ack.header, &ack.payload);
         }
+    }
+
+    pub(super) fn time_wait(&self, core: &QpCore) -> TimeWait {
+        TimeWait { route: self.route.clone(), ack: self.responder.plain_ack(&self.params(core)) }
     }
 
     pub(super) fn close(&mut self, core: &mut QpCore) {

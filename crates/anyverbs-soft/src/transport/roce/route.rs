@@ -14,6 +14,7 @@ use crate::shm::pkeys_match;
 use crate::types::mtu_bytes;
 use crate::udp::{Packets, Path, TxBatch, UdpSocket};
 
+#[derive(Clone)]
 pub(super) struct Route {
     pub(super) socket: Arc<UdpSocket>,
     pub(super) peer: Ipv6Addr,

@@ -296,6 +296,9 @@ impl ShmConn {
         core: &mut QpCore,
         allowed: Option<ibv_access_flags>,
     ) -> Result<bool, Cause> {
+        if self.requester.wait == Wait::Poll {
+            self.requester.wait = Wait::Ack;
+        }
         if let Some((link, allowed)) = self.link.as_deref_mut().zip(allowed) {
             return self.requester.start_run(core, (link, &self.rx), allowed);
         }

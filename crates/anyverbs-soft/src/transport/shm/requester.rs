@@ -29,6 +29,10 @@ const RENDEZVOUS_FRAGMENT: u32 = 1 << 20;
 pub(super) struct Requester {
     /// How many bytes of the next unsent request are in the peer's ring.
     pub(super) offset: u32,
+    /// How many bytes of the oldest request have been copied from this side.
+    copied: u32,
+    /// How many more may be in this turn. The rest waits, so that no verb blocks for long.
+    budget: u32,
     /// How many of the sent requests are READs and atomics.
     pub(super) fetches: u32,
     /// How many bytes of the oldest one's response have come.
@@ -62,11 +66,12 @@ impl Requester {
             !wqe.is_local() && wqe.injected_error == 0 && wqe.destination == destination
         };
         let (before, mut is_unpolled) = (link.requests.produced(), false);
+        self.budget = if core.config.qp_type.is_reliable() { CHUNK } else { u32::MAX };
         let goes_on = loop {
             if !core.sq.next_unsent().is_some_and(is_of_run) || !core.admit_by_rate() {
                 break Ok(true);
             }
-            if self.offset == 0 && kernel_batch::copy(core, link) {
+            if (self.offset, self.copied) == (0, 0) && kernel_batch::copy(core, link) {
                 continue;
             }
             match self.start_next(core, (link, rx), allowed, &mut is_unpolled) {
@@ -109,12 +114,18 @@ impl Requester {
             }
         }
 
-        let mut has_landed = false;
+        // Unless it goes on below, a copy that has begun starts over.
+        let (copied, mut has_landed) = (std::mem::take(&mut self.copied), false);
         let is_direct = self.offset == 0 && !core.config.is_served() && link.allows(access);
         if is_direct && !(notifies && wqe.len <= SMALL_WRITE) {
             if index == 0 && (is_reliable || link.requests.is_empty()) {
-                match carry_out(core, link) {
-                    Ok(()) => has_landed = true,
+                match self.carry_out(core, link, copied) {
+                    Ok(true) => has_landed = true,
+                    Ok(false) => {
+                        self.wait = Wait::Poll;
+                        core.note_progress();
+                        return Ok(Step::Wait);
+                    }
                     Err(DirectError::Served | DirectError::Denied(_)) => {}
                     Err(DirectError::Down) => return Ok(Step::Wait),
                     Err(DirectError::Failed(Cause::RemoteUnmapped)) if !is_reliable => {
@@ -157,6 +168,61 @@ impl Requester {
         self.fetches += u32::from(wqe.fetches());
         core.sq.mark_sent(link.requests.produced());
         Ok(Step::Sent)
+    }
+
+    /// Does the oldest request, a WRITE, a READ or an atomic, from this side, after its first
+    /// `copied` bytes. Returns false if the budget ran out first.
+    fn carry_out(
+        &mut self,
+        core: &mut QpCore,
+        link: &mut Link,
+        mut copied: u32,
+    ) -> Result<bool, DirectError> {
+        let ((wqe, data), mrs) = (core.sq.get(0), &mut core.mrs);
+        let (opcode, access) = (wqe.opcode(), remote_access(wqe.opcode()));
+        let range = Sge { addr: wqe.remote_addr, len: wqe.len, key: wqe.rkey };
+        let local = |error: AccessError| DirectError::Failed(error.local());
+        if wqe.has(IBV_SEND_INLINE) && wqe.len > 0 {
+            let bytes = SendWqe::inline_bytes(data, 0).get(0, wqe.len as usize);
+            return link
+                .copy(range, access, bytes.ok_or(local(AccessError::Bounds))?)
+                .map(|()| true);
+        }
+        let list = wqe.list(data);
+        if opcode == IBV_WR_ATOMIC_WRITE {
+            return link.atomic(range, opcode, wqe.operands).map(|_| true);
+        }
+        let local_access = if wqe.fetches() { IBV_ACCESS_LOCAL_WRITE } else { 0 };
+        // A bad local key is to leave the peer's memory alone, in whichever entry it is.
+        if list.len() > 1 || access == IBV_ACCESS_REMOTE_ATOMIC {
+            mrs.check(list, local_access).map_err(local)?;
+        }
+        if access == IBV_ACCESS_REMOTE_ATOMIC {
+            let result = &mut link.atomic(range, opcode, wqe.operands)?.to_ne_bytes();
+            return mrs.scatter(list, 0, Span::of_bytes(result)).map(|()| true).map_err(local);
+        }
+        while let Some(piece) = Sge::piece(list, copied, CHUNK) {
+            if self.budget == 0 {
+                self.copied = copied;
+                return Ok(false);
+            }
+            let addr = wqe.remote_addr.wrapping_add(copied.into());
+            let range = Sge { addr, len: wqe.len - copied, ..range };
+            match mrs.span(piece, local_access) {
+                Err(AccessError::Indirect) => {
+                    let copy = |span: Span, at: u32| {
+                        let addr = range.addr.wrapping_add(at.into());
+                        link.copy(Sge { addr, len: range.len - at, ..range }, access, span)
+                    };
+                    let part = (copied, piece.len);
+                    mrs.stage(list, local_access, part, copy).map_err(local)??;
+                }
+                span => link.copy(range, access, span.map_err(local)?)?,
+            }
+            copied += piece.len;
+            self.budget = self.budget.saturating_sub(piece.len);
+        }
+        Ok(true)
     }
 
     /// Sends the rest of a message, as far as the ring has room. Returns whether that was all.
@@ -284,45 +350,4 @@ impl Requester {
 /// A record of none of the request's bytes.
 fn record_of(&SendWqe { remote_addr, rkey, len: total, .. }: &SendWqe) -> Record {
     Record { remote_addr, rkey, total, ..Record::default() }
-}
-
-/// Does the oldest request, a WRITE, a READ or an atomic, from this side.
-fn carry_out(core: &mut QpCore, link: &mut Link) -> Result<(), DirectError> {
-    let ((wqe, data), mrs) = (core.sq.get(0), &mut core.mrs);
-    let (opcode, access) = (wqe.opcode(), remote_access(wqe.opcode()));
-    let mut range = Sge { addr: wqe.remote_addr, len: wqe.len, key: wqe.rkey };
-    let local = |error: AccessError| DirectError::Failed(error.local());
-    if wqe.has(IBV_SEND_INLINE) && wqe.len > 0 {
-        let bytes = SendWqe::inline_bytes(data, 0).get(0, wqe.len as usize);
-        return link.copy(range, access, bytes.ok_or(local(AccessError::Bounds))?);
-    }
-    let list = wqe.list(data);
-    if opcode == IBV_WR_ATOMIC_WRITE {
-        return link.atomic(range, opcode, wqe.operands).map(drop);
-    }
-    let local_access = if wqe.fetches() { IBV_ACCESS_LOCAL_WRITE } else { 0 };
-    // A bad local key is to leave the peer's memory alone, in whichever entry it is.
-    if list.len() > 1 || access == IBV_ACCESS_REMOTE_ATOMIC {
-        mrs.check(list, local_access).map_err(local)?;
-    }
-    if access == IBV_ACCESS_REMOTE_ATOMIC {
-        let result = &mut link.atomic(range, opcode, wqe.operands)?.to_ne_bytes();
-        return mrs.scatter(list, 0, Span::of_bytes(result)).map_err(local);
-    }
-    while let Some(piece) = Sge::piece(list, wqe.len - range.len, CHUNK) {
-        match mrs.span(piece, local_access) {
-            Err(AccessError::Indirect) => {
-                let copy = |span: Span, at: u32| {
-                    let addr = range.addr.wrapping_add(at.into());
-                    link.copy(Sge { addr, len: range.len - at, ..range }, access, span)
-                };
-                let part = (wqe.len - range.len, piece.len);
-                mrs.stage(list, local_access, part, copy).map_err(local)??;
-            }
-            span => link.copy(range, access, span.map_err(local)?)?,
-        }
-        range.addr = range.addr.wrapping_add(piece.len.into());
-        range.len -= piece.len;
-    }
-    Ok(())
 }
