@@ -8,7 +8,7 @@ use std::os::fd::BorrowedFd;
 use crate::backing::Memory;
 pub use crate::retry::retry_later;
 pub use crate::stream::Stream;
-use crate::{Allocation, Error};
+use crate::{Allocation, Error, Pool};
 
 /// The sealed memfd that holds host memory, and the offset at which it does.
 pub fn memfd(allocation: &Allocation) -> Option<(BorrowedFd<'_>, u64)> {
@@ -16,6 +16,11 @@ pub fn memfd(allocation: &Allocation) -> Option<(BorrowedFd<'_>, u64)> {
         Memory::Host(pages) => Some((pages.file()?, allocation.offset() as u64)),
         Memory::Gpu(_) => None,
     }
+}
+
+/// All of a pool's memory, which stays free to be allocated.
+pub fn whole(pool: &Pool) -> Allocation {
+    Allocation::whole(pool.backing().clone())
 }
 
 /// What was attempted, if the error says, and why it failed.

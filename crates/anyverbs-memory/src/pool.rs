@@ -98,6 +98,10 @@ impl Pool {
         Ok(Allocation::leased(self.0.backing.clone(), lease.offset, len, lease))
     }
 
+    pub(crate) fn backing(&self) -> &Arc<Backing> {
+        &self.0.backing
+    }
+
     fn lease(&self, len: usize) -> Result<Lease> {
         let capacity = self.capacity();
         if !(1..=capacity).contains(&len) {

@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use anyverbs::aio::{Connection, Connector, Listener};
-use anyverbs::{Buffer, Device, ErrorKind, ProtectionDomain};
+use anyverbs::{Device, ErrorKind};
 use tokio::task::JoinSet;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
@@ -18,51 +18,43 @@ const CLIENTS: usize = 1000;
 const ROUNDS: usize = 4;
 const SIZE: usize = 1000;
 
-async fn serve(listener: Listener, pd: ProtectionDomain) -> Result {
+async fn serve(listener: Listener) -> Result {
     let mut clients = JoinSet::new(); // they end with the server
     loop {
-        let (client, spare) = (listener.accept().await?, pd.alloc(SIZE)?);
+        let client = listener.accept().await?;
         while clients.try_join_next().is_some() {}
         clients.spawn(async move {
-            let Err(error) = echo(&client, spare).await;
+            let Err(error) = echo(&client).await;
             if error.kind() != ErrorKind::Disconnected {
-                eprintln!("{}: {error}", client.peer_addr());
+                eprintln!("{error}");
             }
         });
     }
 }
 
-/// Sends each message back from the buffer that it came in.
-async fn echo(client: &Connection, mut spare: Buffer) -> anyverbs::Result<Infallible> {
+async fn echo(client: &Connection) -> anyverbs::Result<Infallible> {
     loop {
-        let message = client.recv().await?.exchange(spare)?;
-        spare = client.send(message).await?;
+        client.send(client.recv().await?).await?;
     }
 }
 
-async fn ask(number: usize, server: Connection, mut question: Buffer) -> Result {
+async fn ask(number: usize, server: Connection) -> Result {
     for round in 0..ROUNDS {
-        let text = format!("client {number}, round {round}. ").repeat(1 + 10 * round);
-        question.set_len(text.len());
-        question.copy_from_slice(text.as_bytes());
-        question = server.send(question).await?;
-        if server.recv().await?[..] != question[..] {
+        let question = format!("client {number}, round {round}. ").repeat(1 + 10 * round);
+        server.send(&question).await?;
+        if server.recv().await?[..] != *question.as_bytes() {
             return Err(format!("client {number} got a wrong reply in round {round}").into());
         }
     }
-    Ok(())
+    Ok(server.close().await?)
 }
 
-async fn run_clients(connector: &Connector, pd: &ProtectionDomain, at: SocketAddr) -> Result {
-    let (mut servers, mut clients) = (Vec::new(), JoinSet::new());
-    for _ in 0..CLIENTS {
-        servers.push(connector.connect(at).await?);
+async fn run_clients(connector: &Connector, address: SocketAddr) -> Result {
+    let mut clients = Vec::new();
+    for number in 0..CLIENTS {
+        clients.push(ask(number, connector.connect(address).await?));
     }
-    let questions = pd.alloc(CLIENTS * SIZE)?.into_chunks(SIZE);
-    for (number, (server, question)) in servers.into_iter().zip(questions).enumerate() {
-        clients.spawn(ask(number, server, question));
-    }
-    clients.join_all().await.into_iter().collect()
+    JoinSet::from_iter(clients).join_all().await.into_iter().collect()
 }
 
 #[tokio::main]
@@ -71,13 +63,13 @@ async fn main() -> Result {
         Some(address) => (Device::open_best()?, address),
         None => (Device::open("soft0")?, "127.0.0.1:0".into()),
     };
-    let pd = device.alloc_pd()?;
-    let connector = Connector::new(&pd)?.recv_size(SIZE).max_recv_wr(2).max_send_wr(2);
+    let connector =
+        Connector::new(&device.alloc_pd()?)?.recv_size(SIZE).max_recv_wr(2).max_send_wr(2);
     let listener = connector.listen(address).await?;
     let (address, start) = (listener.local_addr(), Instant::now());
     tokio::select! {
-        failure = serve(listener, pd.clone()) => failure?,
-        outcome = run_clients(&connector, &pd, address) => outcome?,
+        failure = serve(listener) => failure?,
+        outcome = run_clients(&connector, address) => outcome?,
     }
     println!("{CLIENTS} clients checked {ROUNDS} echoes each in {:.1?}", start.elapsed());
     Ok(())

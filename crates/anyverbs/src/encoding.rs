@@ -63,7 +63,16 @@ pub(crate) fn to_bytes<T: Encoded>(value: &T) -> Vec<u8> {
     [&MAGIC[..], &[T::KIND, VERSION, body.len() as u8], &body].concat()
 }
 
-pub(crate) fn from_bytes<T: Encoded>(bytes: &[u8]) -> Result<T> {
+/// The connection manager pads private data with zeros.
+pub(crate) fn from_padded<T: Encoded>(bytes: &[u8]) -> Result<T> {
+    let len = bytes.get(HEADER - 1).map_or(0, |&body| HEADER + usize::from(body));
+    match bytes.split_at_checked(len) {
+        Some((value, padding)) if len > 0 && padding.iter().all(|&it| it == 0) => from_bytes(value),
+        _ => from_bytes(bytes),
+    }
+}
+
+fn from_bytes<T: Encoded>(bytes: &[u8]) -> Result<T> {
     let decode = |mut reader: Reader| {
         let len = check_header::<T>(reader.take()?)?;
         if len != reader.0.len() {
@@ -112,8 +121,9 @@ macro_rules! encodable {
             }
 
             /// Decodes what [`to_bytes`](Self::to_bytes) made, in this release or an earlier one.
+            /// Zeros may follow it, as they do in private data.
             pub fn from_bytes(bytes: &[u8]) -> $crate::Result<Self> {
-                $crate::encoding::from_bytes(bytes)
+                $crate::encoding::from_padded(bytes)
             }
 
             /// Reads one encoded value from a stream, and no byte more.

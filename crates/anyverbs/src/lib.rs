@@ -97,7 +97,10 @@
 //!
 //! # Features
 //!
-//! - `tokio` adds the module `aio`: connections whose operations are futures.
+//! - `tokio` adds the module `aio`: byte streams, connections whose operations are futures, and a
+//!   completion queue to await.
+//! - `bytes`, which `tokio` includes, lets a `BytesMut` be registered.
+//! - `tracing` reports connections, retries and failures as events with the target `anyverbs`.
 //! - `hip` and `cuda` let [`pools`] load that vendor's runtime.
 //! - `serde` implements `Serialize` and `Deserialize` for [`Endpoint`], [`Address`] and
 //!   [`RemoteMemory`].
@@ -126,6 +129,7 @@ mod recv_pool;
 mod slots;
 mod srq;
 mod tags;
+mod trace;
 mod wr_id;
 mod xrc;
 
@@ -146,7 +150,7 @@ pub use fault::Fault;
 pub use flow::FlowRule;
 pub use id::{CqId, FlowId, SrqId};
 pub use memory::{
-    Access, BindRequest, Buffer, ExposedBuffer, ExposedRange, MemoryWindow, OwnedMemory,
+    Access, BindRequest, Buffer, ExposedBuffer, ExposedRange, MemoryWindow, OwnedMemory, Plain,
     ReadableBuffer, RemoteMemory, SharedBuffer, WindowType,
 };
 pub use pages::{PagedMemory, PagedRequest};

@@ -24,10 +24,11 @@ impl ProtectionDomain {
     /// device: allocate a large buffer once, and [split](Buffer::into_chunks) it.
     #[doc(alias = "ibv_alloc_buf")]
     pub fn alloc(&self, len: usize) -> Result<Buffer> {
-        memory::allocate(self, len)
+        memory::allocate(self, len, false)
     }
 
-    /// Registers memory of the program's own, such as a `Vec<u8>`.
+    /// Registers memory of the program's own, such as a `Vec<u8>`, a `Vec<f32>` or
+    /// [other plain data](OwnedMemory).
     ///
     /// [`Buffer::into_memory`] gives it back.
     #[doc(alias = "ibv_reg_mr")]

@@ -144,3 +144,32 @@ fn datagram_receives_are_reposted_without_allocating() {
         });
     });
 }
+
+#[test]
+fn async_messages_and_streams_do_not_allocate_for_each_message() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    each_api(|_, pd| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let ((a, b), (mut c, mut d)) = runtime.block_on(async {
+            let connector = aio::Connector::new(pd).unwrap();
+            let listener = connector.listen("127.0.0.1:0").await.unwrap();
+            let address = listener.local_addr();
+            let connections = tokio::try_join!(connector.connect(address), listener.accept());
+            let streams =
+                tokio::try_join!(connector.connect_stream(address), listener.accept_stream());
+            (connections.unwrap(), streams.unwrap())
+        });
+        let (bytes, before) = (&mut [7; 3000], ALLOCATIONS.get());
+        runtime.block_on(async {
+            for len in [5, 3000].into_iter().cycle().take(2000) {
+                let (sent, received) = tokio::join!(a.send(&bytes[..len]), b.recv());
+                assert_eq!((sent.unwrap(), received.unwrap().len()), ((), len));
+                c.write_all(&bytes[..len]).await.unwrap();
+                d.read_exact(&mut bytes[..len]).await.unwrap();
+            }
+        });
+        // Those are the first use's buffers and tasks.
+        let count = ALLOCATIONS.get() - before;
+        assert!(count < 400, "{count}");
+    });
+}

@@ -44,7 +44,7 @@ const LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// How many pairs of runs each row gets. The routed and NIXL rows get at most 3
+    /// How many pairs of runs each row gets. The routed, idle and NIXL rows get at most 3
     #[arg(long, value_name = "N", default_value_t = 11, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Measure only the rows whose names contain this, in either case
@@ -214,7 +214,7 @@ impl Programs<'_> {
                 flow.run(sides, route, STREAM_TIME)
             }
             Side::RoutedTcp(_) => tcp::throughput(network.connect()?, STREAM_TIME),
-            Side::LinkRate(mbits) => Ok(f64::from(*mbits)),
+            Side::Bound(figure) => Ok(f64::from(*figure)),
             Side::Nixl { verb, uses_soft0: true } => nixl?.over_soft0(self.anyverbs, verb, route),
             Side::Nixl { verb, uses_soft0: false } => nixl?.over_tcp(verb, route),
         }

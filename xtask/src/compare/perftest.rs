@@ -26,7 +26,7 @@ pub(super) fn measure(
         Unit::Bandwidth => ("--output=bandwidth", Unit::GB_PER_MIB),
         Unit::Rate => ("--output=message_rate", 1.0),
         Unit::RoundTrips => ("--output=message_rate", 1e3),
-        Unit::Instructions | Unit::Throughput | Unit::Time => {
+        _ => {
             bail!("perftest is not read in this unit")
         }
     };

@@ -22,6 +22,9 @@ pub(super) enum Unit {
     Throughput,
     /// Of a whole transfer.
     Time,
+    Memory,
+    /// In one second.
+    CpuTime,
 }
 
 impl Unit {
@@ -36,11 +39,13 @@ impl Unit {
             Self::Instructions => format!("{value:.0}"),
             Self::Throughput => format!("{value:.0} Mbit/s"),
             Self::Time => format!("{value:.1} ms"),
+            Self::Memory => format!("{value:.0} KiB"),
+            Self::CpuTime => format!("{value:.0} µs"),
         }
     }
 
     pub(super) fn is_cost(self) -> bool {
-        matches!(self, Self::Latency | Self::Instructions | Self::Time)
+        !matches!(self, Self::Rate | Self::Bandwidth | Self::RoundTrips | Self::Throughput)
     }
 
     pub(super) fn better(self, a: f64, b: f64) -> f64 {
@@ -56,6 +61,8 @@ impl Unit {
             Self::Instructions => "instructions",
             Self::Throughput => "throughput",
             Self::Time => "time",
+            Self::Memory => "memory",
+            Self::CpuTime => "CPU time",
         }
     }
 }
@@ -135,8 +142,8 @@ pub(super) enum Side {
     Flow(Flow, Impairment),
     /// One TCP stream through a router, for as long as a flow.
     RoutedTcp(Impairment),
-    /// The Mbit/s to which a router is limited.
-    LinkRate(u32),
+    /// A figure that is not measured, such as the Mbit/s to which a router is limited.
+    Bound(u32),
     /// Scattered pages through NIXL on a veth, over soft0 or else TCP.
     Nixl { verb: &'static str, uses_soft0: bool },
 }
@@ -187,6 +194,7 @@ impl Row {
     /// Whether a round takes seconds.
     pub(super) fn is_slow(&self) -> bool {
         matches!(self.ours, Side::Flow(..) | Side::Nixl { .. })
+            || matches!(self.peer, Side::Bound(_))
     }
 
     pub(super) fn most_rounds(&self) -> u32 {
@@ -214,6 +222,7 @@ pub(super) fn all() -> Vec<Row> {
     rows.extend(large_rows());
     rows.extend(hand_over_rows());
     rows.extend(api_rows());
+    rows.extend(stream_rows());
     rows.extend(perftest_rows());
     rows.extend(loopback_rows());
     rows.extend(veth_rows());
@@ -353,6 +362,35 @@ fn api_rows() -> [Row; 7] {
     ]
 }
 
+fn stream_rows() -> [Row; 5] {
+    let row = |name: &str, unit, case: &str, (peer, peer_name): (_, &str), target| Row {
+        name: format!("`aio::Stream`, {name}"),
+        unit,
+        ours: Side::Baseline(format!("stream-{case}")),
+        peer,
+        peer_name: peer_name.into(),
+        target,
+    };
+    let beside_unix = |name, unit, case, target| {
+        row(
+            name,
+            unit,
+            case,
+            (Side::Baseline(format!("unix-{case}")), "tokio's `UnixStream`"),
+            target,
+        )
+    };
+    let idle =
+        |name, unit, case, bound| row(name, unit, case, (Side::Bound(bound), "a bound"), 1.0);
+    [
+        beside_unix("64 B round trips", Unit::RoundTrips, "64", 3.0),
+        beside_unix("64 KiB round trips", Unit::RoundTrips, "65536", 3.0),
+        beside_unix("bulk", Unit::Bandwidth, "bulk", 2.0),
+        idle("resident memory of an idle one", Unit::Memory, "idle-memory", 128),
+        idle("CPU time of 65 idle ones in a second", Unit::CpuTime, "idle-cpu", 1),
+    ]
+}
+
 fn perftest_rows() -> Vec<Row> {
     let short = |name, iterations| Test { name, size: 8, iterations, unit: Unit::Latency };
     let long = |name| Test { name, size: MIB, iterations: 600, unit: Unit::Bandwidth };
@@ -468,7 +506,7 @@ fn routed_rows() -> Vec<Row> {
     };
     let mut rows = Vec::from([64, 256].map(|connections| {
         let (flow, mbits) = (Flow::crowd("write", connections), 100);
-        row(flow, Impairment::Bottleneck { mbits }, Side::LinkRate(mbits), "the link's rate", 0.85)
+        row(flow, Impairment::Bottleneck { mbits }, Side::Bound(mbits), "the link's rate", 0.85)
     }));
     for (millis, swaps_per_mille, target) in [(5, 1, 0.7), (5, 10, 0.5), (20, 0, 0.8)] {
         let delay = Impairment::Delay { millis, swaps_per_mille };

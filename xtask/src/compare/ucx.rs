@@ -81,7 +81,7 @@ fn parse(csv: &str, unit: Unit) -> Option<f64> {
         Unit::Rate => ("overall_mr", 1e-6),
         Unit::RoundTrips => ("overall_mr", 1e-3),
         Unit::Bandwidth => ("overall_bw", Unit::GB_PER_MIB),
-        Unit::Instructions | Unit::Throughput | Unit::Time => return None,
+        _ => return None,
     };
     let mut lines = csv.lines().skip_while(|line| !line.contains(column));
     let index = lines.next()?.split(',').position(|name| name == column)?;

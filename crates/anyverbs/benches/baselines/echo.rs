@@ -1,17 +1,12 @@
-//! Round trips of 64 KiB between two tokio runtimes: by `anyverbs::aio`, and by TCP on loopback.
+//! Round trips between two tokio runtimes: by a connection's messages, or by any byte stream.
 
-use std::net::Ipv4Addr;
+use anyverbs::Buffer;
+use anyverbs::aio::Connection;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::runtime::Runtime;
 
-use anyverbs::aio::{Connection, Connector};
-use anyverbs::{Buffer, Device};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::runtime::{Builder, Runtime};
-
-use crate::Result;
 use crate::pair::{Pair, Round};
-
-const SIZE: usize = 64 << 10;
+use crate::{Result, sockets};
 
 /// One end of a connection, with a message that it sends on and replaces.
 trait End {
@@ -50,7 +45,7 @@ impl<E: End> Round for Echo<'_, E> {
                 self.end.recv().await?;
                 if trip + 1 == count {
                     let words = self.end.message().as_chunks().0;
-                    self.is_intact = words == [self.word.to_ne_bytes(); SIZE / 8];
+                    self.is_intact = words.iter().all(|word| *word == self.word.to_ne_bytes());
                 }
                 if !self.is_leader {
                     self.end.send().await?;
@@ -67,7 +62,7 @@ impl<E: End> Round for Echo<'_, E> {
 
 /// Thousands of round trips a second.
 fn measure<E: End>(pair: &Pair, connect: impl Future<Output = Result<E>>) -> Result<f64> {
-    let runtime = &Builder::new_current_thread().enable_all().build()?;
+    let runtime = &sockets::runtime()?;
     let (end, is_leader) = (runtime.block_on(connect)?, pair.is_leader());
     Ok(pair.pace(&mut Echo { end, runtime, is_leader, is_intact: false, word: 0 })? / 1e3)
 }
@@ -95,24 +90,16 @@ impl End for Rdma {
     }
 }
 
-pub(crate) fn rdma(pair: &Pair) -> Result<f64> {
+pub(crate) fn messages(pair: &Pair, size: usize) -> Result<f64> {
     measure(pair, async {
-        let pd = Device::open("soft0")?.alloc_pd()?;
-        let connector = Connector::new(&pd)?.recv_size(SIZE).max_recv_wr(2);
-        let connection = if pair.is_leader() {
-            connector.connect((Ipv4Addr::LOCALHOST, pair.swap(0)? as u16)).await?
-        } else {
-            let listener = connector.listen((Ipv4Addr::LOCALHOST, 0)).await?;
-            pair.swap(listener.local_addr().port().into())?;
-            listener.accept().await?
-        };
-        Ok(Rdma { connection, buffer: Some(pd.alloc(SIZE)?) })
+        let (connection, pd) = sockets::connection(pair, size).await?;
+        Ok(Rdma { connection, buffer: Some(pd.alloc(size)?) })
     })
 }
 
-struct Tcp(TcpStream, Vec<u8>);
+struct Bytes<S>(S, Vec<u8>);
 
-impl End for Tcp {
+impl<S: AsyncRead + AsyncWrite + Unpin> End for Bytes<S> {
     fn message(&mut self) -> &mut [u8] {
         &mut self.1
     }
@@ -126,16 +113,10 @@ impl End for Tcp {
     }
 }
 
-pub(crate) fn tcp(pair: &Pair) -> Result<f64> {
-    measure(pair, async {
-        let stream = if pair.is_leader() {
-            TcpStream::connect((Ipv4Addr::LOCALHOST, pair.swap(0)? as u16)).await?
-        } else {
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-            pair.swap(listener.local_addr()?.port().into())?;
-            listener.accept().await?.0
-        };
-        stream.set_nodelay(true)?;
-        Ok(Tcp(stream, vec![0; SIZE]))
-    })
+pub(crate) fn bytes<S: AsyncRead + AsyncWrite + Unpin>(
+    pair: &Pair,
+    connect: impl Future<Output = Result<S>>,
+    size: usize,
+) -> Result<f64> {
+    measure(pair, async { Ok(Bytes(connect.await?, vec![0; size])) })
 }

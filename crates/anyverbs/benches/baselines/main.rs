@@ -4,13 +4,16 @@
 #![allow(unsafe_code)]
 
 mod bare;
+mod bulk;
 mod echo;
+mod idle;
 mod pages;
 mod pair;
 mod rate;
 mod raw;
 mod safe;
 mod signals;
+mod sockets;
 
 use std::time::Duration;
 
@@ -23,7 +26,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// A name, a unit, and what both processes run.
 type Baseline = (&'static str, &'static str, fn(&Pair) -> Result<f64>);
 
-const BASELINES: [Baseline; 17] = [
+const BASELINES: [Baseline; 25] = [
     ("bare-65536", "GB/s", |pair| bare::bandwidth(pair, 1 << 16, false)),
     ("bare-1048576", "GB/s", |pair| bare::bandwidth(pair, 1 << 20, false)),
     ("bare-read", "GB/s", |pair| bare::bandwidth(pair, 1 << 20, true)),
@@ -31,8 +34,16 @@ const BASELINES: [Baseline; 17] = [
     ("bare-line", "ns", signals::cache_line),
     ("bare-eventfd", "ns", signals::eventfds),
     ("safe-events", "ns", signals::completion_events),
-    ("async-rdma", "k/s", echo::rdma),
-    ("async-tcp", "k/s", echo::tcp),
+    ("async-rdma", "k/s", |pair| echo::messages(pair, 1 << 16)),
+    ("async-tcp", "k/s", |pair| echo::bytes(pair, sockets::tcp(pair), 1 << 16)),
+    ("stream-64", "k/s", |pair| echo::bytes(pair, sockets::stream(pair), 64)),
+    ("unix-64", "k/s", |pair| echo::bytes(pair, sockets::unix(pair), 64)),
+    ("stream-65536", "k/s", |pair| echo::bytes(pair, sockets::stream(pair), 1 << 16)),
+    ("unix-65536", "k/s", |pair| echo::bytes(pair, sockets::unix(pair), 1 << 16)),
+    ("stream-bulk", "GB/s", |pair| bulk::bandwidth(pair, sockets::stream(pair))),
+    ("unix-bulk", "GB/s", |pair| bulk::bandwidth(pair, sockets::unix(pair))),
+    ("stream-idle-memory", "KiB", |pair| Ok(idle::measure(pair)?.kib)),
+    ("stream-idle-cpu", "µs", |pair| Ok(idle::measure(pair)?.cpu_micros)),
     ("bare-pages", "GB/s", pages::bare),
     ("safe-pages", "GB/s", pages::transfer),
     ("safe-send", "M/s", |pair| rate::measure::<safe::Safe<true>>(pair, Op::Send)),

@@ -71,7 +71,7 @@ async fn peer_that_denies_writes_is_probed_through_its_connection_manager() {
             }
         };
         timeout(TIMEOUT, probed).await.unwrap();
-        assert_eq!(ours.0.state().qp.counters().unwrap().sent_messages, 0);
+        assert_eq!(ours.0.lock().core.queues.qp.counters().unwrap().sent_messages, 0);
         theirs.send(b"alive").await.unwrap();
         assert_eq!(ours.recv().await.unwrap()[..], *b"alive");
     }

@@ -11,11 +11,13 @@ use crate::device::PathOptions;
 use crate::marker::{Pending, Rc};
 use crate::raw::ConnParams;
 use crate::sys::*;
+use crate::trace::event;
 use crate::{ConnectOptions, Endpoint, Error, ErrorKind, Mtu, QueuePair, Result};
 
 /// A queue pair's connection. Dropping it disconnects.
 pub(crate) struct Link {
     id: Id,
+    pub(crate) local: SocketAddr,
     pub(crate) peer: SocketAddr,
     /// The number of the port that has our address.
     pub(crate) port: u8,
@@ -28,6 +30,7 @@ pub(crate) struct Link {
 impl Link {
     /// From now on, the connection's end moves `qp` to Error.
     fn attach(self, qp: &mut QueuePair<Rc, Pending>) -> Self {
+        event!(DEBUG, local = self.local, peer = self.peer, qp_num = qp.qp_num(), "connected");
         self.id.set_error_on_end(qp.raw_mut().error_handle());
         self
     }
@@ -36,26 +39,47 @@ impl Link {
         self.id.disconnect();
     }
 
-    #[cfg(feature = "tokio")]
-    pub(crate) fn has_ended(&self) -> bool {
-        self.id.has_ended()
-    }
-
-    /// Why `action` cannot be done, now that the connection has ended.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn error(&self, action: &str) -> Error {
-        self.id.error(action)
-    }
-
     /// Is ready once the peer's queue pair can receive, or never will.
     pub(crate) fn poll_established(&self, action: &str, waker: &Waker) -> Poll<Result<()>> {
         self.id.poll_phase(action, waker, Phase::Answered).map_ok(drop)
     }
 
-    /// Is ready once the connection has ended, and its queue pair is in Error.
+    /// Is ready once the connection has ended. Its queue pair is then in Error, unless it lingers.
     pub(crate) fn poll_end(&self, action: &str, waker: &Waker) -> Poll<Error> {
         self.id.poll_end(action, waker)
     }
+}
+
+#[cfg(feature = "tokio")]
+impl Link {
+    /// From now on the peer's DREQ leaves the queue pair working, until [`Self::disconnect`].
+    pub(crate) fn linger(&self) {
+        self.id.linger();
+    }
+
+    /// Sends the DREQ, and leaves the queue pair working. Returns whether an answer is to come.
+    pub(crate) fn send_disconnect(&self) -> bool {
+        self.id.send_disconnect()
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.id.has_ended()
+    }
+
+    /// Whether the peer's DREQ or DREP has come.
+    pub(crate) fn has_peer_left(&self) -> bool {
+        self.id.has_peer_left()
+    }
+
+    /// Why `action` cannot be done, now that the connection has ended.
+    pub(crate) fn error(&self, action: impl std::fmt::Display) -> Error {
+        self.id.error(action)
+    }
+}
+
+fn local_addr(id: &Id, action: &str) -> Result<SocketAddr> {
+    let none = || Error::new(ErrorKind::NotFound, action, "this side has no IP address");
+    id.call(action, |raw| raw.local_addr().ok_or_else(none))
 }
 
 /// Our side of a handshake.
@@ -147,6 +171,7 @@ fn timed_out(action: &str, limit: Duration) -> Error {
         action,
         format!("the peer has not answered in {limit:?}; {advice}"),
     )
+    .like_socket(libc::ETIMEDOUT)
 }
 
 /// The active side of a handshake. It tries a name's addresses until one has a listener.
@@ -155,23 +180,29 @@ pub(crate) struct Connect<'a> {
     options: &'a ConnectOptions,
     /// For errors. It names the address that is being tried.
     action: String,
+    peer: Option<SocketAddr>,
 }
 
 impl<'a> Connect<'a> {
     pub(crate) fn new(qp: &'a mut QueuePair<Rc, Pending>, options: &'a ConnectOptions) -> Self {
-        Self { qp, options, action: "connect".into() }
+        Self { qp, options, action: "connect".into(), peer: None }
     }
 
     /// The error for a [`run`](Self::run) that was cut short.
     pub(crate) fn timed_out(&self) -> Error {
-        timed_out(&self.action, self.options.timeouts.handshake())
+        self.report(timed_out(&self.action, self.options.timeouts.handshake()))
+    }
+
+    fn report(&self, error: Error) -> Error {
+        event!(DEBUG, error = error, "could not connect");
+        self.peer.into_iter().fold(error, Error::with_peer)
     }
 
     pub(crate) async fn run(&mut self, addresses: &[SocketAddr]) -> Result<Link> {
         use ErrorKind::{ConnectionRefused, NotFound, Unreachable};
         let mut failure = None;
         for &peer in addresses {
-            match self.try_address(peer).await {
+            match self.try_address(peer).await.map_err(|error| self.report(error)) {
                 Err(error)
                     if matches!(error.kind(), ConnectionRefused | NotFound | Unreachable) =>
                 {
@@ -184,7 +215,7 @@ impl<'a> Connect<'a> {
     }
 
     async fn try_address(&mut self, peer: SocketAddr) -> Result<Link> {
-        self.action = format!("connect to {peer}");
+        (self.action, self.peer) = (format!("connect to {peer}"), Some(peer));
         let (action, limit) = (&*self.action, self.options.timeouts.handshake());
         let mut side = Side::new(self.qp, action, self.options)?;
         let data = &side.private_data(REQUEST)?;
@@ -204,6 +235,7 @@ impl<'a> Connect<'a> {
         }
         id.call(action, |raw| raw.resolve_route(action, limit))?;
         id.wait_for_phase(action, Phase::HasRoute).await?;
+        let local = local_addr(&id, action)?;
         id.call(action, |raw| raw.connect(action, side.param(), data))?;
         let mut params = id.wait_for_phase(action, Phase::Answered).await?;
         let refuses_probes = take_no_writes_flag(&mut params.private_data, ACCEPTANCE);
@@ -213,7 +245,7 @@ impl<'a> Connect<'a> {
             Ok(port) => port,
             Err(error) => return side.qp.rewind().and(Err(error)),
         };
-        Ok(Link { id, peer, port, private_data: params.private_data, refuses_probes }
+        Ok(Link { id, local, peer, port, private_data: params.private_data, refuses_probes }
             .attach(side.qp))
     }
 }
@@ -233,12 +265,13 @@ impl IncomingRequest {
         let Self { id, peer, params, refuses_probes } = self;
         let mut side = Side::new(qp, action, options)?;
         let data = &side.private_data(ACCEPTANCE)?;
+        let local = local_addr(&id, action)?;
         let sent = side.make_ready(&id, &params).and_then(|ready| {
             id.answer(action, |raw| raw.accept(action, side.param(), data)).map(|()| ready)
         });
         match sent {
             Ok((psn, port)) => Ok((
-                Link { id, peer, port, private_data: params.private_data, refuses_probes },
+                Link { id, local, peer, port, private_data: params.private_data, refuses_probes },
                 psn,
             )),
             Err(error) => qp.rewind().and(Err(error)),

@@ -47,7 +47,14 @@ pub(super) enum End {
 
 impl End {
     fn error(&self, action: impl fmt::Display) -> Error {
-        let error = |kind, reason: &str| Error::new(kind, &action, reason);
+        let error = |kind, reason: &str| {
+            let error = Error::new(kind, &action, reason);
+            match (self, error.raw_os_error()) {
+                (Self::ByPeer, _) => error.like_socket(libc::ECONNRESET),
+                (_, Some(errno)) => error.like_socket(errno),
+                (_, None) => error,
+            }
+        };
         match self {
             Self::NoRoute(status) => {
                 let cause = io::Error::from_raw_os_error(status.saturating_abs());
@@ -96,6 +103,12 @@ struct State {
     requests: VecDeque<IncomingRequest>,
     /// Present from the end of the handshake to the end of the connection.
     error_handle: Option<QpErrorHandle>,
+    /// Whether the peer's DREQ leaves the QP as it is, until the owner disconnects.
+    lingers: bool,
+    /// Whether our DREQ has left with the QP still working.
+    is_leaving: bool,
+    /// Whether the peer's DREQ or DREP has come.
+    has_peer_left: bool,
     wakers: Vec<Waker>,
 }
 
@@ -124,20 +137,22 @@ impl Shared {
             RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR => self.end(End::NoRoute(status)),
             RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR => self.end(End::NoAnswer),
             RDMA_CM_EVENT_REJECTED => self.end(End::Rejected(status, params.private_data)),
-            RDMA_CM_EVENT_DISCONNECTED => self.end(End::ByPeer),
+            RDMA_CM_EVENT_DISCONNECTED => self.change(|state| {
+                state.has_peer_left = true;
+                if !state.lingers {
+                    state.disconnect();
+                }
+                state.end.get_or_insert(if state.is_leaving { End::ByUs } else { End::ByPeer });
+            }),
             RDMA_CM_EVENT_DEVICE_REMOVAL => self.end(End::Broken("the device is gone".into())),
             _ => {}
         }
     }
 
-    /// Moves the QP to Error, and sends the DREQ or DREP. Only the first reason is kept.
+    /// Disconnects. Only the first reason is kept.
     pub(super) fn end(&self, end: End) {
         self.change(|state| {
-            if let (Some(error_handle), Some(id)) = (state.error_handle.take(), &state.raw) {
-                error_handle.set_error();
-                // This fails only if the peer has gone already.
-                let _ = id.disconnect();
-            }
+            state.disconnect();
             state.end.get_or_insert(end);
         });
     }
@@ -201,12 +216,30 @@ impl Id {
         self.shared.end(End::ByUs);
     }
 
+    #[cfg(feature = "tokio")]
+    pub(super) fn linger(&self) {
+        lock(&self.shared.0).lingers = true;
+    }
+
+    /// Sends the DREQ, and leaves the QP as it is. Returns whether an answer is to be expected.
+    #[cfg(feature = "tokio")]
+    pub(super) fn send_disconnect(&self) -> bool {
+        let mut state = lock(&self.shared.0);
+        state.is_leaving = true;
+        state.raw("disconnect").and_then(CmId::disconnect).is_ok()
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(super) fn has_peer_left(&self) -> bool {
+        lock(&self.shared.0).has_peer_left
+    }
+
     pub(super) fn has_ended(&self) -> bool {
         lock(&self.shared.0).end.is_some()
     }
 
     #[cfg(feature = "tokio")]
-    pub(super) fn error(&self, action: &str) -> Error {
+    pub(super) fn error(&self, action: impl fmt::Display) -> Error {
         lock(&self.shared.0).error(action)
     }
 
@@ -266,11 +299,20 @@ impl Id {
 }
 
 impl State {
+    /// Moves the QP to Error, and sends the DREQ or DREP.
+    fn disconnect(&mut self) {
+        if let (Some(error_handle), Some(id)) = (self.error_handle.take(), &self.raw) {
+            error_handle.set_error();
+            // This fails only if the peer has gone already.
+            let _ = id.disconnect();
+        }
+    }
+
     fn raw(&self, action: &str) -> Result<&CmId> {
         self.raw.as_ref().filter(|_| self.end.is_none()).ok_or_else(|| self.error(action))
     }
 
-    fn error(&self, action: &str) -> Error {
+    fn error(&self, action: impl fmt::Display) -> Error {
         self.end.as_ref().unwrap_or(&End::ByUs).error(action)
     }
 }

@@ -10,6 +10,7 @@ use super::private_data::{REJECTION, check_capacity};
 use super::{CmDispatcher, block_on, resolve};
 use crate::marker::{Pending, Rc};
 use crate::qp::Timeouts;
+use crate::trace::event;
 use crate::{ConnectOptions, Device, Error, ErrorKind, QueuePair, Refused, Result, raw};
 
 type Accepted = Result<QueuePair, Refused<QueuePair<Rc, Pending>>>;
@@ -75,6 +76,7 @@ impl Device {
             }
             raw.listen(action, BACKLOG).map(|()| address)
         })?;
+        event!(DEBUG, local = address, device = self.name(), "listening");
         Ok(Listener { id, address, device: self.clone(), timeouts: Timeouts::default() })
     }
 }
@@ -157,10 +159,18 @@ impl Listener {
     }
 }
 
+fn not_accepted(error: Error, peer: SocketAddr) -> Error {
+    event!(DEBUG, error = error, "could not accept");
+    error.with_peer(peer)
+}
+
 /// Whether an accept has failed because of this one peer, so that the next may succeed.
 pub(crate) fn is_peers_failure(error: &Error) -> bool {
-    use ErrorKind::{ConnectionRefused, Disconnected, Rejected, TimedOut, Unreachable};
-    matches!(error.kind(), ConnectionRefused | Disconnected | Rejected | TimedOut | Unreachable)
+    use ErrorKind::{ConnectionRefused, Disconnected, Protocol, Rejected, TimedOut, Unreachable};
+    matches!(
+        error.kind(),
+        ConnectionRefused | Disconnected | Protocol | Rejected | TimedOut | Unreachable
+    )
 }
 
 impl fmt::Debug for Listener {
@@ -203,9 +213,10 @@ impl ConnectRequest {
     /// Like [`accept`](Self::accept), with options.
     pub fn accept_with(self, mut qp: QueuePair<Rc, Pending>, options: &ConnectOptions) -> Accepted {
         let options = options.or(self.timeouts);
+        let peer = self.peer_addr();
         let link =
             self.check_device(&qp).and_then(|()| self.request.accept_and_wait(&mut qp, &options));
-        qp.linked(link)
+        qp.linked(link.map_err(|error| not_accepted(error, peer)))
     }
 
     /// Accepts without waiting for the peer to confirm. `timeouts` rank below the listener's.
@@ -216,8 +227,9 @@ impl ConnectRequest {
         options: &ConnectOptions,
         timeouts: Timeouts,
     ) -> Result<super::Link> {
-        self.check_device(qp)?;
-        self.request.accept(qp, &options.or(self.timeouts.or(timeouts)))
+        let (peer, options) = (self.peer_addr(), options.or(self.timeouts.or(timeouts)));
+        let link = self.check_device(qp).and_then(|()| self.request.accept(qp, &options));
+        link.map_err(|error| not_accepted(error, peer))
     }
 
     fn check_device(&self, qp: &QueuePair<Rc, Pending>) -> Result<()> {
@@ -233,6 +245,7 @@ impl ConnectRequest {
     #[doc(alias = "rdma_reject")]
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         let action = &self.request.action("reject");
+        event!(DEBUG, peer = self.peer_addr(), "rejecting");
         check_capacity(action, private_data.len(), REJECTION)?;
         match self.request.id.answer(action, |raw| raw.reject(action, private_data)) {
             // The peer gave up first.

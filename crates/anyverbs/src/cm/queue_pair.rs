@@ -50,6 +50,12 @@ impl QueuePair<Rc, Connected> {
         self.link().map(|link| link.peer)
     }
 
+    /// Our own IP address and port, if the connection was made by address.
+    #[doc(alias = "rdma_get_local_addr")]
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.link().map(|link| link.local)
+    }
+
     /// The peer's [private data](ConnectOptions::private_data), which zeros may follow. It is empty
     /// unless the connection was made by address.
     pub fn private_data(&self) -> &[u8] {

@@ -207,7 +207,7 @@ fn unpool(cq: &mut CompletionQueue) -> Option<Option<(usize, Part)>> {
 
 impl<'cq> CompletionBatch<'cq> {
     #[inline(always)]
-    fn new(cq: &'cq mut CompletionQueue) -> Self {
+    pub(crate) fn new(cq: &'cq mut CompletionQueue) -> Self {
         Self { cq, run: Run::NONE }
     }
 

@@ -127,6 +127,18 @@ impl Completion {
         &self.held.0
     }
 
+    #[cfg(feature = "tokio")]
+    pub(crate) fn take_held(&mut self) -> Held {
+        self.held.take()
+    }
+
+    /// The bytes that the request moved, which is zero if it failed.
+    #[cfg(feature = "tokio")]
+    #[inline]
+    pub(crate) fn moved(&self) -> usize {
+        if self.status == IBV_WC_SUCCESS { self.detail as usize } else { 0 }
+    }
+
     /// Replaces a view's copy of its slot's memory with the original.
     #[inline(always)]
     pub(super) fn adopt(&mut self, held: Held) {
@@ -295,7 +307,8 @@ extern "C" fn failure(
     has_cause: bool,
 ) -> Error {
     let status = Status::from_raw(status);
-    let reason = match (Cause::from_code(vendor_err).filter(|_| has_cause), vendor_err) {
+    let cause = Cause::from_code(vendor_err).filter(|_| has_cause);
+    let reason = match (cause, vendor_err) {
         (Some(cause), _) => format!("{status}: {cause}"),
         (None, 0) => format!("{status}: {}", status.usual_cause()),
         (None, _) => format!("{status} (vendor code {vendor_err:#x}): {}", status.usual_cause()),
@@ -303,5 +316,6 @@ extern "C" fn failure(
     // A completion has no room for the address, and only `soft0` gives causes.
     let peer = has_cause.then(|| (anyverbs_soft::EXTENSIONS.remote_peer)(qp_num)).flatten();
     let action = format_args!("complete {operation} on {}", describe_qp(qp_num, peer));
-    Error::new(ErrorKind::Completion(status), action, reason)
+    let error = Error::new(ErrorKind::Completion(status), action, reason);
+    if cause == Some(Cause::PeerGone) { error.like_socket(libc::ECONNRESET) } else { error }
 }

@@ -50,7 +50,7 @@ pub struct CompletionQueue {
     pub(crate) registry: Arc<Registry>,
     device: Device,
     id: CqId,
-    owns_channel: bool,
+    pub(crate) owns_channel: bool,
     queues: Queues,
     /// What the device has reported, of which the first `taken` have been handed out.
     fetched: Vec<Wc>,
@@ -73,7 +73,7 @@ impl CompletionQueue {
 
     /// Fetches from the device unless some of the last batch is left, and says whether any is.
     #[inline(always)]
-    fn has_fetched(&mut self) -> Result<bool> {
+    pub(crate) fn has_fetched(&mut self) -> Result<bool> {
         if self.taken < self.fetched.len() {
             return Ok(true);
         }

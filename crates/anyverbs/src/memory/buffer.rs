@@ -4,7 +4,7 @@
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::{fmt, slice};
+use std::{fmt, io, slice};
 
 use super::held::LocalKey;
 use super::region::Region;
@@ -16,6 +16,18 @@ use crate::{Error, ErrorKind, Refused, sys};
 ///
 /// Like a `Vec`, it has a length within a capacity. A request sends, writes or reads its length. A
 /// receive offers its capacity, and comes back with the length of the message.
+///
+/// As an [`io::Write`] it appends, up to its capacity. A new buffer is full, so clear it first:
+///
+/// ```
+/// # use std::io::Write;
+/// # let pd = anyverbs::Device::open_best()?.alloc_pd()?;
+/// let mut buffer = pd.alloc(4096)?;
+/// buffer.clear();
+/// write!(buffer, "{} pages", 7)?;
+/// assert_eq!(&buffer[..], b"7 pages");
+/// # Ok::<(), std::io::Error>(())
+/// ```
 ///
 /// The region is deregistered when its last piece is dropped.
 #[doc(alias = "ibv_mr")]
@@ -64,6 +76,21 @@ impl Buffer {
     #[track_caller]
     pub fn set_len(&mut self, len: usize) {
         self.0.len = index(..len, self.0.capacity).end;
+    }
+
+    /// Sets the length to zero.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.0.len = 0;
+    }
+
+    /// Appends as many of `bytes` as fit, and returns their number.
+    #[inline]
+    pub(crate) fn append(&mut self, bytes: &[u8]) -> usize {
+        let (start, len) = (self.0.len, bytes.len().min(self.0.capacity - self.0.len));
+        self.0.len += len;
+        self[start..].copy_from_slice(&bytes[..len]);
+        len
     }
 
     /// Splits the capacity in two, and returns the part from `at` on. Nothing is copied.
@@ -168,6 +195,16 @@ impl Buffer {
         unsafe { slice::from_raw_parts(self.0.start.as_ptr(), len.min(self.0.capacity)) }
     }
 
+    /// Drops the piece, and returns the region that is then to be deregistered, which is slow.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn into_region(self) -> Option<Region> {
+        let mut region = Arc::into_inner(self.0.region)?;
+        match region.whole.take() {
+            Some(whole) => Arc::into_inner(whole)?.into_region(),
+            None => Some(region),
+        }
+    }
+
     pub(super) fn sole_region(&mut self) -> Option<&mut Region> {
         Arc::get_mut(&mut self.0.region)
     }
@@ -204,6 +241,30 @@ impl AsRef<[u8]> for Buffer {
 impl AsMut<[u8]> for Buffer {
     fn as_mut(&mut self) -> &mut [u8] {
         self
+    }
+}
+
+impl io::Write for Buffer {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(self.append(bytes))
+    }
+
+    /// Writes nothing unless all of it fits.
+    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let (more, Part { len, capacity, .. }) = (bytes.len(), &*self.0);
+        if more > capacity - len {
+            let reason = format!(
+                "cannot append {more} bytes to a buffer: {len} of its {capacity} are in use; `clear` empties it"
+            );
+            return Err(io::Error::new(io::ErrorKind::WriteZero, reason));
+        }
+        self.append(bytes);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

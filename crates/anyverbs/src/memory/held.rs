@@ -86,6 +86,19 @@ impl Held {
         }
     }
 
+    /// Drops it, but for the regions of which it had the last piece.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn into_regions(self) -> Vec<super::Region> {
+        let last = |buffer| Arc::into_inner(buffer).and_then(Buffer::into_region);
+        match self {
+            Self::Buffer(buffer) => Vec::from_iter(buffer.into_region()),
+            Self::Loan(buffer) => Vec::from_iter(last(buffer)),
+            Self::Buffers(buffers) => buffers.into_iter().filter_map(Buffer::into_region).collect(),
+            Self::Loans(loans) => loans.into_iter().filter_map(|loan| last(loan.buffer)).collect(),
+            Self::Nothing | Self::Binding(_) => Vec::new(),
+        }
+    }
+
     pub(crate) fn into_buffers(self) -> Vec<Buffer> {
         match self {
             Self::Buffer(buffer) => vec![buffer],

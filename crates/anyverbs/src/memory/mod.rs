@@ -14,6 +14,7 @@ mod buffer;
 mod exposed;
 mod exposure;
 mod held;
+mod owned;
 mod region;
 mod registration;
 mod remote;
@@ -28,7 +29,9 @@ pub(crate) use binds::{Binds, Windows};
 pub use buffer::Buffer;
 pub use exposed::{ExposedBuffer, ExposedRange, ReadableBuffer};
 pub(crate) use held::{Held, Loan, Piece};
-pub use region::OwnedMemory;
+pub use owned::{OwnedMemory, Plain};
+#[cfg(feature = "tokio")]
+pub(crate) use region::Region;
 pub(crate) use region::{allocate, register};
 pub use registration::Registration;
 pub use remote::RemoteMemory;

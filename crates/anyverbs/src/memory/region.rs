@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyverbs_memory::internal::retry_later;
 
-use super::Buffer;
+use super::{Buffer, OwnedMemory};
 use crate::pools::{Allocation, Location};
 use crate::raw::{LibraryMemory, Mr};
 use crate::sys::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_ON_DEMAND, ibv_access_flags, ibv_buf};
@@ -15,37 +15,15 @@ use crate::{Error, ProtectionDomain, Refused, Result};
 
 const REGISTER: &str = "register memory";
 
-/// Memory that can be handed over for registration.
-///
-/// # Safety
-/// The bytes are initialized, and stay valid and in place until the value is dropped or moved.
-/// Nothing else reads or writes them, in this process or another.
-pub unsafe trait OwnedMemory: Send + Sync + 'static {
-    /// The bytes. This is called once, when the value has been put on the heap.
-    fn bytes(&mut self) -> NonNull<[u8]>;
-}
-
-// SAFETY: a vector's elements are its own, and move only if it is changed.
-unsafe impl OwnedMemory for Vec<u8> {
-    fn bytes(&mut self) -> NonNull<[u8]> {
-        self.as_mut_slice().into()
-    }
-}
-
-// SAFETY: a box's contents are its own, and never move.
-unsafe impl OwnedMemory for Box<[u8]> {
-    fn bytes(&mut self) -> NonNull<[u8]> {
-        (&mut **self).into()
-    }
-}
-
 /// A region whose buffers give slices allows no remote access, so only a request that owns a piece
 /// can change that piece.
-pub(super) struct Region {
+pub(crate) struct Region {
     pub(super) mr: Mr,
     pub(super) is_on_gpu: bool,
     /// A raw pointer, because moving a box would assert that nothing else points into it.
     memory: Option<NonNull<dyn Any + Send + Sync>>,
+    /// For an allocation of a registered pool, the pool's memory, which has the registration.
+    pub(super) whole: Option<Arc<Buffer>>,
 }
 
 // SAFETY: `memory` is an owned box of something `Send` and `Sync`.
@@ -56,7 +34,19 @@ unsafe impl Sync for Region {}
 impl Region {
     pub(super) fn keeping(mr: Mr, allocation: Allocation) -> Self {
         let is_on_gpu = allocation.location() != Location::Host;
-        Self { mr, is_on_gpu, memory: Some(NonNull::from(Box::leak(Box::new(allocation)))) }
+        Self {
+            mr,
+            is_on_gpu,
+            memory: Some(NonNull::from(Box::leak(Box::new(allocation)))),
+            whole: None,
+        }
+    }
+
+    /// A part of the `whole` registration, which keeps that and its own `allocation`.
+    pub(super) fn within(whole: &Arc<Buffer>, allocation: Allocation) -> Self {
+        let mut region = Self::keeping(whole.mr().alias(), allocation);
+        region.whole = Some(Arc::clone(whole));
+        region
     }
 
     pub(super) fn holds<M: OwnedMemory>(&self) -> bool {
@@ -75,15 +65,17 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         if self.release().is_err() {
-            let mut refused = Self { mr: self.mr.take(), memory: self.memory.take(), ..*self };
+            let mut refused =
+                Self { mr: self.mr.take(), memory: self.memory.take(), whole: None, ..*self };
             retry_later(move || refused.release().is_ok());
         }
     }
 }
 
-pub(crate) fn allocate(pd: &ProtectionDomain, len: usize) -> Result<Buffer> {
+/// `soft0`'s memory takes no page until it is used, if it `is_sparse`. A card pins them all.
+pub(crate) fn allocate(pd: &ProtectionDomain, len: usize, is_sparse: bool) -> Result<Buffer> {
     check_len(pd, "allocate memory", len, 0)?;
-    let memory = LibraryMemory::new(&pd.raw, len)?;
+    let memory = LibraryMemory::new(&pd.raw, len, is_sparse)?;
     // SAFETY: the bytes are zeroed and are the value's alone.
     Ok(unsafe { adopt(pd, memory, 0, |memory| (memory.bytes(), memory.buf())) }?)
 }
@@ -118,7 +110,7 @@ unsafe fn adopt<M: Send + Sync + 'static>(
             .and_then(|()| Mr::register(&pd.raw, bytes, buf, IBV_ACCESS_LOCAL_WRITE | paging));
         match registered {
             Ok(mr) => Ok(Buffer::new(
-                Arc::new(Region { mr, is_on_gpu: false, memory: Some(memory) }),
+                Arc::new(Region { mr, is_on_gpu: false, memory: Some(memory), whole: None }),
                 bytes,
             )),
             Err(error) => Err(Refused::new(error, *Box::from_raw(memory.as_ptr()))),

@@ -55,6 +55,16 @@ impl Registration {
         Self { buffer: Arc::new(unsafe { Buffer::new(region, bytes) }), allocation, is_direct }
     }
 
+    /// The same registration for a part of it, which cannot be deregistered by itself.
+    pub(crate) fn narrowed(&self, part: Allocation) -> Self {
+        let start = part.as_ptr().addr().wrapping_sub(self.allocation.as_ptr().addr());
+        let bytes = self.range(start..start.saturating_add(part.len())).0.piece().bytes();
+        let region = Arc::new(Region::within(&self.buffer, part.clone()));
+        // SAFETY: the bytes lie in the whole region, and no reference to them is ever made.
+        let buffer = Arc::new(unsafe { Buffer::new(region, bytes) });
+        Self { buffer, allocation: part, is_direct: self.is_direct }
+    }
+
     /// The memory, to copy to and from or to pass to a kernel.
     pub fn allocation(&self) -> &Allocation {
         &self.allocation

@@ -14,12 +14,15 @@
 //! # Ok::<(), anyverbs::Error>(())
 //! ```
 //!
+//! To register a pool once and go on allocating from it, see [`RegisteredPool`].
+//!
 //! A [`Registration`] is the source or the target of any request, or of a
 //! [paged transfer](crate::PagedRequest). The rest of this module is the crate [`anyverbs_memory`],
 //! which describes exporting and importing. **No GPU has been registered with a real card yet.**
 
 mod card;
 mod copier;
+mod registered;
 mod routes;
 
 pub use anyverbs_memory::{
@@ -27,6 +30,8 @@ pub use anyverbs_memory::{
     PoolBuilder, Result, hipMemAllocationHandleType, hipMemHandleTypeNone,
     hipMemHandleTypePosixFileDescriptor, hipMemHandleTypeWin32, hipMemHandleTypeWin32Kmt,
 };
+
+pub use registered::{RegisteredAllocation, RegisteredPool};
 
 pub use crate::memory::Registration;
 
@@ -43,6 +48,6 @@ impl From<Error> for crate::Error {
             _ => Kind::Other,
         };
         let (action, reason) = anyverbs_memory::internal::error_parts(&error);
-        Self::new(kind, action.unwrap_or("use a pool"), reason)
+        Self::new(kind, action.unwrap_or("use a pool"), reason).with_source(error)
     }
 }

@@ -97,7 +97,7 @@ impl<T, S> QueuePair<T, S> {
             dest_qp_num: attr.dest_qp_num,
             rq_psn: Psn::new(attr.rq_psn).get(),
             sq_psn: Psn::new(attr.sq_psn).get(),
-            access: Access::from_raw(attr.qp_access_flags),
+            access: Access::from_bits_truncate(attr.qp_access_flags),
             max_rd_atomic: attr.max_rd_atomic,
             max_dest_rd_atomic: attr.max_dest_rd_atomic,
             rnr_delay: timer::rnr_delay(attr.min_rnr_timer),

@@ -231,8 +231,31 @@ impl<T> SendRequest<'_, T> {
     }
 
     #[cfg(feature = "tokio")]
-    pub(crate) fn into_buffers(self) -> Vec<crate::Buffer> {
-        self.held.into_buffers()
+    pub(crate) fn into_held(self) -> Held {
+        self.held
+    }
+
+    /// The same work, with other data.
+    #[cfg(feature = "tokio")]
+    #[inline(always)]
+    pub(crate) fn carrying<'b>(self, source: impl Into<Source<'b>>) -> SendRequest<'b> {
+        let request = SendRequest::send(source);
+        SendRequest { remote_len: self.remote_len, ..request.doing(self.operation, self.work) }
+    }
+
+    /// The length of its data.
+    #[cfg(feature = "tokio")]
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        match (self.payload, &self.held) {
+            (Payload::Borrowed(bytes), _) => bytes.len(),
+            (Payload::Small(_, len), _) => len.into(),
+            (Payload::Held((start, end)), Held::Loan(_)) => end - start,
+            (_, Held::Buffer(buffer)) => buffer.piece().len,
+            (_, Held::Buffers(buffers)) => buffers.iter().map(|it| it.piece().len).sum(),
+            (_, Held::Loans(loans)) => loans.iter().map(|it| it.range.len()).sum(),
+            _ => 0,
+        }
     }
 
     /// Sets a number for the completion to carry.

@@ -194,6 +194,12 @@ impl CmId {
         Ok(bound)
     }
 
+    /// Our address and port, once it is bound.
+    pub(crate) fn local_addr(&self) -> Option<SocketAddr> {
+        // SAFETY: the id lives.
+        unsafe { address(&raw const (*self.handle.get()).route.addr.__bindgen_anon_1.src_storage) }
+    }
+
     pub(crate) fn listen(&self, action: impl fmt::Display, backlog: u16) -> Result<()> {
         call!(self, action, rdma_listen(backlog.into()))
     }

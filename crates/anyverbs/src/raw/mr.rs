@@ -112,6 +112,11 @@ impl Mr {
         Self { pd: Arc::clone(&self.pd), handle: self.handle.take(), buf: self.buf.take(), ..*self }
     }
 
+    /// The same keys, in a value that counts as deregistered.
+    pub(crate) fn alias(&self) -> Self {
+        Self { pd: Arc::clone(&self.pd), handle: None, buf: None, ..*self }
+    }
+
     pub(crate) fn as_ptr(&self) -> *mut ibv_mr {
         self.handle.as_ref().map_or(ptr::null_mut(), Handle::get)
     }
@@ -143,7 +148,7 @@ pub(crate) struct LibraryMemory {
 
 impl LibraryMemory {
     /// `len` is not zero.
-    pub(crate) fn new(pd: &Arc<Pd>, len: usize) -> Result<Self> {
+    pub(crate) fn new(pd: &Arc<Pd>, len: usize, is_sparse: bool) -> Result<Self> {
         const ACTION: &str = "allocate memory";
         let (provider, mut buf) = (pd.context.provider, ptr::null_mut());
         // SAFETY: the domain lives, the provider's memory has `len` bytes, and the mapping is new.
@@ -151,7 +156,10 @@ impl LibraryMemory {
             let verb = || (provider.verbs.ibv_alloc_buf)(pd.handle.get(), len, &mut buf).cast();
             match provider.create::<u8>(ACTION, verb) {
                 Ok(start) => {
-                    start.get().write_bytes(0, len);
+                    // `soft0`'s is zero already, and this only brings its pages in.
+                    if !(is_sparse && provider.extensions.is_some()) {
+                        start.get().write_bytes(0, len);
+                    }
                     (start, NonNull::new(buf).map(Handle))
                 }
                 Err(error) if error.kind() == ErrorKind::Unsupported => {

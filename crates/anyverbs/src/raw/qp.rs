@@ -62,6 +62,13 @@ impl Qp {
         unsafe { (self.provider.extensions?.query_counters)(self.as_ptr()) }
     }
 
+    /// Has `soft0` free the pages of the posted receives, whose bytes are the device's to change.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn trim_receives(&self) {
+        // SAFETY: the queue pair is live.
+        self.provider.extensions.inspect(|soft| unsafe { (soft.trim_receives)(self.as_ptr()) });
+    }
+
     /// Creates a queue pair: for extended posting of `operations`, if there are any.
     pub(crate) fn new(
         &QpParts { qp_type, pd, send_cq, recv_cq, srq, create_flags, mlx5 }: &QpParts,

@@ -111,3 +111,43 @@ fn remote_memory_slices_only_within_itself() {
     assert!(remote.slice(10..).unwrap().is_empty());
     assert_refused(remote.slice(4..11), ErrorKind::InvalidInput, &["4..11", "10 bytes"]);
 }
+
+#[test]
+fn plain_data_is_registered_as_its_bytes_and_comes_back() {
+    each(|Setup { pd, .. }| {
+        let (mut floats, words) =
+            (pd.register(vec![0.0_f32; 3]).unwrap(), Plain(vec![0x0102_u16; 3]));
+        floats[4..8].copy_from_slice(&1.5_f32.to_ne_bytes());
+        assert_eq!(floats.into_memory::<Vec<f32>>().unwrap(), [0.0, 1.5, 0.0]);
+        assert_eq!(pd.register(words).unwrap()[..], 0x0102_u16.to_ne_bytes().repeat(3));
+        assert_eq!(pd.register(vec![[0_u32; 2]; 3]).unwrap().len(), 24);
+        assert_eq!(pd.register(bytes::BytesMut::from("text")).unwrap()[..], *b"text");
+        // Integers of no stated type are bytes.
+        assert_eq!(pd.register(vec![1; 3]).unwrap()[..], [1; 3]);
+        assert_refused(pd.register(Plain(vec![(); 3])), ErrorKind::InvalidInput, &["length is 0"]);
+    });
+}
+
+#[test]
+fn writing_appends_up_to_the_capacity() {
+    use std::io::Write;
+    let mut buffer = Device::open_best().unwrap().alloc_pd().unwrap().alloc(8).unwrap();
+    assert!(buffer.write_all(b"x").unwrap_err().to_string().contains("`clear`"));
+    buffer.clear();
+    write!(buffer, "{}-", 12).unwrap();
+    assert_eq!(buffer.write_all(b"too long").unwrap_err().kind(), std::io::ErrorKind::WriteZero);
+    assert_eq!([buffer.write(b"abcdefg").unwrap(), buffer.write(b"h").unwrap()], [5, 0]);
+    assert_eq!(buffer[..], *b"12-abcde");
+}
+
+#[test]
+fn unknown_access_bits_never_reach_the_device() {
+    each(|setup| {
+        let bits = sys::IBV_ACCESS_ZERO_BASED | sys::IBV_ACCESS_MW_BIND | 1 << 31;
+        let exposed =
+            setup.buffer(8).expose(Access::WRITE | Access::from_bits_retain(bits)).unwrap();
+        let (mut a, _b) = setup.pair();
+        a.run(SendRequest::write([1; 8], exposed.remote())).result().unwrap();
+        assert_eq!(contents(&exposed), [1; 8]);
+    });
+}

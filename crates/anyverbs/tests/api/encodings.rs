@@ -7,6 +7,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
+use crate::addresses::assert_padded;
 use crate::harness::assert_refused;
 
 // Version 1 is in users' files and on their wires: these strings never change.
@@ -104,6 +105,19 @@ fn wrong_kind_version_or_length_is_named() {
 }
 
 #[test]
+fn zeros_may_follow_a_value_but_nothing_else() {
+    let mut padded = memory().to_bytes();
+    padded.resize(196, 0);
+    assert_eq!(RemoteMemory::from_bytes(&padded).unwrap(), memory());
+    padded[195] = 1;
+    assert_refused(
+        RemoteMemory::from_bytes(&padded),
+        ErrorKind::InvalidInput,
+        &["196 bytes", "25"],
+    );
+}
+
+#[test]
 fn every_truncation_is_refused() {
     let (endpoint, memory) = (endpoint().to_bytes(), memory().to_bytes());
     for cut in (0..endpoint.len()).map(|len| &endpoint[..len]) {
@@ -133,8 +147,10 @@ fn damaged_bytes_are_refused_or_mean_exactly_what_they_say() {
             bytes
         };
         let bytes = damage(endpoint().to_bytes());
-        assert!(Endpoint::from_bytes(&bytes).ok().is_none_or(|it| it.to_bytes() == bytes));
+        Endpoint::from_bytes(&bytes).iter().for_each(|it| assert_padded(&bytes, &it.to_bytes()));
         let bytes = damage(memory().to_bytes());
-        assert!(RemoteMemory::from_bytes(&bytes).ok().is_none_or(|it| it.to_bytes() == bytes));
+        RemoteMemory::from_bytes(&bytes)
+            .iter()
+            .for_each(|it| assert_padded(&bytes, &it.to_bytes()));
     });
 }

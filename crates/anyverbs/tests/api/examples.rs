@@ -87,6 +87,19 @@ fn echo_serves_a_thousand_clients_with_few_descriptors() {
 }
 
 #[test]
+fn hyper_serves_both_versions_of_http() {
+    let Some(http) = example("http") else { return };
+    for transport in ["auto", "udp"] {
+        let output = on_soft0(&mut http(), transport).output().unwrap();
+        assert_eq!(
+            String::from_utf8_lossy(&output.stdout).matches("checked").count(),
+            2,
+            "{output:?}"
+        );
+    }
+}
+
+#[test]
 fn copy_file_replaces_the_target_with_a_file_of_any_size() {
     let Some(copy_file) = example("copy_file") else { return };
     let scratch = Scratch::new();

@@ -4,6 +4,7 @@
 #[cfg(feature = "tokio")]
 mod accepting;
 mod addresses;
+mod aio;
 mod attributes;
 mod batches;
 mod buffers;
@@ -15,7 +16,6 @@ mod examples;
 mod failures;
 mod faults;
 mod frames;
-mod futures;
 mod harness;
 mod host;
 mod limits;

@@ -90,3 +90,34 @@ fn timeout_ends_the_connection_and_gives_the_buffer_back() {
         assert_eq!(a.send(b"").await.unwrap_err().error().kind(), ErrorKind::TimedOut);
     });
 }
+
+#[test]
+fn registered_pool_allocates_and_keeps_a_page_from_reuse_while_a_request_has_it() {
+    each_connected(async |pd, location, a, b| {
+        let pool = pools::Pool::new(location, LEN, pools::HandleType::None).unwrap();
+        let registered = pd.register_pool(&pool, Access::READ).unwrap();
+        let [source, page] = [(); 2].map(|()| registered.alloc(PAGE).unwrap());
+        assert_eq!(source.remote().rkey(), registered.registration().remote().rkey());
+        source.write_at(0, &pattern(PAGE, 3)).unwrap();
+        a.read(page.range(..), source.remote()).await.unwrap();
+        assert!(page.to_vec().unwrap() == pattern(PAGE, 3));
+
+        a.send(b"first").await.unwrap();
+        tokio::time::timeout(SHORT_WAIT, a.send(b"finds no receive")).await.unwrap_err();
+        tokio::time::timeout(SHORT_WAIT, a.read(page.range(..), source.remote()))
+            .await
+            .unwrap_err();
+        let (available, offset) = (pool.available(), page.offset());
+        drop(page);
+        assert!(
+            pool.available() == available && registered.alloc(PAGE).unwrap().offset() != offset
+        );
+        drop(b.recv().await.unwrap());
+        a.settle().await;
+        assert!(pool.available() > available);
+
+        let registered = refused(registered.deregister(), ErrorKind::Busy, "in use");
+        drop(source);
+        assert_eq!(registered.deregister().unwrap().available(), pool.capacity());
+    });
+}

@@ -91,7 +91,7 @@ fn idle_connected_process_never_runs() {
     }
 }
 
-fn resident_kib() -> usize {
+pub(crate) fn resident_kib() -> usize {
     let totals = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
     let row = totals.lines().find_map(|row| row.strip_prefix("Rss:")).unwrap();
     row.trim_end_matches("kB").trim().parse().unwrap()

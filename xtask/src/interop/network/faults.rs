@@ -1,5 +1,7 @@
 //! Links that lose packets, garble them or are cut.
 
+use std::net::SocketAddr;
+
 use anyhow::{Result, ensure};
 use anyverbs_support::program;
 
@@ -7,7 +9,8 @@ use super::rig::{LIMIT, MIB, Rig, await_flow, check_intact};
 use crate::interop::stage::Way;
 use crate::interop::tally::Outcome;
 use crate::interop::tools::expect;
-use crate::net::{Machine, NETDEV, Veth};
+use crate::net::{ListenPort, Machine, NETDEV, Route, Veth, next_port};
+use crate::workspace;
 
 /// The payload of a packet on the veth.
 const PATH_MTU: u64 = 1024;
@@ -31,7 +34,37 @@ pub(super) fn lose(rig: &Rig, kind: &str, bytes: u64, percent: u64) -> Result<Ou
     rig.veth.split_batches()?;
     rig.veth.lose(percent)?;
     rig.stream(kind, bytes)?;
-    let [seen, dropped] = rig.veth.counters(usize::from(kind == "reads"))?;
+    check_loss(rig, usize::from(kind == "reads"), bytes, percent)
+}
+
+/// The same through an `aio::Stream`, which is optimized unless the run is `quick`.
+pub(super) fn lose_in_stream(rig: &Rig, bytes: u64, percent: u64, quick: bool) -> Result<Outcome> {
+    let profile = if quick { "--profile=dev" } else { "--release" };
+    let program = workspace::executable(&[
+        "build",
+        profile,
+        "--package",
+        "xtask",
+        "--example",
+        "aio_stream",
+    ])?;
+    rig.veth.split_batches()?;
+    rig.veth.lose(percent)?;
+    let address = SocketAddr::new(rig.address(0), next_port());
+    let side = |role: &str| {
+        let mut command = rig.stage.native(Way::ON_LINK, &program)?;
+        command.args([role, &address.to_string(), &bytes.to_string()]);
+        anyhow::Ok(command)
+    };
+    Route::across(&rig.veth)
+        .start(ListenPort::Cm(address.port()), [side("serve")?, side("dial")?], LIMIT)?
+        .expect(&format!("{bytes} bytes are intact"))?;
+    check_loss(rig, 0, bytes, percent)
+}
+
+/// Checks that the `bytes` which came to one end did meet that loss.
+fn check_loss(rig: &Rig, end: usize, bytes: u64, percent: u64) -> Result<Outcome> {
+    let [seen, dropped] = rig.veth.counters(end)?;
     let needed = bytes / PATH_MTU;
     ensure!(
         seen.packets >= needed && dropped.bytes <= dropped.packets * Veth::MTU,

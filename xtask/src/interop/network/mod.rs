@@ -34,6 +34,10 @@ pub(super) fn check(stage: &Stage, quick: bool, tally: &mut Tally) {
             tally.check(&name, || faults::lose(&v4()?, kind, mebibytes * MIB, percent));
         }
     }
+    let mebibytes = if quick { 8 } else { 1024 };
+    tally.check(&format!("{mebibytes} MiB of an aio stream with 1% of packets lost"), || {
+        faults::lose_in_stream(&v4()?, mebibytes * MIB, 1, quick)
+    });
     for kind in if quick { &STREAMS[..1] } else { &STREAMS } {
         tally.check(&format!("{kind} among junk"), || faults::send_junk(&v4()?, kind));
         let name = format!("{kind} with packets truncated and corrupted");

@@ -6,32 +6,53 @@ use std::sync::{Arc, Weak};
 
 use anyverbs_proto::limits::Checker;
 
-use super::driver::Driver;
-use crate::{Buffer, Completion, Error, Operation, Refused, Result};
+use super::Messages;
+use crate::aio::driver::Driver;
+use crate::{Buffer, Completion, Error, Operation, Refused, Result, SharedBuffer};
+
+/// From this length on, sending a message from where it is costs less than a copy.
+const SHORTEST_LENT: usize = 2048;
 
 /// The bytes of a message, in one of its connection's receive buffers.
 ///
 /// Dropping it posts the buffer again. While the program holds
-/// [all of them](super::Connector::max_recv_wr), the peer's sends wait.
+/// [all of them](crate::aio::Connector::max_recv_wr), the peer's sends wait.
 pub struct Message {
-    /// Absent only while it is dropped.
+    /// Absent only while it is lent or dropped.
     buffer: Option<Buffer>,
     imm: Option<u32>,
     written: Option<usize>,
     recv_size: usize,
-    driver: Weak<Driver>,
+    driver: Weak<Driver<Messages>>,
 }
 
 impl Message {
-    pub(super) fn new(driver: &Arc<Driver>, completion: Completion) -> Result<Self> {
+    pub(super) fn new(
+        driver: &Arc<Driver<Messages>>,
+        completion: Completion,
+        recv_size: usize,
+    ) -> Result<Self> {
         let transfer = completion.result()?;
         Ok(Self {
             imm: transfer.imm,
             written: (completion.operation() == Operation::ReceiveWrite).then_some(transfer.len),
             buffer: Some(completion.into_buffer()?),
-            recv_size: driver.recv_size,
+            recv_size,
             driver: Arc::downgrade(driver),
         })
+    }
+
+    pub(super) fn is_worth_lending(&self, sender: &Driver<Messages>) -> bool {
+        let pd = || Arc::as_ptr(&sender.lock().core.staging.pd.raw).addr();
+        self.buffer
+            .as_ref()
+            .is_some_and(|it| it.len() >= SHORTEST_LENT && it.piece().key.pd == pd())
+    }
+
+    /// Its bytes for a request, and what posts the buffer again once that has let go of them.
+    pub(super) fn lend(mut self) -> (SharedBuffer, Lent) {
+        let bytes = self.buffer.take().expect("only the end takes it").share();
+        (bytes.clone(), Lent(self, Some(bytes)))
     }
 
     /// The immediate that it carried.
@@ -47,15 +68,16 @@ impl Message {
 
     /// Takes the message's buffer for good, without a copy, and gives the connection `spare` in its
     /// place. That must be of the same protection domain, and hold the
-    /// [receive size](super::Connector::recv_size).
+    /// [receive size](crate::aio::Connector::recv_size).
     ///
     /// ```
-    /// # async fn echo(peer: anyverbs::aio::Connection, mut spare: anyverbs::Buffer)
+    /// # async fn store(peer: anyverbs::aio::Connection, pd: anyverbs::ProtectionDomain)
     /// # -> anyverbs::Result<()> {
-    /// loop {
-    ///     let message = peer.recv().await?.exchange(spare)?;
-    ///     spare = peer.send(message).await?;
+    /// let mut values = Vec::new();
+    /// for spare in pd.alloc(100 * 4096)?.into_chunks(4096) {
+    ///     values.push(peer.recv().await?.exchange(spare)?);
     /// }
+    /// # Ok(())
     /// # }
     /// ```
     pub fn exchange(mut self, spare: Buffer) -> Result<Buffer, Refused<(Self, Buffer)>> {
@@ -90,10 +112,16 @@ impl AsRef<[u8]> for Message {
 impl Drop for Message {
     fn drop(&mut self) {
         let Some((buffer, driver)) = self.buffer.take().zip(self.driver.upgrade()) else { return };
-        let posted = driver.state().qp.post_recv(buffer);
-        if let (Err(refused), false) = (posted, driver.send_permits.is_closed()) {
-            driver.fail(refused.into());
-        }
+        driver.with(|state| state.core.repost(buffer));
+    }
+}
+
+/// A message that is being sent on.
+pub(super) struct Lent(Message, Option<SharedBuffer>);
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        self.0.buffer = self.1.take().and_then(|bytes| bytes.unshare().ok());
     }
 }
 

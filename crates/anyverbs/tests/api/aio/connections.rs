@@ -1,77 +1,17 @@
-//! Connections for tokio.
+//! A connection's operations.
 
-use std::net::SocketAddr;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::atomic::Ordering;
-use std::task::{Context, Waker};
 use std::time::Duration;
 use std::{future, mem};
 
-use anyverbs::aio::{Connection, Connector};
+use anyverbs::aio::Connector;
 use anyverbs::*;
-use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::addresses::{assert_padded, each_at};
-use crate::harness::*;
-
-struct Rig<'a> {
-    setup: &'a Setup,
-    any: SocketAddr,
-    /// Its queues are so short that they fill.
-    connector: Connector,
-}
-
-const DEPTH: u32 = 2;
-const SIZE: usize = 5000;
-
-fn runtime(threads: bool) -> Runtime {
-    let mut builder =
-        if threads { Builder::new_multi_thread() } else { Builder::new_current_thread() };
-    builder.worker_threads(2).enable_all().build().unwrap()
-}
-
-impl<'a> Rig<'a> {
-    fn new(setup: &'a Setup, any: SocketAddr) -> Self {
-        let connector = Connector::new(&setup.pd).unwrap().recv_size(SIZE);
-        Self { setup, any, connector: connector.max_send_wr(DEPTH).max_recv_wr(DEPTH) }
-    }
-
-    async fn pair(&self) -> (Connection, Connection) {
-        let (listener, options) = (self.connector.listen(self.any).await.unwrap(), options());
-        let accept = async { self.connector.accept_with(listener.next_request().await?, &options) };
-        tokio::try_join!(self.connector.connect_with(listener.local_addr(), &options), accept)
-            .unwrap()
-    }
-}
-
-/// Runs `test` in every configuration, half of them on one thread and half on several.
-fn each_rig(test: impl AsyncFn(&Rig)) {
-    each_at(|setup, any| {
-        runtime(setup.private).block_on(async {
-            timeout(PATIENCE, test(&Rig::new(setup, any))).await.expect("it hangs");
-        });
-    });
-}
-
-fn each_pair(test: impl AsyncFn(&Setup, Connection, Connection)) {
-    each_rig(async |rig| {
-        let (a, b) = rig.pair().await;
-        test(rig.setup, a, b).await;
-    });
-}
-
-fn poll_once(future: Pin<&mut impl Future>) -> bool {
-    future.poll(&mut Context::from_waker(Waker::noop())).is_ready()
-}
-
-/// Leaves `sender` with no receive at its peer, so that its next sends stay in flight.
-async fn fill_receives(sender: &Connection) {
-    for _ in 0..DEPTH {
-        sender.send(b"filler").await.unwrap();
-    }
-}
+use super::*;
+use crate::addresses::assert_padded;
 
 #[test]
 fn every_operation_gives_back_what_it_was_given() {
@@ -147,8 +87,7 @@ fn concurrent_atomics_each_see_their_own_value() {
 #[test]
 fn full_queue_lets_waiters_through_in_the_order_that_they_came() {
     each_rig(async |rig| {
-        let connector = rig.connector.clone().max_send_wr(1);
-        let (a, b) = Rig { connector, ..*rig }.pair().await;
+        let (a, b) = rig.with(|it| it.max_send_wr(1)).pair().await;
         fill_receives(&a).await;
         let mut senders = JoinSet::new();
         for number in 0..10 {
@@ -164,6 +103,81 @@ fn full_queue_lets_waiters_through_in_the_order_that_they_came() {
         }
         assert!(got.drain(DEPTH as usize..).eq(0..10));
         senders.join_all().await;
+    });
+}
+
+#[test]
+fn operations_go_out_in_the_order_of_their_first_poll_whichever_is_polled_next() {
+    each_pair(async |setup, a, b| {
+        let mut sends: Vec<Pin<Box<dyn Future<Output = ()> + Send>>> = Vec::new();
+        for number in 0..30 {
+            let (a, buffer) = (a.clone(), setup.filled(&[number]));
+            sends.push(Box::pin(async move {
+                match number % 3 {
+                    0 => a.send([number]).await.unwrap(),
+                    1 => a.send(vec![number; SIZE]).await.unwrap(),
+                    _ => drop(a.send(buffer).await.unwrap()),
+                }
+            }));
+        }
+        sends.retain_mut(|send| !poll_once(send.as_mut()));
+        // None is polled again until all have arrived.
+        for number in 0..30 {
+            assert_eq!(b.recv().await.unwrap()[0], number);
+        }
+        for send in sends.into_iter().rev() {
+            send.await;
+        }
+    });
+}
+
+#[test]
+fn settling_waits_for_a_cancelled_read_and_frees_its_page() {
+    each_pair(async |setup, a, b| {
+        let (page, theirs) = (setup.exposed(SIZE), setup.exposed(SIZE));
+        theirs.write_at(0, &pattern(SIZE, 3));
+        a.settle().await;
+        // The READ waits behind a message that finds no receive.
+        fill_receives(&a).await;
+        assert!(timeout(GLANCE, a.send(b"stuck")).await.is_err());
+        assert!(timeout(GLANCE, a.read(page.range(..), theirs.remote())).await.is_err());
+        assert!(timeout(GLANCE, a.settle()).await.is_err());
+        assert_bytes(&contents(&page), &[0; SIZE]);
+
+        tokio::join!(a.settle(), async { drop(b.recv().await.unwrap()) });
+        assert_bytes(&page.revoke().unwrap(), &pattern(SIZE, 3));
+    });
+}
+
+#[test]
+fn settling_after_a_disconnection_needs_no_peer_and_nothing_lands_later() {
+    each_pair(async |setup, a, b| {
+        let (page, theirs) = (setup.exposed(SIZE), setup.exposed(SIZE));
+        theirs.write_at(0, &pattern(SIZE, 3));
+        fill_receives(&a).await;
+        assert!(timeout(GLANCE, a.send(b"stuck")).await.is_err());
+        assert!(timeout(GLANCE, a.read(page.range(..), theirs.remote())).await.is_err());
+        a.disconnect();
+        a.settle().await;
+        let page = page.revoke().unwrap();
+        drop(b.recv().await.unwrap());
+        sleep(GLANCE).await;
+        assert_bytes(&page, &[0; SIZE]);
+    });
+}
+
+#[test]
+fn addresses_and_counters_agree_at_both_ends() {
+    each_pair(async |setup, a, b| {
+        assert_eq!((a.local_addr(), a.peer_addr()), (b.peer_addr(), b.local_addr()));
+        let exposed = setup.exposed(100);
+        a.write(&[0; 100], exposed.remote()).await.unwrap();
+        a.send("seven b").await.unwrap();
+        b.recv().await.unwrap();
+        let (ours, theirs) = (a.counters(), b.counters());
+        assert_eq!((ours.sent_messages, ours.sent_bytes, ours.received_messages), (2, 107, 0));
+        assert_eq!((theirs.received_messages, theirs.received_bytes), (1, 7));
+        assert_eq!(ours.rnrs, setup.device.is_soft().then_some(0));
     });
 }
 
@@ -272,8 +286,8 @@ fn messages_from_before_a_disconnection_come_before_its_error() {
 #[test]
 fn failed_operation_ends_the_connection_with_its_cause_but_a_refused_one_does_not() {
     each_pair(async |setup, a, b| {
-        assert_refused(a.send(&[0; 2000]).await, ErrorKind::InvalidInput, &["inline", "2000"]);
         let revoked = setup.exposed(8).remote();
+        assert_refused(a.write(&[0; 2000], revoked).await, ErrorKind::InvalidInput, &["2000", "8"]);
         let (received, written) = tokio::join!(a.recv(), a.write(setup.buffer(8), revoked));
         let kind = ErrorKind::Completion(Status::RemoteAccess);
         assert_refused(written, kind, &["WRITE"]);
@@ -305,8 +319,7 @@ fn exchanged_buffer_is_the_messages_and_the_spare_takes_its_place() {
 #[test]
 fn probes_of_a_live_peer_go_unseen() {
     each_rig(async |rig| {
-        let connector = rig.connector.clone().keepalive(Some(GLANCE / 10));
-        let (a, b) = Rig { connector, ..*rig }.pair().await;
+        let (a, b) = rig.with(|it| it.keepalive(Some(GLANCE / 10))).pair().await;
         assert!(timeout(GLANCE, b.recv()).await.is_err());
         a.send(b"first").await.unwrap();
         assert_eq!(b.recv().await.unwrap()[..], *b"first");
@@ -386,10 +399,12 @@ fn bad_sizes_and_a_missing_runtime_are_refused() {
             (connector.clone().max_send_wr(0), "max_send_wr is 0"),
             (connector.clone().max_recv_wr(u32::MAX), "max_recv_wr is 4294967295"),
             (connector.clone().recv_size(0), "recv_size is 0"),
+            (connector.clone().stream_window(100), "stream_window is 100"),
             (connector.clone().keepalive(Some(Duration::ZERO)), "keepalive is 0 s"),
         ] {
             assert_refused(connector.listen(any).await, InvalidInput, &[field]);
             assert_refused(connector.connect(any).await, InvalidInput, &[field]);
+            assert_refused(connector.connect_stream(any).await, InvalidInput, &[field]);
         }
     });
     let pd = Device::open_best().unwrap().alloc_pd().unwrap();
