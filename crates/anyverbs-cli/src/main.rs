@@ -65,8 +65,15 @@ fn main() -> ExitCode {
     match printed {
         Ok(()) => code,
         Err(error) => {
-            eprintln!("anyverbs: {error:#}");
+            eprintln!("anyverbs: {}", sentence(&error));
             ExitCode::FAILURE
         }
     }
+}
+
+/// An error with its context. The library's own sentence already says what its source does.
+fn sentence(error: &anyhow::Error) -> String {
+    let own = error.chain().position(|cause| cause.is::<anyverbs::Error>());
+    let causes = error.chain().take(own.map_or(usize::MAX, |at| at + 1));
+    Vec::from_iter(causes.map(ToString::to_string)).join(": ")
 }

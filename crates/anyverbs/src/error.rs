@@ -110,6 +110,7 @@ impl ErrorKind {
                 Status::RetryExceeded | Status::RnrRetryExceeded => TimedOut,
                 Status::RemoteAccess | Status::LocalProtection => PermissionDenied,
                 Status::LocalLength
+                | Status::LocalOperation
                 | Status::LocalAccess
                 | Status::BadResponse
                 | Status::RemoteInvalidRequest => InvalidData,

@@ -55,7 +55,7 @@ pub(crate) fn run(RunArgs { options, program }: &RunArgs) -> ExitCode {
             command.args(arguments).envs(variables).env(RUN_PID, std::process::id().to_string());
             explain(name, &command.exec())
         }
-        Err(error) => (OWN_FAILURE, format!("{error:#}")),
+        Err(error) => (OWN_FAILURE, crate::sentence(&error)),
     };
     eprintln!("anyverbs: cannot run {name:?}: {reason}");
     status.into()

@@ -85,8 +85,8 @@ impl Connector {
     }
 
     /// How far a stream's writer can be ahead of its reader, from 16 KiB to 64 MiB. A stream has the
-    /// smaller of its two ends' windows. Writes that nobody reads are accepted up to at least a third
-    /// of it. The default is 512 KiB; a long path needs its round trip's worth of bytes.
+    /// smaller of its two ends' windows. While the peer's runtime runs, it takes at least a third of
+    /// that without a read. The default is 512 KiB; a long path needs its round trip's worth of bytes.
     ///
     /// A card pins about 1.3 times the window for as long as the stream lives. `soft0` frees that
     /// memory after a second without use. Of the sizes above, only the inline one applies to streams.

@@ -90,11 +90,11 @@ impl CompletionQueue {
         context: &mut Context<'_>,
         poll: impl Fn(&mut crate::CompletionQueue) -> Result<Option<T>>,
     ) -> Poll<Result<T>> {
-        let (budget, mut is_armed) = (ready!(coop::poll_proceed(context)), false);
+        ready!(coop::poll_proceed(context)).made_progress();
+        let mut is_armed = false;
         loop {
             if let Some(found) = ready!(self.spin.poll(context, || poll(&mut self.cq).transpose()))
             {
-                budget.made_progress();
                 return Poll::Ready(found);
             }
             if is_armed {

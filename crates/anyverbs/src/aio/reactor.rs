@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::{Arc, Mutex, Weak};
+use std::task::Poll;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -11,6 +13,7 @@ use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinError, coop};
 
 use super::reaper::{Guarded, Reaper};
+use super::spin::charge;
 use crate::{CompletionChannel, CqId, Device, Error, Result, lock};
 
 const CREATE: &str = "create a connector";
@@ -19,8 +22,8 @@ const SHUT_DOWN: &str = "the runtime of its connector has shut down";
 
 /// A connection, as the reactor sees it.
 pub(super) trait Driven: Send + Sync {
-    /// Its CQ has raised an event.
-    fn take_event(self: Arc<Self>);
+    /// Its CQ has raised an event. Returns how many bytes have been moved.
+    fn take_event(self: Arc<Self>) -> usize;
     /// No event will come any more.
     fn abandon(self: Arc<Self>, error: Error);
 }
@@ -131,7 +134,12 @@ impl Task {
             while let Some(cq) = channel.0.take_event()? {
                 let driver =
                     lock(&self.driver_map).as_ref().ok().and_then(|it| it.get(&cq)?.upgrade());
-                driver.into_iter().for_each(Driven::take_event);
+                let moved = driver.map_or(0, Driven::take_event);
+                poll_fn(|context| {
+                    charge(context, moved);
+                    Poll::Ready(())
+                })
+                .await;
                 coop::consume_budget().await;
             }
             ready.clear_ready();

@@ -34,6 +34,8 @@ impl Spin {
             let now = Instant::now();
             let busy = now - *resumed.get_or_insert(now);
             if now - *self.0.get_or_insert(now) > SPIN {
+                // A look that took this long has copied for a long request, as the next would.
+                charge(context, if busy > SPIN { usize::MAX } else { 0 });
                 return Poll::Ready(None);
             } else if busy > YIELD_AFTER {
                 // Unlike a plain wake, this lets the runtime look at its sockets and timers first.

@@ -50,6 +50,12 @@ fn refusal_harms_nothing_and_failure_gives_the_buffer_back() {
             |remote| PagedRequest::write(pd.alloc(LEN).unwrap(), remote, PAGE, table(200, SLOTS));
         let outcome = a.transfer_pages(request(theirs.remote())).await;
         assert_eq!(refused(outcome, ErrorKind::InvalidInput, "out of range").len(), 1);
+        let foreign = pd.device().alloc_pd().unwrap().alloc(PAGE).unwrap();
+        let outcome = a
+            .transfer_pages(PagedRequest::write(foreign, theirs.remote(), PAGE, [(0, 0)]).notify(1))
+            .await;
+        assert_eq!(refused(outcome, ErrorKind::InvalidInput, "protection domain").len(), 1);
+        assert_eq!(a.counters().sent_messages, 0);
         let overstated =
             RemoteMemory::new(theirs.remote().addr(), LEN as u64, theirs.remote().rkey());
         let outcome = a.transfer_pages(request(overstated)).await;

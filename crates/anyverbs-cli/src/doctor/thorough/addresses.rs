@@ -27,7 +27,9 @@ pub(super) fn connect(rig: &Rig) -> Result<String> {
     let client = client.connect_to_with(address, &options().private_data(QUESTION));
     let server = acceptor.join().map_err(|_| anyhow!("the accepting thread panicked"))?;
     let (client, server) = match (client.map_err(Error::from), server) {
-        (Err(client), Err(server)) => return Err(anyhow!("{client}; at the listener, {server:#}")),
+        (Err(client), Err(server)) => {
+            return Err(anyhow!("{client}; at the listener, {}", crate::sentence(&server)));
+        }
         (client, server) => (client?, server?),
     };
     expect_private_data(client.private_data(), ANSWER)?;

@@ -168,7 +168,7 @@ impl Step {
             Self::Register(gpu, device) => match Rig::open(device) {
                 Ok(rig) => gpus::registration(gpu.parse()?, rig.device()),
                 // The device has a check of its own.
-                Err(error) => Check::skipped(self, format_args!("{error:#}")),
+                Err(error) => Check::skipped(self, crate::sentence(&error)),
             },
             Self::Gpu(gpu, device, test) => {
                 self.judge(Rig::open(device).and_then(|rig| test.run(&rig, gpu.parse()?)))
@@ -181,7 +181,7 @@ impl Step {
         match result.map_err(anyhow::Error::downcast::<Skip>) {
             Ok(finding) => Check::ok(self, finding),
             Err(Ok(reason)) => Check::skipped(self, reason),
-            Err(Err(error)) => Check::new(self, Status::Problem, format_args!("{error:#}"), REPORT),
+            Err(Err(error)) => Check::new(self, Status::Problem, crate::sentence(&error), REPORT),
         }
     }
 }

@@ -57,7 +57,7 @@ impl<'a> Worker<'a> {
                 let fix = format!("raise --time-limit on a busy machine, or {REPORT}");
                 Check::new(step, Status::Problem, finding, fix)
             }
-            Err(error) => Check::new(step, Status::Problem, format_args!("{error:#}"), REPORT),
+            Err(error) => Check::new(step, Status::Problem, crate::sentence(&error), REPORT),
         };
         self.process = None;
         check.into()

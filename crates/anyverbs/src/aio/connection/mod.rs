@@ -27,8 +27,8 @@ use crate::{Buffer, Error, Refused, RemoteMemory, Result, SendRequest, Target};
 /// the last one [disconnects](Self::disconnect). To end it with nothing lost, [close](Self::close) it.
 ///
 /// Operations go out in the order in which their futures are first polled, and wait in that order if
-/// the send queue is full. One is done when the peer's device has acknowledged it. Borrowed bytes of
-/// more than 32 KiB may take several polls to copy, and later operations wait for that.
+/// the send queue is full. One is done when the peer's device has acknowledged it. More than 32 KiB of
+/// bytes that are not registered may take several polls to copy, and later operations wait for that.
 ///
 /// # Errors
 ///

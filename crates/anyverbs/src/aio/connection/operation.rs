@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 
-use tokio::task::coop;
+use tokio::task::{coop, yield_now};
 
 use super::Messages;
 use super::payload::Outgoing;
@@ -12,6 +12,9 @@ use crate::aio::driver::{Driver, LONGEST_STAGED, State};
 use crate::aio::spin::{BUDGET_UNIT, Spin};
 use crate::memory::allocate;
 use crate::{Buffer, Completion, Error, Refused, Result, SendRequest, Status};
+
+/// About a millisecond's work if the target's pages are new.
+const COPY_STEP: usize = 512 << 10;
 
 /// The error holds the operation's buffers.
 pub(super) type Done<T> = Result<T, Refused<Vec<Buffer>>>;
@@ -59,7 +62,7 @@ impl<'a> Operation<'a> {
                 return Ok(Self::start(driver, action, work.carrying(bytes), Owner::Message(lent)));
             }
             Outgoing::Owned(bytes) if bytes.len() > LONGEST_STAGED => {
-                return Box::pin(Self::copy_elsewhere(driver, action, work, bytes)).await;
+                return Box::pin(Self::register_elsewhere(driver, action, work, bytes)).await;
             }
             Outgoing::Message(ref message) => message,
             Outgoing::Owned(ref bytes) => &bytes[..],
@@ -94,20 +97,23 @@ impl<'a> Operation<'a> {
         self
     }
 
-    /// Has a blocking thread copy long bytes, and free them.
-    async fn copy_elsewhere(
+    /// Has a blocking thread register long bytes, or copy them if others have them too.
+    async fn register_elsewhere(
         driver: &'a Arc<Driver<Messages>>,
         action: &'static str,
         work: SendRequest<'static>,
         bytes: bytes::Bytes,
     ) -> Result<Self> {
         let (this, pd) = (Self::reserve(driver, action), driver.lock().core.staging.pd.clone());
-        let copy = move || {
-            let mut staged = allocate(&pd, bytes.len(), true)?;
-            staged.copy_from_slice(&bytes);
-            Ok(staged)
+        let register = move || match bytes.try_into_mut() {
+            Ok(own) => Ok(pd.register(own)?),
+            Err(shared) => {
+                let mut staged = allocate(&pd, shared.len(), true)?;
+                staged.copy_from_slice(&shared);
+                Ok(staged)
+            }
         };
-        let staged = driver.reactor.offload(action, copy).await?;
+        let staged = driver.reactor.offload(action, register).await?;
         Ok(this.submit(work.carrying(staged.into_inner())))
     }
 
@@ -126,8 +132,8 @@ impl<'a> Operation<'a> {
             driver.reactor.reaper.guard(driver.with(|state| state.core.staging.take(len))?)
         };
         staged.get_mut().clear();
-        for piece in bytes.chunks(BUDGET_UNIT) {
-            coop::consume_budget().await;
+        for piece in bytes.chunks(COPY_STEP) {
+            yield_now().await;
             staged.get_mut().append(piece);
         }
         Ok(this.submit(work.carrying(staged.into_inner())))

@@ -49,18 +49,15 @@ impl Connection {
         let mut started = VecDeque::<Operation>::with_capacity(depth);
         let mut outcome = async {
             for request in requests {
-                if started.len() == depth
+                // A page that fails once it is posted stops the notice, but one that is refused would not.
+                let is_notice = request.len() == 0;
+                while (started.len() == depth
+                    || (is_notice && !started.iter().all(Operation::is_posted)))
                     && let Some(oldest) = started.pop_front()
                 {
                     drop(oldest.wait().await?);
                 }
-                let operation = Operation::start(&self.0, action, request, Owner::Program);
-                // Only a request that is posted is sure to stop those behind it by failing.
-                if operation.is_posted() {
-                    started.push_back(operation);
-                } else {
-                    drop(operation.wait().await?);
-                }
+                started.push_back(Operation::start(&self.0, action, request, Owner::Program));
             }
             Ok(())
         }

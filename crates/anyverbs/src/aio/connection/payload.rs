@@ -16,7 +16,7 @@ mod sealed {
     pub enum Outgoing<B> {
         Registered(Source<'static>),
         Message(Message),
-        /// Bytes that another thread can copy and free.
+        /// Bytes that another thread can register and free.
         Owned(Bytes),
         Borrowed(B),
     }
@@ -58,7 +58,7 @@ impl Returned for Vec<Buffer> {
 /// | [`Buffer`] or `Vec<Buffer>` | Used in place | The same |
 /// | [`SharedBuffer`], `Vec<SharedBuffer>` or [`ExposedRange`] | Used in place | `()` |
 /// | [`Message`] | Used in place if it is long and of the same protection domain | `()` |
-/// | A reference to any bytes, such as `&[u8]` or `&str`; an array, `Vec<u8>`, `String`, `Bytes` and the like | Sent [inline](super::super::Connector::max_inline_data), or else copied to registered memory | `()` |
+/// | A reference to any bytes, such as `&[u8]` or `&str`; an array, `Vec<u8>`, `String`, `Bytes` and the like | Sent [inline](super::super::Connector::max_inline_data), or else copied to registered memory. Above 1 MiB, bytes that the operation owns are registered in place | `()` |
 ///
 /// A [read](super::Connection::read) fills only those that are a [`Target`](crate::Target).
 pub trait Payload: sealed::Sealed {

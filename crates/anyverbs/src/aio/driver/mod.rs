@@ -163,7 +163,7 @@ impl<P: Protocol> Driver<P> {
         mut look: impl FnMut(&mut State<P>) -> Option<T>,
         sleep: impl FnOnce(&mut State<P>, &Waker),
     ) -> Poll<T> {
-        let budget = ready!(coop::poll_proceed(context));
+        ready!(coop::poll_proceed(context)).made_progress();
         let mut moved = 0;
         let mut poll = |state: &mut State<P>| {
             state.activity.note_poll();
@@ -188,10 +188,7 @@ impl<P: Protocol> Driver<P> {
             Poll::Ready(found) => found,
             Poll::Pending => None,
         };
-        if found.is_some() || moved > 0 {
-            budget.made_progress();
-            charge(context, moved);
-        }
+        charge(context, moved);
         found.map_or(Poll::Pending, Poll::Ready)
     }
 
@@ -221,11 +218,12 @@ impl<P: Protocol> Driver<P> {
 }
 
 impl<P: Protocol> Driven for Driver<P> {
-    fn take_event(self: Arc<Self>) {
+    fn take_event(self: Arc<Self>) -> usize {
         self.with(|state| {
             state.is_armed = false;
             state.drain();
-        });
+            mem::take(&mut state.core.queues.uncharged)
+        })
     }
 
     fn abandon(self: Arc<Self>, error: Error) {

@@ -182,6 +182,17 @@ fn addresses_and_counters_agree_at_both_ends() {
 }
 
 #[test]
+fn wildcard_listeners_connection_has_the_address_that_was_dialled() {
+    each_rig(async |Rig { connector, any, .. }| {
+        let wildcard = if any.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
+        let listener = connector.listen(wildcard).await.unwrap();
+        let address = SocketAddr::new(any.ip(), listener.local_addr().port());
+        let (_a, b) = tokio::try_join!(connector.connect(address), listener.accept()).unwrap();
+        assert_eq!(b.local_addr(), address);
+    });
+}
+
+#[test]
 fn cancelled_receives_lose_and_double_nothing() {
     each_pair(async |_, a, b| {
         let sender = tokio::spawn(async move {

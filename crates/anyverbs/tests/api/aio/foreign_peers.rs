@@ -51,7 +51,7 @@ fn peer_that_breaks_a_rule_gives_an_error_after_the_good_bytes() {
         (&[(3, Some(0)), (0, Some(1))], 3, "more credits than"),
         (&[(0, Some(0))], 0, "neither bytes nor credits"),
         (&[(1024, Some(0)); 20], 4096, "without a credit"),
-        (&[(1025, Some(0))], 0, "length"),
+        (&[(1025, Some(0))], 0, "cannot complete a receive"),
     ];
     each_rig(async |rig| {
         for (messages, good, words) in cases {

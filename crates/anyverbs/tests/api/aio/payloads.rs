@@ -71,6 +71,9 @@ fn long_bytes_are_written_whole_and_before_the_next_message() {
             written.and(sent).unwrap();
             a.write(pattern(len, 5), exposed.remote()).await.unwrap();
             assert_bytes(&contents(&exposed), &pattern(len, 5));
+            let shared = Bytes::from(bytes);
+            a.write(shared.clone(), exposed.remote()).await.unwrap();
+            assert_bytes(&contents(&exposed), &shared);
         }
     });
 }
