@@ -95,7 +95,7 @@ fn soft(network: &Network) -> Vec<Check> {
     let options = |transport| network.options().name(SOFT).transport(transport);
     if let Err(error) = send_to_self(options(SoftTransport::Auto)) {
         let fix = "check the flags, the ANYVERBS_* variables and `ulimit -n`";
-        return vec![Check::failed(SOFT, Status::Problem, error, fix)];
+        return vec![Check::failed(SOFT, Status::Problem, crate::sentence(&error), fix)];
     }
     const VARIABLE: &str = "ANYVERBS_UDP_PORT";
     let flag = network.variables().find(|(name, _)| *name == VARIABLE).map(|(_, port)| port);
@@ -109,7 +109,7 @@ fn soft(network: &Network) -> Vec<Check> {
         Err(error) => {
             let status = if network.forces_udp() { Status::Problem } else { Status::Warning };
             let fix = "check that the interface is up, and that the firewall passes the port";
-            Check::failed("udp", status, error, fix)
+            Check::failed("udp", status, crate::sentence(&error), fix)
         }
     };
     vec![Check::ok(SOFT, "a message arrived through shared memory"), udp]

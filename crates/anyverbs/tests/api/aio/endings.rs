@@ -85,8 +85,16 @@ fn closed_wakes_at_any_end_and_says_why() {
     });
 }
 
+async fn leave(connection: Connection, way: usize) {
+    match way % 3 {
+        0 => connection.close().await.unwrap(),
+        1 => connection.disconnect(),
+        _ => drop(connection),
+    }
+}
+
 #[test]
-fn reply_that_was_delivered_succeeds_under_loss_however_the_client_leaves() {
+fn reply_that_was_delivered_succeeds_under_loss_however_either_side_leaves() {
     with_loss(0.05, async |rig| {
         let mut exchanges = JoinSet::new();
         let listener = std::sync::Arc::new(rig.connector.listen(rig.any).await.unwrap());
@@ -96,17 +104,15 @@ fn reply_that_was_delivered_succeeds_under_loss_however_the_client_leaves() {
             exchanges.spawn(async move {
                 let client = listener.accept().await.unwrap();
                 client.send(client.recv().await.unwrap()).await.unwrap();
-                client.counters().retransmissions.unwrap()
+                let retransmissions = client.counters().retransmissions.unwrap();
+                leave(client, index / 3).await;
+                retransmissions
             });
             exchanges.spawn(async move {
                 let server = connector.connect(address).await.unwrap();
                 server.send("request").await.unwrap();
                 assert_eq!(server.recv().await.unwrap()[..], *b"request");
-                match index % 3 {
-                    0 => server.close().await.unwrap(),
-                    1 => server.disconnect(),
-                    _ => drop(server),
-                }
+                leave(server, index).await;
                 0
             });
         }
