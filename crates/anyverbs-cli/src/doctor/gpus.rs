@@ -65,7 +65,7 @@ pub(super) fn pools(gpu: Location) -> Check {
         let shares = info.handle_types(allocator).contains(&PosixFileDescriptor);
         if shares && let Err(error) = share(gpu, allocator) {
             let error = error.context(format!("{finding}, but sharing {name} fails"));
-            return Check::failed(gpu, status, error, REPAIR);
+            return Check::failed(gpu, status, crate::sentence(&error), REPAIR);
         }
         finding += &format!(", {} {name}", if shares { "shares" } else { "cannot export" });
     }

@@ -70,7 +70,7 @@ impl Check {
 
     /// Many errors end in advice, after a semicolon. `fix` is for the others.
     fn failed(name: impl Display, status: Status, error: impl Display, fix: &str) -> Self {
-        let sentence = format!("{error:#}");
+        let sentence = error.to_string();
         let (finding, fix) = sentence.rsplit_once("; ").unwrap_or((&sentence, fix));
         Self::new(name, status, finding, fix)
     }

@@ -419,7 +419,7 @@ impl Qp {
     }
 
     pub(crate) fn trim_receives(&self) {
-        self.with_lock(|locked| locked.core.trim_receives());
+        self.with_lock(|locked| locked.core.trim_receives(self.probe.has_request()));
     }
 
     pub(crate) fn add_to_port_counters(&self) {

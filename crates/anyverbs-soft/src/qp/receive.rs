@@ -111,10 +111,10 @@ impl QpCore {
         }
     }
 
-    /// Frees the pages of the posted receives that are one piece of library memory, unless a
-    /// message has begun to fill them.
-    pub(crate) fn trim_receives(&mut self) {
-        for index in u32::from(self.placed > 0)..self.rq.len() {
+    /// Frees the pages of the posted receives that are one piece of library memory. The oldest
+    /// stays if a message has begun to fill it, or if the transport `is_delivering` one.
+    pub(crate) fn trim_receives(&mut self, is_delivering: bool) {
+        for index in u32::from(self.placed > 0 || is_delivering)..self.rq.len() {
             let sge = self.rq.wqe(index).only;
             if self.mrs.region(sge.key).is_ok_and(Region::is_in_arena) {
                 self.mrs.receive_span(sge).into_iter().for_each(Span::discard);

@@ -1,5 +1,6 @@
 //! Teardown, which can be slow, on one of the runtime's blocking threads.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{mem, thread};
@@ -67,7 +68,8 @@ impl Drop for Worker {
             drop(jobs);
             pause = if new.is_empty() { LONGEST_PAUSE.min(2 * pause) } else { FIRST_PAUSE };
             waiting.extend(new);
-            waiting.retain_mut(|job| !job());
+            // A panic in a program's destructor ends only its own job.
+            waiting.retain_mut(|job| catch_unwind(AssertUnwindSafe(|| !job())).unwrap_or(false));
             if !waiting.is_empty() {
                 thread::sleep(pause);
             }

@@ -30,7 +30,8 @@ impl<P: Protocol> Drop for Handle<P> {
             driver.disconnect();
         }
         let (reaper, start) = (driver.reactor.reaper.clone(), Instant::now());
-        reaper.run(move || is_done(&driver, start.elapsed()));
+        let mut driver = Some(driver);
+        reaper.run(move || driver.take_if(|driver| is_done(driver, start.elapsed())).is_some());
     }
 }
 
