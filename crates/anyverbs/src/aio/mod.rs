@@ -78,9 +78,9 @@
 //!
 //! # Waiting
 //!
-//! A future polls the device for up to 50 µs, and lets other tasks run meanwhile. Then it sleeps,
+//! A future polls the device for about 50 µs, and lets other tasks run meanwhile. Then it sleeps,
 //! so an idle connection uses no CPU between its [probes](Connector::keepalive). A connection takes
-//! no file descriptor, and an operation on one buffer allocates nothing.
+//! no file descriptor, and an operation on one buffer or on short bytes allocates nothing.
 //!
 //! Long copies are made in parts. Creating and destroying queue pairs, and freeing a cancelled
 //! request's memory, is left to the runtime's blocking threads.
