@@ -1,4 +1,4 @@
-//! The keepalive on a card, which is `soft0` without its own table of extensions.
+//! The keepalive and a faulty driver on a card, which is `soft0` without its own table of extensions.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -12,13 +12,16 @@ use tokio::time::{sleep, timeout};
 
 use super::{Connection, Connector};
 use crate::raw::Provider;
-use crate::sys::{CmVerbs, rdma_cm_id, rdma_conn_param};
+use crate::sys::{CmVerbs, ibv_qp, ibv_send_wr, rdma_cm_id, rdma_conn_param};
 use crate::{Access, ConnectOptions, DeviceOptions, ErrorKind};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
+type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
+
 thread_local! {
     static REQUESTS: Cell<u32> = const { Cell::new(0) };
+    static POST_SEND: Cell<Option<PostSend>> = const { Cell::new(None) };
     static HOST_IS_DOWN: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -26,6 +29,17 @@ unsafe extern "C" fn connect(id: *mut rdma_cm_id, param: *mut rdma_conn_param) -
     REQUESTS.set(REQUESTS.get() + 1);
     // SAFETY: this stands in for `rdma_connect`, so `id` is live and `param` readable.
     if HOST_IS_DOWN.get() { 0 } else { unsafe { (EXTENSIONS.cm.rdma_connect)(id, param) } }
+}
+
+/// Posts, and then fails without saying what it has posted.
+unsafe extern "C" fn post_and_fail(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    // SAFETY: this stands in for `post_send`, whose arguments it passes on.
+    POST_SEND.get().map(|post| unsafe { post(qp, wr, bad) });
+    libc::EIO
 }
 
 /// A side that probes, and its peer, which has `options`.
@@ -95,4 +109,15 @@ async fn notice_is_sent_only_when_due_and_never_displaces_private_data() {
         assert_eq!(ours.private_data(), [vec![7; len], vec![0; 56 - len]].concat());
         assert_eq!(ours.0.link.refuses_probes, has_room);
     }
+}
+
+#[tokio::test]
+async fn completion_of_a_request_that_seemed_refused_only_ends_the_connection() {
+    let [ours, _theirs] = pair(without_writes(), false, TIMEOUT).await;
+    let context = ours.0.lock().core.queues.qp.device().as_raw();
+    // SAFETY: the context is open, and only this thread posts sends through it.
+    POST_SEND.set(unsafe { (*context).ops.post_send.replace(post_and_fail) });
+    assert_eq!(ours.send("x").await.unwrap_err().error().raw_os_error(), Some(libc::EIO));
+    timeout(TIMEOUT, ours.closed()).await.unwrap();
+    ours.send("y").await.unwrap_err();
 }

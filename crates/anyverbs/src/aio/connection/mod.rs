@@ -128,7 +128,8 @@ impl Connection {
     }
 
     /// Waits until every operation whose future has been dropped by now is done. None of them then
-    /// touches memory, here or at the peer, or holds a buffer or a range.
+    /// touches our memory, or holds a buffer or a range. A write has landed, unless the connection
+    /// has ended first.
     ///
     /// This takes as long as the peer does. After a [disconnection](Self::disconnect) it is quick.
     /// The [module](super#timeouts) shows the pattern.

@@ -102,12 +102,15 @@ impl<P: Protocol> State<P> {
         if !is_success && let Err(error) = completion.result() {
             core.fail(error);
         }
-        if !matches!(completion.operation(), Operation::Receive | Operation::ReceiveWrite) {
+        let is_receive =
+            matches!(completion.operation(), Operation::Receive | Operation::ReceiveWrite);
+        // A driver may complete a request that it seemed to refuse. No other can follow that one.
+        if !is_receive && core.queues.is_in_flight() {
             core.queues.count_send(&completion, is_success);
             if completion.user_data() != PROBE {
                 protocol.complete(core, completion);
             }
-        } else if is_success {
+        } else if is_receive && is_success {
             core.queues.count_receive(&completion);
             protocol.receive(core, completion);
         } else {
