@@ -6,7 +6,7 @@ use std::ops::{Bound, Range, RangeBounds};
 use std::os::fd::BorrowedFd;
 
 use crate::backing::Memory;
-pub use crate::retry::retry_later;
+pub use crate::retry::{Release, retry_later, try_once};
 pub use crate::stream::Stream;
 use crate::{Allocation, Error, Pool};
 

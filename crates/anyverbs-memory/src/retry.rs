@@ -12,7 +12,8 @@ use crate::lock;
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-type Release = Box<dyn FnMut() -> bool + Send>;
+/// Returns true once it has succeeded.
+pub type Release = Box<dyn FnMut() -> bool + Send>;
 
 struct Waiting {
     releases: Vec<Release>,
@@ -58,6 +59,6 @@ fn run() {
 }
 
 /// Returns the release if it is refused again. A panic in a program's destructor ends only this one.
-fn try_once(mut release: Release) -> Option<Release> {
+pub fn try_once(mut release: Release) -> Option<Release> {
     catch_unwind(AssertUnwindSafe(move || (!release()).then_some(release))).ok().flatten()
 }

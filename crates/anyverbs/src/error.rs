@@ -244,8 +244,8 @@ impl Error {
         self.0.errno
     }
 
-    /// The peer's address, if the error is of a connection that was made by address, or of an
-    /// attempt to make one.
+    /// The peer's address, if the error is of a handshake by address, or of an async connection or
+    /// stream.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
         self.0.peer
     }

@@ -2,7 +2,6 @@
 //!
 //! Connections must survive and bytes must be intact. Speed is left to `compare`.
 
-use std::net::SocketAddr;
 use std::process::Command;
 use std::thread;
 use std::time::Duration;
@@ -14,7 +13,7 @@ use super::perftest;
 use super::stage::{DEVICE, LIMIT, Stage, Way};
 use super::tally::Tally;
 use crate::flow::Flow;
-use crate::net::{Family, Impairment, ListenPort, Route, Router, Veth, next_port};
+use crate::net::{Family, Impairment, Route, Router, Veth};
 use crate::workspace;
 
 const BOTTLENECK: Impairment = Impairment::Bottleneck { mbits: 100 };
@@ -61,16 +60,8 @@ fn flow_sides(stage: &Stage) -> Result<[Command; 2]> {
 
 fn aio(stage: &Stage, connections: u32) -> Result<()> {
     let program = workspace::executable(&["build", "--package", "xtask", "--example", "aio_flow"])?;
-    let (router, address) =
-        (Router::new(BOTTLENECK)?, SocketAddr::new(Router::SERVER, next_port()));
-    let side = |role: &str| {
-        let mut command = stage.native(Way::ON_LINK, &program)?;
-        command.args([role, &address.to_string(), &connections.to_string()]);
-        anyhow::Ok(command)
-    };
-    Route::through(&router)
-        .start(ListenPort::Cm(address.port()), [side("serve")?, side("dial")?], LIMIT)?
-        .expect(&format!("{connections} connections are intact"))
+    let (router, expected) = (Router::new(BOTTLENECK)?, "connections are intact");
+    stage.serve_and_dial(&program, Route::through(&router), (connections.into(), expected), LIMIT)
 }
 
 /// The server waits for every message, so it never ends if one is lost.

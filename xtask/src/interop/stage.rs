@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
+use std::net::SocketAddr;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
@@ -14,6 +15,7 @@ use rustix::fs::Mode;
 use rustix::process::{geteuid, umask};
 
 use crate::net::{Host, Lack, Machine, NETDEV};
+use crate::net::{ListenPort, Route, next_port};
 use crate::workspace;
 
 pub(super) const DEVICE: &str = "soft0";
@@ -154,6 +156,26 @@ impl Stage {
         command.envs(way.is_infiniband.then_some(("ANYVERBS_LINK", "infiniband")));
         command.envs(way.netdev.map(|netdev| ("ANYVERBS_NETDEV", netdev)));
         Ok(command)
+    }
+
+    /// Runs `program serve|dial ADDRESS COUNT` at both ends of `route`. Each side must print that
+    /// count and then `words`.
+    pub(super) fn serve_and_dial(
+        &self,
+        program: &Path,
+        route: Route,
+        (count, words): (u64, &str),
+        limit: Duration,
+    ) -> Result<()> {
+        let address = SocketAddr::new(route.address, next_port());
+        let side = |role: &str| {
+            let mut command = self.native(Way::ON_LINK, program)?;
+            command.args([role, &address.to_string(), &count.to_string()]);
+            anyhow::Ok(command)
+        };
+        route
+            .start(ListenPort::Cm(address.port()), [side("serve")?, side("dial")?], limit)?
+            .expect(&format!("{count} {words}"))
     }
 
     /// A copy of `file` that any user can read and run.

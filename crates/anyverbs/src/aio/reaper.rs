@@ -1,10 +1,10 @@
 //! Teardown, which can be slow, on one of the runtime's blocking threads.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{mem, thread};
 
+use anyverbs_memory::internal::{Release, try_once};
 use tokio::runtime::Handle;
 
 use crate::lock;
@@ -12,13 +12,11 @@ use crate::lock;
 const FIRST_PAUSE: Duration = Duration::from_micros(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
-type Job = Box<dyn FnMut() -> bool + Send>;
-
 #[derive(Clone)]
 pub(super) struct Reaper {
     runtime: Handle,
     /// The jobs that the worker has yet to take. Absent while there is no worker.
-    jobs: Arc<Mutex<Option<Vec<Job>>>>,
+    jobs: Arc<Mutex<Option<Vec<Release>>>>,
 }
 
 impl Reaper {
@@ -53,7 +51,7 @@ impl Reaper {
 }
 
 /// It works when it is dropped, since a runtime that shuts down drops a task that has not started.
-struct Worker(Arc<Mutex<Option<Vec<Job>>>>);
+struct Worker(Arc<Mutex<Option<Vec<Release>>>>);
 
 impl Drop for Worker {
     fn drop(&mut self) {
@@ -67,9 +65,7 @@ impl Drop for Worker {
             }
             drop(jobs);
             pause = if new.is_empty() { LONGEST_PAUSE.min(2 * pause) } else { FIRST_PAUSE };
-            waiting.extend(new);
-            // A panic in a program's destructor ends only its own job.
-            waiting.retain_mut(|job| catch_unwind(AssertUnwindSafe(|| !job())).unwrap_or(false));
+            waiting = waiting.into_iter().chain(new).filter_map(try_once).collect();
             if !waiting.is_empty() {
                 thread::sleep(pause);
             }

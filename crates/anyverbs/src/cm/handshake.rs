@@ -72,7 +72,7 @@ impl Link {
     }
 
     /// Why `action` cannot be done, now that the connection has ended.
-    pub(crate) fn error(&self, action: impl std::fmt::Display) -> Error {
+    pub(crate) fn error(&self, action: &str) -> Error {
         self.id.error(action)
     }
 }

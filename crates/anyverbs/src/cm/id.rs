@@ -239,7 +239,7 @@ impl Id {
     }
 
     #[cfg(feature = "tokio")]
-    pub(super) fn error(&self, action: impl fmt::Display) -> Error {
+    pub(super) fn error(&self, action: &str) -> Error {
         lock(&self.shared.0).error(action)
     }
 
@@ -312,7 +312,7 @@ impl State {
         self.raw.as_ref().filter(|_| self.end.is_none()).ok_or_else(|| self.error(action))
     }
 
-    fn error(&self, action: impl fmt::Display) -> Error {
+    fn error(&self, action: &str) -> Error {
         self.end.as_ref().unwrap_or(&End::ByUs).error(action)
     }
 }

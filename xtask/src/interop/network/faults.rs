@@ -1,7 +1,5 @@
 //! Links that lose packets, garble them or are cut.
 
-use std::net::SocketAddr;
-
 use anyhow::{Result, ensure};
 use anyverbs_support::program;
 
@@ -9,7 +7,7 @@ use super::rig::{LIMIT, MIB, Rig, await_flow, check_intact};
 use crate::interop::stage::Way;
 use crate::interop::tally::Outcome;
 use crate::interop::tools::expect;
-use crate::net::{ListenPort, Machine, NETDEV, Route, Veth, next_port};
+use crate::net::{Machine, NETDEV, Route, Veth};
 use crate::workspace;
 
 /// The payload of a packet on the veth.
@@ -50,15 +48,12 @@ pub(super) fn lose_in_stream(rig: &Rig, bytes: u64, percent: u64, quick: bool) -
     ])?;
     rig.veth.split_batches()?;
     rig.veth.lose(percent)?;
-    let address = SocketAddr::new(rig.address(0), next_port());
-    let side = |role: &str| {
-        let mut command = rig.stage.native(Way::ON_LINK, &program)?;
-        command.args([role, &address.to_string(), &bytes.to_string()]);
-        anyhow::Ok(command)
-    };
-    Route::across(&rig.veth)
-        .start(ListenPort::Cm(address.port()), [side("serve")?, side("dial")?], LIMIT)?
-        .expect(&format!("{bytes} bytes are intact"))?;
+    rig.stage.serve_and_dial(
+        &program,
+        Route::across(&rig.veth),
+        (bytes, "bytes are intact"),
+        LIMIT,
+    )?;
     check_loss(rig, 0, bytes, percent)
 }
 

@@ -117,7 +117,7 @@ impl Sends {
         if !mem::take(&mut self.skips_turn) && self.has_backlog() {
             self.post_backlog(core);
         }
-        if core.life.is_abandoned && core.life.has_ended() {
+        if core.life.has_given_up() {
             self.lose_all(core);
         }
     }
@@ -191,7 +191,7 @@ impl Sends {
     #[inline]
     pub(super) fn take(&mut self, core: &mut Core, index: usize) -> Option<Outcome> {
         if !matches!(self.ops[index].stage, Stage::Done(_)) {
-            return (core.life.is_abandoned && core.life.has_ended()).then(|| {
+            return core.life.has_given_up().then(|| {
                 self.cancel(core, index);
                 Outcome::Lost(Held::Nothing)
             });

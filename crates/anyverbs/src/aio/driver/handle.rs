@@ -30,8 +30,7 @@ impl<P: Protocol> Drop for Handle<P> {
             driver.disconnect();
         }
         let (reaper, start) = (driver.reactor.reaper.clone(), Instant::now());
-        let mut driver = Some(driver);
-        reaper.run(move || driver.take_if(|driver| is_done(driver, start.elapsed())).is_some());
+        reaper.run(move || is_done(&driver, start.elapsed()));
     }
 }
 

@@ -71,6 +71,12 @@ impl Lifecycle {
         self.phase == Phase::Ended
     }
 
+    /// Whether it has ended, and no future is to wait for the requests in flight.
+    #[inline]
+    pub(in crate::aio) fn has_given_up(&self) -> bool {
+        self.is_abandoned && self.has_ended()
+    }
+
     /// Whether it is on its way to the end, or there.
     #[inline]
     pub(super) fn is_ending(&self) -> bool {

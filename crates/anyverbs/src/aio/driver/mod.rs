@@ -1,7 +1,7 @@
 //! What connections and streams share: a QP under a lock, and the ways in which it is driven.
 //!
 //! The CQ is polled by a future, by the reactor's task, by the connection manager's thread or by
-//! the reaper. No future depends on another being polled, and nothing is woken under the lock.
+//! the reaper. A request that is ready goes on without its future, and nothing is woken under the lock.
 
 mod deferred;
 mod handle;

@@ -53,6 +53,13 @@ impl Core {
         self.life.disconnect(&mut self.later);
     }
 
+    /// Also gives up on the completions that are still to come.
+    #[cold]
+    pub(super) fn abandon(&mut self, error: Error) {
+        self.fail(error);
+        self.life.is_abandoned = true;
+    }
+
     /// Posts a receive buffer again.
     #[inline]
     pub(in crate::aio) fn repost(&mut self, buffer: Buffer) {
@@ -93,8 +100,7 @@ impl<P: Protocol> State<P> {
             Ok(Some(completion)) => completion,
             Ok(None) => return false,
             Err(error) => {
-                core.fail(error);
-                core.life.is_abandoned = true;
+                core.abandon(error);
                 return false;
             }
         };
@@ -163,8 +169,7 @@ impl<P: Protocol> State<P> {
     fn arm(&mut self) {
         self.is_armed = true;
         if let Err(error) = self.core.queues.cq.arm() {
-            self.core.fail(error);
-            self.core.life.is_abandoned = true;
+            self.core.abandon(error);
         }
         // A completion from before this raises no event.
         self.drain();

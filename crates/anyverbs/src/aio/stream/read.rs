@@ -56,14 +56,12 @@ impl OwnedReadHalf {
     /// Marks bytes as read. With `goes_on`, it takes the next buffer too if one is there.
     #[inline]
     fn advance(&mut self, len: usize, goes_on: bool) {
-        self.consumed = self.consumed.saturating_add(len);
-        if let Some(buffer) = self.current.take_if(|buffer| self.consumed >= buffer.len()) {
+        self.consumed += len.min(self.unread().len());
+        if let Some(buffer) = self.current.take_if(|buffer| self.consumed == buffer.len()) {
             self.current = self.driver.with(|State { core, protocol, .. }| {
                 protocol.release(core, buffer);
                 goes_on.then(|| protocol.unread.pop_front()).flatten()
             });
-            self.consumed = 0;
-        } else if self.current.is_none() {
             self.consumed = 0;
         }
     }

@@ -7,7 +7,6 @@ use std::task::Waker;
 use super::Offer;
 use super::credits::Credits;
 use crate::aio::driver::{Core, Protocol};
-use crate::memory::Held;
 use crate::{Buffer, Completion, Error, ErrorKind, Operation, Result, SendRequest, Status};
 
 /// The `user_data` of a message with bytes.
@@ -142,10 +141,7 @@ impl Protocol for Transport {
     fn complete(&mut self, core: &mut Core, mut completion: Completion) {
         core.life.has_lost |=
             completion.status() != Status::Success && completion.user_data() == DATA;
-        match completion.take_held() {
-            Held::Nothing => {}
-            held => core.unstage(held),
-        }
+        core.unstage(completion.take_held());
     }
 
     #[inline]
