@@ -137,6 +137,43 @@ impl Allocation {
         read.context(format_args!("read {} bytes at offset {offset}", bytes.len()))
     }
 
+    /// Copies pieces of `source`, each given as its offset there, its offset here and its length,
+    /// and returns once all are there. It does not wait for kernels either.
+    ///
+    /// Both lie on the host, on one GPU, or on two GPUs that reach each other, so that no byte goes
+    /// through the host. Between two GPUs the source must be a pool's. Anything else is
+    /// [`Unsupported`](crate::ErrorKind::Unsupported), even with no pieces. If a piece leaves its
+    /// memory, none is copied.
+    #[doc(alias("hipMemcpyDtoD", "cuMemcpyDtoD"))]
+    pub fn copy_from(&self, source: &Self, pieces: &[(usize, usize, usize)]) -> Result<()> {
+        let copy = || {
+            for &(from, to, len) in pieces {
+                source.check(from, len).and(self.check(to, len))?;
+            }
+            let pieces =
+                pieces.iter().map(|&(from, to, len)| (source.offset + from, self.offset + to, len));
+            match (&self.backing().memory, &source.backing().memory) {
+                (Memory::Host(ours), Memory::Host(theirs)) => {
+                    pieces.for_each(|(from, to, len)| ours.copy_from(theirs, from, to, len));
+                    Ok(())
+                }
+                (Memory::Gpu(ours), Memory::Gpu(theirs)) => {
+                    ours.copy_from(theirs, pieces, [self, source])
+                }
+                _ => Err(Error::unsupported("only one is a GPU; use `read_at` or `write_at`")),
+            }
+        };
+        copy().context(format_args!("copy from {} to {}", source.location(), self.location()))
+    }
+
+    /// The NUMA node of host memory, if a sample of its resident pages all lie on one.
+    pub fn numa_node(&self) -> Option<u32> {
+        match &self.backing().memory {
+            Memory::Host(pages) => pages.numa_node(self.offset, self.len),
+            Memory::Gpu(_) => None,
+        }
+    }
+
     /// Copies all of it to the host.
     pub fn to_vec(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.len];
@@ -183,6 +220,10 @@ impl Allocation {
         gpu.flush().context(format_args!("flush writes to {}", gpu.location))
     }
 
+    pub(crate) fn is_last(&mut self) -> bool {
+        Arc::get_mut(&mut self.owner).is_some()
+    }
+
     pub(crate) fn shares_owner(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.owner, &other.owner)
     }
@@ -203,6 +244,12 @@ impl Allocation {
 impl Clone for Allocation {
     fn clone(&self) -> Self {
         Self::new(self.owner.clone(), self.offset, self.len)
+    }
+}
+
+impl AsRef<Self> for Allocation {
+    fn as_ref(&self) -> &Self {
+        self
     }
 }
 

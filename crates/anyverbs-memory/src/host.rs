@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::ptr;
+use std::{array, ptr};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
@@ -17,6 +17,7 @@ pub(crate) fn info() -> DeviceInfo {
     let machine = rustix::system::sysinfo();
     DeviceInfo {
         name: "host".into(),
+        pci_address: None,
         runtime_version: None,
         size: (machine.totalram as usize).saturating_mul(machine.mem_unit as usize),
         dma_buf: false,
@@ -127,6 +128,24 @@ impl Pages {
     pub(crate) fn read(&self, offset: usize, bytes: &mut [u8]) {
         // SAFETY: `at` checks the range.
         unsafe { copy_shared(self.at(offset, bytes.len()), bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    /// Copies from other host memory, or within this.
+    pub(crate) fn copy_from(&self, source: &Self, from: usize, to: usize, len: usize) {
+        // SAFETY: `at` checks both ranges.
+        unsafe { copy_shared(source.at(from, len), self.at(to, len), len) }
+    }
+
+    /// The node that has all the resident pages among 16 that are spread over the range.
+    pub(crate) fn numa_node(&self, offset: usize, len: usize) -> Option<u32> {
+        let pages: [_; 16] = array::from_fn(|index| self.at(offset + len / 16 * index, 0));
+        let (mut nodes, no_moves) = ([-1_i32; 16], ptr::null::<i32>());
+        // SAFETY: without target nodes the call moves nothing, and fills in one entry for each page.
+        let failed = unsafe {
+            libc::syscall(libc::SYS_move_pages, 0, pages.len(), &pages, no_moves, &mut nodes, 0)
+        };
+        let mut nodes = nodes.into_iter().filter_map(|node| u32::try_from(node).ok());
+        nodes.next().filter(|&first| failed == 0 && nodes.all(|node| node == first))
     }
 
     fn at(&self, offset: usize, len: usize) -> *mut u8 {

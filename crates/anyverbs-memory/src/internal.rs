@@ -23,6 +23,11 @@ pub fn whole(pool: &Pool) -> Allocation {
     Allocation::whole(pool.backing().clone())
 }
 
+/// Drops the allocation if it has no clone or slice, and otherwise gives it back.
+pub fn drop_if_last(mut allocation: Allocation) -> Result<(), Allocation> {
+    if allocation.is_last() { Ok(()) } else { Err(allocation) }
+}
+
 /// What was attempted, if the error says, and why it failed.
 pub fn error_parts(error: &Error) -> (Option<&str>, &str) {
     (error.action.as_deref(), &error.reason)

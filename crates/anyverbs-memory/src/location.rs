@@ -25,6 +25,8 @@ pub enum Location {
 pub struct DeviceInfo {
     /// The product's name, or `host`.
     pub name: String,
+    /// A GPU's name under `/sys/bus/pci/devices`, such as `0000:1b:00.0`.
+    pub pci_address: Option<String>,
     /// The version of the HIP runtime or the CUDA driver, as major and minor number.
     pub runtime_version: Option<(u32, u32)>,
     /// All of its memory, in bytes.

@@ -104,7 +104,7 @@ forwarded! {
         state::lock(Vendor::Cuda).flushes
     }
 
-    /// Counts this process's copies to and from the vendor's GPUs.
+    /// Counts this process's copies between the host and the vendor's GPUs.
     fn copies(vendor: Vendor) -> usize {
         state::lock(vendor).copies
     }

@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 use std::{mem, ptr, slice};
 
 use crate::kernels::await_kernels;
-use crate::ranges::Memory;
+use crate::ranges::{Memory, Source};
 use crate::state::{Result, Runtime, Status, acquire, require, valid};
 
 pub(crate) struct Stream {
@@ -29,6 +29,11 @@ pub(crate) enum Work {
     Download {
         device: u64,
         host: usize,
+        len: usize,
+    },
+    Copy {
+        to: u64,
+        from: u64,
         len: usize,
     },
 }
@@ -106,6 +111,11 @@ impl Runtime {
                 file.read_exact_at(unsafe { slice::from_raw_parts_mut(host, len) }, offset)
                     .unwrap();
             }
+            Work::Copy { to, from, len } => {
+                let ((file, offset), mut bytes) = (at(from, len), vec![0; len]);
+                file.read_exact_at(&mut bytes, offset).unwrap();
+                write(to, &bytes);
+            }
         }
     }
 
@@ -133,6 +143,22 @@ impl Runtime {
         self.stream(stream).map(|stream| stream.work.push(Work::Download { device, host, len }))
     }
 
+    /// A runtime may stage memory that is not mapped for this GPU through the host. This refuses it.
+    pub(crate) fn copy(&mut self, to: u64, from: u64, len: usize, stream: u64) -> Result {
+        acquire()?;
+        self.on(self.memory_at(to, len)?.gpu)?;
+        let Memory { gpu, source, is_shared, .. } = self.memory_at(from, len)?;
+        let is_pool_shared = matches!(source, Source::Pool(pool) if self.pools[&pool].is_shared);
+        valid(is_shared || is_pool_shared || self.on(gpu).is_ok())?;
+        self.stream(stream).map(|stream| stream.work.push(Work::Copy { to, from, len }))
+    }
+
+    /// Whether `access` opens memory on `gpu` to the other GPU, rather than to its own.
+    pub(crate) fn is_for_peer(&self, access: &[[i32; 3]], gpu: i32) -> Result<bool> {
+        let &[[1, allowed, 3]] = access else { return Err(Status::InvalidValue) };
+        valid(allowed == gpu || self.are_peers(allowed, gpu)?).map(|()| allowed != gpu)
+    }
+
     /// Aborts if a queued copy uses the range, which is the host's or the device's.
     pub(crate) fn assert_idle(&self, start: u64, len: usize) {
         let inside = |address: u64| address.wrapping_sub(start) < len as u64;
@@ -142,6 +168,7 @@ impl Runtime {
                     inside(device) || inside(host as u64)
                 }
                 Work::UploadStaged { device, .. } => inside(device),
+                Work::Copy { to, from, .. } => inside(to) || inside(from),
                 Work::Allocate(_) | Work::Free(_) => false,
             };
             assert!(!in_use, "memory at {start:#x} is freed under a queued copy");

@@ -83,7 +83,11 @@ exports! {
     hipDeviceGetAttribute | cuDeviceGetAttribute(out: *mut i32, which: u32, gpu: i32) {
         put(out, rt.attribute(which, gpu)?)
     }
-    hipDeviceCanAccessPeer | _(out: *mut i32, gpu: i32, peer: i32) {
+    hipDeviceGetPCIBusId | cuDeviceGetPCIBusId(out: *mut [u8; 13], len: i32, gpu: i32) {
+        valid(len >= 13)?;
+        put(out, *[b"FFFF:1B:00.0\0", b"FFFF:9A:00.0\0"][usize::from(rt.hardware(gpu)?)])
+    }
+    hipDeviceCanAccessPeer | cuDeviceCanAccessPeer(out: *mut i32, gpu: i32, peer: i32) {
         put(out, rt.are_peers(gpu, peer)?.into())
     }
 
@@ -110,6 +114,9 @@ exports! {
     hipMemcpyDtoHAsync
     | cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, len: usize, stream: u64) {
         rt.download(to.expose_provenance(), from, len, stream)
+    }
+    hipMemcpyDtoDAsync | cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, stream: u64) {
+        rt.copy(to, from, len, stream)
     }
     hipHostMalloc | cuMemHostAlloc(out: *mut usize, len: usize, flags: u32) {
         put(out, rt.alloc_pinned(len, flags)?)

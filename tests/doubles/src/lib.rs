@@ -16,7 +16,7 @@
 //! |---|---|
 //! | `DOUBLE_GPUS` | The GPUs that a process sees, in order: `0,1` by default |
 //! | `DOUBLE_HIP` | HIP's version as a number: `60342134` by default |
-//! | `DOUBLE_PEERS` | With `0`, HIP's GPUs cannot reach each other's memory |
+//! | `DOUBLE_PEERS` | With `0`, the GPUs cannot reach each other's memory |
 //! | `DOUBLE_BUG` | `FUNCTION=abort`, `=hang`, or `=ignore` to succeed without effect |
 #![allow(unsafe_code)]
 

@@ -20,6 +20,8 @@ pub(crate) struct Pool {
     handle_type: u32,
     imported: bool,
     accessible: bool,
+    /// Whether the other GPU may use it too.
+    pub(crate) is_shared: bool,
     exported_as: Option<RawFd>,
 }
 
@@ -49,7 +51,15 @@ impl Runtime {
 
     fn add_pool(&mut self, file: File, gpu: i32, handle_type: u32, imported: bool) -> u64 {
         let (handle, file, accessible) = (self.new_handle(), Arc::new(file), !imported);
-        let pool = Pool { file, gpu, handle_type, imported, accessible, exported_as: None };
+        let pool = Pool {
+            file,
+            gpu,
+            handle_type,
+            imported,
+            accessible,
+            is_shared: false,
+            exported_as: None,
+        };
         self.pools.insert(handle, pool);
         handle
     }
@@ -73,9 +83,9 @@ impl Runtime {
 
     pub(crate) fn set_pool_access(&mut self, handle: u64, access: &[[i32; 3]]) -> Result {
         acquire()?;
-        let pool = self.pool(handle)?;
-        valid(access == [[1, pool.gpu, 3]])?;
-        pool.accessible = true;
+        let gpu = self.pool(handle)?.gpu;
+        let (is_for_peer, pool) = (self.is_for_peer(access, gpu)?, self.pool(handle)?);
+        *if is_for_peer { &mut pool.is_shared } else { &mut pool.accessible } = true;
         Ok(())
     }
 
@@ -94,7 +104,8 @@ impl Runtime {
 
     fn pool_range(&mut self, pool: u64, offset: u64, len: usize, accessible: bool) -> Result<u64> {
         let (Pool { file, gpu, .. }, source) = (&self.pools[&pool], Source::Pool(pool));
-        let memory = Memory { file: file.clone(), offset, gpu: *gpu, accessible, source };
+        let memory =
+            Memory { file: file.clone(), offset, gpu: *gpu, accessible, is_shared: false, source };
         self.new_range(len, (page_size(), 0), Some(memory))
     }
 

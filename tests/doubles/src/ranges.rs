@@ -25,6 +25,8 @@ pub(crate) struct Memory {
     pub(crate) offset: u64,
     pub(crate) gpu: i32,
     pub(crate) accessible: bool,
+    /// Whether the other GPU may use it too.
+    pub(crate) is_shared: bool,
     pub(crate) source: Source,
 }
 
@@ -67,7 +69,7 @@ impl Runtime {
         let file = Arc::new(self.new_file("memory", gpu, len + 2 * page).unwrap());
         let offset = (page + skew) as u64;
         let source = Source::Malloc { sync_memops: false };
-        let memory = Memory { file, offset, gpu, accessible: true, source };
+        let memory = Memory { file, offset, gpu, accessible: true, is_shared: false, source };
         self.new_range(len, (page, skew), Some(memory)).unwrap()
     }
 

@@ -138,15 +138,16 @@ impl Runtime {
         let (file, source) = (file.clone(), Source::Mapped { rdma });
         let memory = &mut self.whole(start, len)?.memory;
         valid(memory.is_none())?;
-        *memory = Some(Memory { file, offset: 0, gpu, accessible: false, source });
+        *memory =
+            Some(Memory { file, offset: 0, gpu, accessible: false, is_shared: false, source });
         Ok(())
     }
 
     pub(crate) fn set_access(&mut self, start: u64, len: usize, access: &[[i32; 3]]) -> Result {
         acquire()?;
+        let is_for_peer = self.is_for_peer(access, self.memory_at(start, len)?.gpu)?;
         let memory = self.whole(start, len)?.memory.as_mut().ok_or(Status::InvalidValue)?;
-        valid(access == [[1, memory.gpu, 3]])?;
-        memory.accessible = true;
+        *if is_for_peer { &mut memory.is_shared } else { &mut memory.accessible } = true;
         Ok(())
     }
 

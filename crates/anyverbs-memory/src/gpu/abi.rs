@@ -127,7 +127,10 @@ functions! {
     device_size(size: *mut usize, device: Device) => hipDeviceTotalMem | cuDeviceTotalMem_v2;
     device_attribute(value: *mut c_int, attribute: DeviceAttribute, device: Device)
         => hipDeviceGetAttribute | cuDeviceGetAttribute;
-    can_access_peer(can: *mut c_int, index: c_int, peer: c_int) => hipDeviceCanAccessPeer | _;
+    pci_address(address: *mut c_char, len: c_int, device: Device)
+        => hipDeviceGetPCIBusId | cuDeviceGetPCIBusId;
+    can_access_peer(can: *mut c_int, device: Device, peer: Device)
+        => hipDeviceCanAccessPeer | cuDeviceCanAccessPeer;
 
     get_device(index: *mut c_int) => hipGetDevice | _;
     set_device(index: c_int) => hipSetDevice | _;
@@ -144,6 +147,8 @@ functions! {
         => hipMemcpyHtoDAsync | cuMemcpyHtoDAsync_v2;
     download(to: *mut c_void, from: Address, len: usize, stream: RawStream)
         => hipMemcpyDtoHAsync | cuMemcpyDtoHAsync_v2;
+    copy(to: Address, from: Address, len: usize, stream: RawStream)
+        => hipMemcpyDtoDAsync | cuMemcpyDtoDAsync_v2;
     alloc_pinned(start: *mut *mut c_void, len: usize, flags: c_uint)
         => hipHostMalloc | cuMemHostAlloc;
     free_pinned(start: *mut c_void) => hipHostFree | cuMemFreeHost;

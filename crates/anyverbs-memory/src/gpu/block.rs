@@ -3,6 +3,7 @@
 use std::ffi::c_uint;
 use std::os::fd::OwnedFd;
 use std::ptr;
+use std::sync::Mutex;
 
 use super::abi::{Address, DEVICE_MEMORY, DEVICE_ORDINAL, MEMORY_TYPE, SYNC_MEMOPS};
 use super::stream_ordered::StreamOrdered;
@@ -10,7 +11,7 @@ use super::virtual_memory::VirtualMemory;
 use super::{Gpu, Queue, Vendor, dma_buf, out};
 use crate::handle::Description;
 use crate::retry::retry_later;
-use crate::{Allocation, Allocator, Error, HandleType, Result};
+use crate::{Allocation, Allocator, Error, HandleType, Location, Result, lock};
 
 /// The most bytes in one copy. The runtime never gets the caller's slice, because after a failed
 /// wait it may still use it.
@@ -19,6 +20,8 @@ const STAGED: usize = 4 << 20;
 pub(crate) struct Block {
     pub(crate) gpu: &'static Gpu,
     source: Source,
+    /// The other GPUs that have been given access to it.
+    peers: Mutex<Vec<Location>>,
 }
 
 enum Source {
@@ -28,6 +31,10 @@ enum Source {
 }
 
 impl Block {
+    fn new(gpu: &'static Gpu, source: Source) -> Self {
+        Self { gpu, source, peers: Mutex::default() }
+    }
+
     pub(crate) fn create(
         gpu: &'static Gpu,
         allocator: Allocator,
@@ -43,7 +50,7 @@ impl Block {
                 Source::StreamOrdered(StreamOrdered::create(gpu, len, kind)?)
             }
         };
-        Ok(Self { gpu, source })
+        Ok(Self::new(gpu, source))
     }
 
     pub(crate) fn import(fd: OwnedFd, description: &Description) -> Result<Self> {
@@ -58,7 +65,7 @@ impl Block {
                 Source::StreamOrdered(StreamOrdered::import(gpu, fd, pointer, capacity)?)
             }
         };
-        Ok(Self { gpu, source })
+        Ok(Self::new(gpu, source))
     }
 
     /// # Safety
@@ -85,7 +92,7 @@ impl Block {
         if gpu.api.vendor == Vendor::Cuda {
             synchronize_memory_operations(gpu, start, len);
         }
-        Ok(Self { gpu, source: Source::Foreign(start, len) })
+        Ok(Self::new(gpu, Source::Foreign(start, len)))
     }
 
     fn range(&self) -> (Address, usize) {
@@ -130,6 +137,49 @@ impl Block {
             staged = finish(queue, staged, owner)?;
             part.copy_from_slice(&staged[..part.len()]);
         }
+        Ok(())
+    }
+
+    /// Copies each piece, as its offset in `source`, its offset here and its length. `owners` keep
+    /// the two blocks allocated.
+    pub(crate) fn copy_from(
+        &self,
+        source: &Self,
+        mut pieces: impl Iterator<Item = (usize, usize, usize)>,
+        owners: [&Allocation; 2],
+    ) -> Result<()> {
+        let queue = self.gpu.queue()?;
+        source.share_with(self.gpu)?;
+        let queued = pieces.try_for_each(|(from, to, len)| {
+            // SAFETY: `at` checks the ranges, and `finish` keeps both until the copies are done.
+            unsafe { queue.copy(self.at(to, len), source.at(from, len), len) }
+        });
+        finish(queue, owners[0].clone(), owners[1]).and(queued)
+    }
+
+    /// Maps it for `peer`. Without that a runtime copies through host memory, or faults.
+    fn share_with(&self, peer: &'static Gpu) -> Result<()> {
+        let (api, mut peers) = (self.gpu.api, lock(&self.peers));
+        if ptr::eq(self.gpu, peer) || peers.contains(&peer.location) {
+            return Ok(());
+        }
+        let _entered = self.gpu.enter()?;
+        // SAFETY: the pointer is writable.
+        let can_access =
+            || out(|can| unsafe { api.can_access_peer(can, peer.device, self.gpu.device) });
+        if api.vendor != peer.api.vendor || can_access()? == 0 {
+            return Err(Error::unsupported("the two GPUs cannot reach each other's memory"));
+        }
+        match &self.source {
+            Source::VirtualMemory(memory) => memory.allow(peer)?,
+            Source::StreamOrdered(memory) => memory.allow(peer)?,
+            Source::Foreign(..) => {
+                return Err(Error::unsupported(
+                    "only a pool's memory can be mapped for another GPU",
+                ));
+            }
+        }
+        peers.push(peer.location);
         Ok(())
     }
 
@@ -187,11 +237,11 @@ fn synchronize_memory_operations(gpu: &Gpu, start: Address, len: usize) {
     }
 }
 
-/// Waits for a copy between `staged` and `memory`. If that fails, both are kept until a later wait
+/// Waits for copies between `other` and `memory`. If that fails, both are kept until a later wait
 /// succeeds.
-fn finish(queue: &'static Queue, staged: Vec<u8>, memory: &Allocation) -> Result<Vec<u8>> {
-    let Err(error) = queue.wait() else { return Ok(staged) };
-    let mut in_use = Some((staged, memory.clone()));
+fn finish<T: Send + 'static>(queue: &'static Queue, other: T, memory: &Allocation) -> Result<T> {
+    let Err(error) = queue.wait() else { return Ok(other) };
+    let mut in_use = Some((other, memory.clone()));
     retry_later(move || in_use.take_if(|_| queue.wait().is_ok()).is_some());
     Err(error)
 }

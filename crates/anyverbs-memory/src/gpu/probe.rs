@@ -17,6 +17,9 @@ impl Gpu {
             let uuid = out(|uuid| api.device_uuid(uuid, device))?;
             (device, uuid, out(|size| api.device_size(size, device))?)
         };
+        let mut pci = [0_u8; 32];
+        // SAFETY: the pointer is writable, and the last byte stays zero.
+        let has_pci = unsafe { api.pci_address(pci.as_mut_ptr().cast(), 31, device) }.is_ok();
         // A runtime refuses attributes that are newer than it is.
         let value = |attribute| {
             // SAFETY: the pointer is writable.
@@ -26,7 +29,8 @@ impl Gpu {
         let has = |attribute| value(attribute) != 0;
 
         let mut info = DeviceInfo {
-            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+            name: text(&name),
+            pci_address: has_pci.then(|| text(&pci).to_lowercase()),
             runtime_version: Some(version),
             size,
             dma_buf: false,
@@ -69,6 +73,10 @@ impl Gpu {
             queue: OnceLock::new(),
         })
     }
+}
+
+fn text(bytes: &[u8]) -> String {
+    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into()
 }
 
 fn handle_types(has_allocator: bool, exports: bool) -> &'static [HandleType] {

@@ -48,6 +48,17 @@ impl Queue {
         Ok(())
     }
 
+    /// # Safety
+    /// This GPU can reach both ranges, which stay valid until the queue has been waited for.
+    pub(super) unsafe fn copy(&self, to: *mut u8, from: *mut u8, len: usize) -> Result<()> {
+        if len > 0 {
+            let (_entered, [to, from]) = (self.gpu.enter()?, [to, from].map(|it| it.addr() as _));
+            // SAFETY: the stream is alive, and both ranges stay valid until it is waited for.
+            unsafe { self.gpu.api.copy(to, from, len, self.stream)? };
+        }
+        Ok(())
+    }
+
     pub(crate) fn is_done(&self) -> Result<bool> {
         let _entered = self.gpu.enter()?;
         // SAFETY: the stream is alive.

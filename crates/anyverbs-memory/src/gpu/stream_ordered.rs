@@ -69,10 +69,10 @@ impl StreamOrdered {
         let mut this =
             Self { queue, pool, start: 0, len, exported: false.into(), fd: Some(fd).into() };
         let (mut start, mut found) = (0, 0);
+        // An imported pool is not accessible at first, even to its own GPU.
+        this.allow(gpu)?;
         // SAFETY: the pointers are to locals, and the pool is alive.
         let measured = unsafe {
-            // An imported pool is not accessible at first, even to its own GPU.
-            api.set_pool_access(pool, &gpu.full_access(), 1)?;
             this.start = out(|start| api.import_pointer(start, pool, &mut Aligned(data).0))?;
             api.address_range(&mut start, &mut found, this.start)
         };
@@ -80,6 +80,11 @@ impl StreamOrdered {
             return Err(wrong_size(found as u64, len));
         }
         Ok(this)
+    }
+
+    pub(super) fn allow(&self, gpu: &Gpu) -> Result<()> {
+        // SAFETY: the pool is alive, and the description outlives the call.
+        Ok(unsafe { gpu.api.set_pool_access(self.pool, &gpu.full_access(), 1) }?)
     }
 
     pub(super) fn export(&self) -> Result<OwnedFd> {

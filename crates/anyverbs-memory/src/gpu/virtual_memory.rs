@@ -62,10 +62,14 @@ impl VirtualMemory {
         unsafe {
             self.start = out(|start| api.reserve(start, self.len, alignment, 0, 0))?;
             api.map(self.start, self.len, 0, self.physical, 0)?;
-            self.mapped = true;
-            api.set_access(self.start, self.len, &self.gpu.full_access(), 1)?;
         }
-        Ok(self)
+        self.mapped = true;
+        self.allow(self.gpu).map(|()| self)
+    }
+
+    pub(super) fn allow(&self, gpu: &Gpu) -> Result<()> {
+        // SAFETY: the range is mapped, and the description outlives the call.
+        Ok(unsafe { gpu.api.set_access(self.start, self.len, &gpu.full_access(), 1) }?)
     }
 
     pub(super) fn export(&self) -> Result<OwnedFd> {

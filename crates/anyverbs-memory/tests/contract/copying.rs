@@ -32,6 +32,28 @@ fn write_changes_exactly_its_bytes() {
 }
 
 #[test]
+fn pieces_are_copied_within_a_device_and_none_if_one_is_out_of_range() {
+    for back_end in back_ends(HandleType::None) {
+        let pool = back_end.pool(HandleType::None);
+        let [_before, source, target] = [1, MIB, 9000].map(|len| pool.alloc(len).unwrap());
+        let (bytes, mut expected) = (pattern(1, MIB), vec![0; 9000]);
+        source.write_at(0, &bytes).unwrap();
+        target.write_at(0, &expected).unwrap();
+        let pieces = [(MIB - 1, 0, 1), (70_001, 3, 5000), (9, 9000, 0), (0, 8000, 1000)];
+        target.copy_from(&source, &pieces).unwrap();
+        for (from, to, len) in pieces {
+            expected[to..][..len].copy_from_slice(&bytes[from..][..len]);
+        }
+        let too_far = target.copy_from(&source, &[(5, 1, 1), (0, 8999, 2)]);
+        refused(too_far, ErrorKind::InvalidInput, "has 9000 bytes");
+        assert!(target.to_vec().unwrap() == expected);
+        let is_on_host = back_end.location == Location::Host;
+        assert!(source.numa_node().is_none() || is_on_host);
+        assert_eq!(back_end.location.query().unwrap().pci_address.is_none(), is_on_host);
+    }
+}
+
+#[test]
 fn stream_moves_scattered_pages_from_any_thread() {
     for back_end in gpus() {
         let memory = back_end.pool(HandleType::None).alloc(16 * 4096).unwrap();

@@ -41,6 +41,25 @@ fn device_says_which_handle_types_it_has_and_refuses_the_others() {
 }
 
 #[test]
+fn pool_is_copied_to_another_gpu_only_if_that_can_map_it() {
+    let memory = |location| Pool::new(location, MIB, HandleType::None).unwrap().alloc(5).unwrap();
+    for (vendor, gpu) in [(Vendor::Hip, Hip as fn(_) -> _), (Vendor::Cuda, Cuda)] {
+        for allocator in [Allocator::VirtualMemory, Allocator::StreamOrdered] {
+            let source = BackEnd { location: gpu(0), allocator }.pool(FD).alloc(5).unwrap();
+            let target = memory(gpu(1));
+            source.write_at(0, b"hello").unwrap();
+            target.copy_from(&source, &[(0, 2, 3), (3, 0, 2)]).unwrap();
+            assert_eq!(target.to_vec().unwrap(), b"lohel");
+        }
+        let raw = foreign(gpu(0), malloc(vendor, 0, 5), 5).unwrap();
+        refused(memory(gpu(1)).copy_from(&raw, &[]), Unsupported, "only a pool's memory");
+        refused(memory(Host).copy_from(&raw, &[]), Unsupported, "only one is a GPU");
+    }
+    refused(memory(Hip(0)).copy_from(&memory(Cuda(0)), &[]), Unsupported, "cannot reach");
+    assert_eq!(Cuda(1).query().unwrap().pci_address.unwrap(), "ffff:9a:00.0");
+}
+
+#[test]
 fn device_pointer_faults_when_the_cpu_touches_it() {
     if let Some(socket) = parent() {
         let location = Location::list()[socket.recv().unwrap() as usize];

@@ -22,6 +22,7 @@
 
 mod card;
 mod copier;
+mod host_buffer;
 mod registered;
 mod routes;
 
@@ -31,6 +32,7 @@ pub use anyverbs_memory::{
     hipMemHandleTypePosixFileDescriptor, hipMemHandleTypeWin32, hipMemHandleTypeWin32Kmt,
 };
 
+pub use host_buffer::HostBuffer;
 pub use registered::{RegisteredAllocation, RegisteredPool};
 
 pub use crate::memory::Registration;
