@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 const MAX_SIZE: usize = 1 << 30;
 pub(super) const MAX_QPS: usize = 64;
+pub(super) const MAX_PAGES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -18,6 +19,8 @@ pub(super) enum Op {
     Read,
     /// Fetch-and-add
     Atomic,
+    /// The transfer engine's write of scattered pages
+    Pages,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -64,6 +67,9 @@ pub(super) struct Case {
     pub(super) qps: usize,
     #[serde(default = "one", skip_serializing_if = "is_one")]
     pub(super) cqs: usize,
+    /// How many pieces of `size` bytes a message or a transfer has.
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub(super) pages: usize,
 }
 
 fn one() -> usize {
@@ -81,6 +87,11 @@ impl Case {
         ensure!(sizes.contains(&size), "the client's size is {size}, but must be in {sizes:?}");
         let (qps, range) = (self.qps, 1..=MAX_QPS);
         ensure!(range.contains(&qps), "the client's qps is {qps}, but must be in {range:?}");
+        let (pages, most) = (self.pages, MAX_PAGES.min(MAX_SIZE / size));
+        ensure!(
+            (1..=most).contains(&pages),
+            "there are {pages} pages of {size} bytes, but can be 1 to {most}"
+        );
         Ok(self)
     }
 
@@ -133,7 +144,17 @@ pub(super) fn select(args: &super::Args) -> Result<Vec<Case>> {
         gpu.query()?;
     }
     let (qps, cqs, mut cases) = (args.qps.into(), args.cqs.into(), Vec::new());
-    for &op in or_all(&args.op) {
+    // These come first, since the others pin the thread that would start the engine's.
+    if args.op.contains(&Op::Pages) {
+        let (op, measure, pages) = (Op::Pages, Measure::Bandwidth, args.pages as usize);
+        ensure!(or_all(&args.measure).contains(&measure), "--op pages measures only bandwidth");
+        for &size in if args.size.is_empty() { &[32 << 10] } else { &args.size[..] } {
+            for &memory in memories {
+                cases.push(Case { op, measure, size, memory, qps: 1, cqs: 1, pages }.checked()?);
+            }
+        }
+    }
+    for &op in or_all(&args.op).iter().filter(|&&op| op != Op::Pages) {
         for &measure in or_all(&args.measure) {
             let is_bulk = measure == Measure::Bandwidth;
             if op == Op::Atomic && is_bulk && (args.op.is_empty() || args.measure.is_empty()) {
@@ -155,6 +176,7 @@ pub(super) fn select(args: &super::Args) -> Result<Vec<Case>> {
                     memory,
                     qps,
                     cqs,
+                    pages: 1,
                 }));
             }
         }

@@ -78,6 +78,17 @@ impl Control {
         Ok(serde_json::from_slice(&json)?)
     }
 
+    /// Sends ASCII of any length, as parts of which the last is empty.
+    pub(super) fn send_text(&mut self, text: &str) -> Result<()> {
+        let mut parts = text.as_bytes().chunks(1000).chain([&[][..]]);
+        parts.try_for_each(|part| self.send(&str::from_utf8(part)?))
+    }
+
+    pub(super) fn receive_text(&mut self) -> Result<String> {
+        let parts = std::iter::repeat_with(|| self.receive::<String>());
+        parts.take_while(|part| !part.as_ref().is_ok_and(String::is_empty)).collect()
+    }
+
     /// Returns once the other side has got here too.
     pub(super) fn meet(&mut self) -> Result<()> {
         self.send(&())?;

@@ -41,7 +41,7 @@ impl Rig {
         watch.last = watch.clock.raw();
         match (self.case.op, self.role) {
             (Op::Send, _) => self.send_ping_pong(count, watch),
-            (Op::Write, _) => self.write_ping_pong(count, watch),
+            (Op::Write | Op::Pages, _) => self.write_ping_pong(count, watch),
             (Op::Read, Role::Leader) => self.read_singly(count, watch),
             (Op::Atomic, Role::Leader) => self.add_singly(count, watch),
             (_, Role::Follower) => Ok(()),

@@ -6,6 +6,7 @@
 mod case;
 mod control;
 mod latency;
+mod pages;
 mod place;
 mod poll;
 mod remote;
@@ -19,9 +20,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use anyverbs::{Device, DeviceOptions};
+use anyverbs_engine::{Engine, EngineBuilder};
 use case::{Case, Measure, Memory, Op};
 use control::{Control, Follower};
 use indicatif::{ProgressBar, ProgressStyle};
+use pages::Pages;
 use remote::Remote;
 use report::Row;
 use rig::{Rig, Role, Timing};
@@ -30,15 +33,18 @@ use crate::network::Network;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The operations [default: all]
+    /// The operations [default: all but pages]
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     op: Vec<Op>,
     /// What to measure [default: all]
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     measure: Vec<Measure>,
-    /// The message sizes, with an optional K, M or G [default: 8, and 1M for bandwidth]
+    /// The message sizes, with an optional K, M or G [default: 8; 1M for bandwidth, and 32K for a page]
     #[arg(long, value_delimiter = ',', value_name = "BYTES", value_parser = case::parse_size)]
     size: Vec<usize>,
+    /// How many pages each transfer of --op pages has
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..=case::MAX_PAGES as i64))]
+    pages: u32,
     /// Whose memory the data is in [default: library and private]
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     memory: Vec<Memory>,
@@ -48,14 +54,14 @@ pub(crate) struct Args {
     /// How many completion queues: with 2, receives complete on their own
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=2))]
     cqs: u8,
-    /// The device [default: an active card, else soft0]
+    /// The device [default: an active card, else soft0; for pages, every card]
     #[arg(long, value_name = "NAME")]
     device: Option<String>,
     /// How long each row is measured for
     #[arg(long, value_name = "MS", default_value_t = 250, value_parser = clap::value_parser!(u64).range(1..=60_000))]
     millis: u64,
     /// Serve one client's measurements at this IP address and port, then exit
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["op", "measure", "size", "memory", "qps", "cqs", "millis", "connect", "json"])]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["op", "measure", "size", "pages", "memory", "qps", "cqs", "millis", "connect", "json"])]
     listen: Option<String>,
     /// Measure against the host that listens at this address, and not a second process here
     #[arg(long, value_name = "ADDR")]
@@ -67,24 +73,68 @@ pub(crate) struct Args {
     network: Network,
 }
 
+/// What one side measures on.
+struct Setup {
+    device: Device,
+    forces_udp: bool,
+    engine: EngineBuilder,
+}
+
+impl Setup {
+    fn new(options: DeviceOptions, name: Option<&str>, forces_udp: bool) -> Result<Self> {
+        let device = name.into_iter().fold(options.clone(), DeviceOptions::name).open()?;
+        let engine = match name {
+            None => Engine::builder().device_options(options),
+            Some(_) if device.is_soft() => {
+                Engine::builder().device_options(options.hide_cards(true))
+            }
+            Some(_) => Engine::builder().devices([device.clone()]),
+        };
+        Ok(Self { device, forces_udp, engine })
+    }
+
+    fn listening(self, address: &str) -> Self {
+        Self { engine: self.engine.listen(address), ..self }
+    }
+
+    /// Gets ready for a case, and gives what runs a round of it.
+    fn prepare(&self, control: &mut Control, case: Case, role: Role) -> Result<Round> {
+        if case.op == Op::Pages {
+            let mut pages = Pages::new(&self.engine, case, role)?;
+            return Ok(Box::new(move |control, count| pages.round(control, count)));
+        }
+        rig::pin(role);
+        let mut rig = Rig::new(&self.device, control, case, role, self.forces_udp)?;
+        Ok(Box::new(move |control, count| rig.round(control, count)))
+    }
+}
+
+type Round = Box<dyn FnMut(&mut Control, u64) -> Result<Timing>>;
+
+/// An engine that listens here keeps `soft0` to loopback too.
+const LOOPBACK: &str = "127.0.0.1:0";
+
 pub(crate) fn run(args: &Args) -> Result<String> {
     let cases = case::select(args)?;
-    let device = args.device.iter().fold(args.network.options(), DeviceOptions::name).open()?;
-    eprintln!("device: {device}");
-    let forces_udp = args.network.forces_udp();
+    let setup =
+        Setup::new(args.network.options(), args.device.as_deref(), args.network.forces_udp())?;
+    eprintln!("device: {}", setup.device);
     if let Some(address) = &args.listen {
-        let control = Control::Remote(Box::new(Remote::listen(&device, address)?));
-        return follow(&device, control, forces_udp).map(|()| String::new());
+        let control = Control::Remote(Box::new(Remote::listen(&setup.device, address)?));
+        return follow(&setup.listening(address), control).map(|()| String::new());
     }
-    let (_follower, mut control) = match &args.connect {
-        Some(address) => (None, Control::Remote(Box::new(Remote::dial(&device, address)?))),
+    let (_follower, mut control, setup) = match &args.connect {
+        Some(address) => {
+            let remote = Remote::dial(&setup.device, address)?;
+            let setup = if remote.is_on_loopback() { setup.listening(LOOPBACK) } else { setup };
+            (None, Control::Remote(Box::new(remote)), setup)
+        }
         None => {
             let (follower, mut control) = Follower::spawn(&args.network)?;
-            control.send(&(device.name(), forces_udp))?;
-            (Some(follower), control)
+            control.send(&(&args.device, setup.forces_udp))?;
+            (Some(follower), control, setup.listening(LOOPBACK))
         }
     };
-    rig::pin(Role::Leader);
 
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?;
     let progress = ProgressBar::new(cases.len() as u64).with_style(style);
@@ -95,7 +145,7 @@ pub(crate) fn run(args: &Args) -> Result<String> {
             eprintln!("{}/{} {case}", rows.len() + 1, cases.len());
         }
         let time = Duration::from_millis(args.millis);
-        let timing = lead(&device, &mut control, case, time, forces_udp);
+        let timing = lead(&setup, &mut control, case, time);
         rows.push(Row::new(case, timing.with_context(|| format!("cannot measure {case}"))?));
         progress.inc(1);
     }
@@ -104,18 +154,12 @@ pub(crate) fn run(args: &Args) -> Result<String> {
     Ok(if args.json { serde_json::to_string_pretty(&rows)? + "\n" } else { report::table(&rows) })
 }
 
-fn lead(
-    device: &Device,
-    control: &mut Control,
-    case: Case,
-    time: Duration,
-    forces_udp: bool,
-) -> Result<Timing> {
+fn lead(setup: &Setup, control: &mut Control, case: Case, time: Duration) -> Result<Timing> {
     control.send(&Some(case))?;
-    let mut rig = Rig::new(device, control, case, Role::Leader, forces_udp)?;
+    let mut run = setup.prepare(control, case, Role::Leader)?;
     let mut round = |count: u64| {
         control.send(&Some(count))?;
-        rig.round(control, count)
+        run(control, count)
     };
     let mut timing = round(1)?;
     // The first message pays for page faults, so it says little about the pace.
@@ -132,16 +176,16 @@ fn lead(
 /// The whole life of the second process.
 pub(crate) fn serve() -> Result<()> {
     let mut control = Control::from_stdin()?;
-    let (name, forces_udp): (String, bool) = control.receive()?;
-    follow(&Device::open(&name)?, control, forces_udp)
+    let (name, forces_udp): (Option<String>, bool) = control.receive()?;
+    let setup = Setup::new(DeviceOptions::new(), name.as_deref(), forces_udp)?;
+    follow(&setup.listening(LOOPBACK), control)
 }
 
-fn follow(device: &Device, mut control: Control, forces_udp: bool) -> Result<()> {
-    rig::pin(Role::Follower);
+fn follow(setup: &Setup, mut control: Control) -> Result<()> {
     while let Some(case) = control.receive::<Option<Case>>()? {
-        let mut rig = Rig::new(device, &mut control, case.checked()?, Role::Follower, forces_udp)?;
+        let mut round = setup.prepare(&mut control, case.checked()?, Role::Follower)?;
         while let Some(count) = control.receive()? {
-            rig.round(&mut control, count)?;
+            round(&mut control, count)?;
         }
     }
     Ok(())

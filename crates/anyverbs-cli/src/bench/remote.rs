@@ -1,5 +1,5 @@
-//! The control connection to another host's `bench`: everything goes through RDMA, so no other port
-//! must be open.
+//! The control connection to another host's `bench`: it goes through RDMA, so only the transfer engine
+//! needs a TCP port.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use anyverbs::{
 };
 
 /// The private data of the first connection, which names the protocol, and of each case's.
-const GREETING: &[u8] = b"anyverbs bench 2";
+const GREETING: &[u8] = b"anyverbs bench 3";
 const CASE: &[u8] = b"anyverbs bench case";
 
 const DEPTH: usize = 4;
@@ -87,6 +87,10 @@ impl Remote {
         // These messages wait behind the measured ones.
         let (qp, side) = connect(qp, ConnectOptions::new().timeout(Some(PROBE / 2)))?;
         Ok(Self { side, qp, sent, received, outgoing })
+    }
+
+    pub(super) fn is_on_loopback(&self) -> bool {
+        self.qp.peer_addr().is_some_and(|peer| peer.ip().is_loopback())
     }
 
     pub(super) fn connect(&self, qp: QueuePair<Rc, Pending>) -> Result<QueuePair> {

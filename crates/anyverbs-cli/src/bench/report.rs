@@ -24,7 +24,7 @@ impl Row {
         let (value, unit) = match case.measure {
             Measure::Latency => (1e9 / per_second / legs, "ns"),
             Measure::Rate => (per_second / 1e6, "M/s"),
-            Measure::Bandwidth => (per_second * case.size as f64 / 1e9, "GB/s"),
+            Measure::Bandwidth => (per_second * (case.pages * case.size) as f64 / 1e9, "GB/s"),
         };
         timing.trips.sort_unstable();
         let percentile = |percent: usize| {

@@ -183,7 +183,7 @@ impl Rig {
 
     fn check(&mut self, count: u64, is_ping_pong: bool) -> Result<()> {
         let is_target = match self.case.op {
-            Op::Send | Op::Write => self.role == Role::Follower || is_ping_pong,
+            Op::Send | Op::Write | Op::Pages => self.role == Role::Follower || is_ping_pong,
             Op::Read => self.role == Role::Leader,
             Op::Atomic => self.role == Role::Follower,
         };

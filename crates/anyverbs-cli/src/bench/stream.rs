@@ -49,11 +49,11 @@ impl Rig {
         let (qp, op, remote) = (&mut self.qps[index], self.case.op, self.remote);
         let sources = || iter::repeat_n(self.source.range(0..), count);
         Ok(match (op, self.is_inline) {
-            (Op::Send | Op::Write, true) => {
+            (Op::Send | Op::Write | Op::Pages, true) => {
                 qp.post_sends(inline_requests(op, &self.message, remote, count))
             }
             (Op::Send, false) => qp.post_sends(sources().map(SendRequest::send)),
-            (Op::Write, false) => {
+            (Op::Write | Op::Pages, false) => {
                 qp.post_sends(sources().map(|source| SendRequest::write(source, remote)))
             }
             (Op::Read, _) => {

@@ -1,0 +1,104 @@
+//! One transfer, notice or wait for the rails.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use event_listener::Event;
+
+use crate::control::message::{Direction, JobId};
+use crate::region::Region;
+use crate::{Error, Layout, Result, Ticket};
+
+pub(crate) enum Work {
+    Move { direction: Direction, region: Arc<Region>, layout: Layout },
+    Notice(Vec<u8>),
+    Connect,
+}
+
+impl Work {
+    /// What it is called in an error.
+    pub(crate) fn action(&self, peer: std::net::SocketAddr) -> String {
+        match self {
+            Self::Move { direction: Direction::Write, layout, .. } => {
+                format!("write {} bytes to {peer}", layout.len())
+            }
+            Self::Move { layout, .. } => format!("read {} bytes from {peer}", layout.len()),
+            Self::Notice(_) => format!("send a notice to {peer}"),
+            Self::Connect => format!("connect to {peer}"),
+        }
+    }
+}
+
+/// How a job has ended, for the program to wait for.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    pub(crate) result: OnceLock<Result<()>>,
+    pub(crate) event: Event,
+}
+
+impl Outcome {
+    pub(crate) fn set(&self, result: Result<()>) {
+        let _ = self.result.set(result);
+        self.event.notify(usize::MAX);
+    }
+}
+
+/// Some of a job's bytes, which go one way and are posted together.
+pub(super) struct Slice {
+    pub(super) job: JobId,
+    pub(super) range: Range<usize>,
+}
+
+pub(super) struct Job {
+    pub(super) ticket: Ticket,
+    pub(super) work: Work,
+    pub(super) outcome: Arc<Outcome>,
+    /// The bytes that have never been posted.
+    pub(super) fresh: Range<usize>,
+    /// Those whose rail has failed.
+    pub(super) lost: Vec<Range<usize>>,
+    pub(super) slices_in_flight: usize,
+    /// How often a device has refused its bytes, rather than failed to deliver them.
+    pub(super) refusals: u32,
+    /// It ends with this once no slice is in flight.
+    pub(super) failure: Option<Error>,
+    pub(super) deadline: Option<Instant>,
+    pub(super) is_queued: bool,
+    /// Whether the owner has to confirm that the lease outlived it, even if it wants no reports.
+    pub(super) needs_confirmation: bool,
+    /// Whether it has been sent or reported on this connection.
+    pub(super) awaits_answer: bool,
+}
+
+impl Job {
+    pub(super) fn new(ticket: &Ticket, work: Work, outcome: &Arc<Outcome>) -> Self {
+        Self {
+            ticket: ticket.clone(),
+            fresh: 0..if matches!(work, Work::Move { .. }) { ticket.len() } else { 0 },
+            work,
+            outcome: outcome.clone(),
+            lost: Vec::new(),
+            slices_in_flight: 0,
+            refusals: 0,
+            failure: None,
+            deadline: None,
+            is_queued: false,
+            needs_confirmation: false,
+            awaits_answer: false,
+        }
+    }
+
+    /// The bytes to post next.
+    pub(super) fn unposted(&self) -> Option<Range<usize>> {
+        let range = self.lost.last().unwrap_or(&self.fresh);
+        (!range.is_empty() && self.failure.is_none()).then(|| range.clone())
+    }
+
+    /// Counts a slice that has taken those up to `end`.
+    pub(super) fn posted(&mut self, end: usize) {
+        self.lost.last_mut().unwrap_or(&mut self.fresh).start = end;
+        self.lost.pop_if(|range| range.start == range.end);
+        self.slices_in_flight += 1;
+    }
+}

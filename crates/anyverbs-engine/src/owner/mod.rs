@@ -1,0 +1,94 @@
+//! The half of an engine that lends memory: it listens, hands out keys, and takes them back.
+//!
+//! Its queue pairs post nothing. A holder does all the moving, and reports it over TCP.
+
+mod connection;
+mod coverage;
+mod holder;
+mod ledger;
+mod listener;
+mod status;
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyverbs::Access;
+use ledger::Ledger;
+use parking_lot::Mutex;
+pub(crate) use status::Status;
+use tokio::runtime;
+
+use crate::ports::Port;
+use crate::region::Region;
+use crate::ticket::OwnerId;
+use crate::{Error, Layout, Report, Result, Ticket};
+
+pub(crate) struct Owner {
+    id: OwnerId,
+    runtime: runtime::Handle,
+    /// How long a holder has to confirm a revocation.
+    grace: Duration,
+    ledger: Mutex<Ledger>,
+}
+
+impl Owner {
+    pub(crate) fn start(
+        (listener, addresses): (TcpListener, Vec<SocketAddr>),
+        runtime: &runtime::Handle,
+        ports: &Arc<[Port]>,
+        grace: Duration,
+    ) -> Result<Arc<Self>> {
+        let id = OwnerId { addresses, incarnation: u64::from_ne_bytes(crate::random()) };
+        let ledger = Mutex::new(Ledger::new(ports)?);
+        let owner = Arc::new(Self { id, runtime: runtime.clone(), grace, ledger });
+        let _entered = runtime.enter();
+        listener.set_nonblocking(true).map_err(Error::system)?;
+        runtime.spawn(listener::accept(listener.try_into().map_err(Error::system)?, owner.clone()));
+        Ok(owner)
+    }
+
+    /// Wakers run, and queue pairs are destroyed, once the lock has been released.
+    fn with<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
+        let mut ledger = self.ledger.lock();
+        let result = change(&mut ledger);
+        let (changed, fenced) = ledger.take_deferred();
+        drop(ledger);
+        changed.iter().for_each(|status| status.notify());
+        drop(fenced);
+        result
+    }
+
+    /// The layout has been checked.
+    pub(crate) fn lend(
+        &self,
+        region: &Arc<Region>,
+        layout: Layout,
+        access: Access,
+        wants_reports: bool,
+    ) -> Result<(Ticket, Arc<Status>)> {
+        let status = Arc::new(Status::new(layout.len(), access, wants_reports));
+        let ticket = Ticket::new(self.id.clone(), self.with(Ledger::next_lease), access, layout);
+        self.with(|ledger| ledger.add_lease(ticket.proof(), region, &status))?;
+        Ok((ticket, status))
+    }
+
+    /// Begins a revocation, whose end shows in the lease's status.
+    pub(crate) fn revoke(self: &Arc<Self>, lease: u64) {
+        if self.with(|ledger| ledger.ask_for_release(lease)) {
+            let (owner, deadline) = (self.clone(), tokio::time::Instant::now() + self.grace);
+            self.runtime.spawn(async move {
+                tokio::time::sleep_until(deadline).await;
+                owner.with(|ledger| ledger.fence_holders_of(lease));
+            });
+        }
+    }
+
+    pub(crate) fn close(&self) {
+        self.with(Ledger::close);
+    }
+
+    pub(crate) fn explain(&self, report: &mut Report) {
+        self.ledger.lock().explain(report);
+    }
+}
