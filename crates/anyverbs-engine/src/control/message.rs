@@ -76,6 +76,8 @@ pub(crate) enum Reply {
 pub(crate) struct RailId {
     pub(crate) holder: u8,
     pub(crate) owner: u8,
+    /// Marks a second queue pair between them, for a second thread.
+    pub(crate) is_twin: bool,
 }
 
 /// The jobs of one ticket sort together.

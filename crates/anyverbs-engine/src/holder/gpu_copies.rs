@@ -10,9 +10,7 @@ use anyverbs::pools::Allocation;
 use tokio::runtime;
 use tokio::sync::Notify;
 
-use super::job::Slice;
-use super::rail::Returns;
-use super::rails::Unposted;
+use super::job::{Returns, Slice, Unposted};
 use crate::control::message::{Direction, JobId, Offer, Request};
 use crate::control::{Wire, handles};
 use crate::region::{Importer, Region};

@@ -1,12 +1,14 @@
 //! One transfer, notice or wait for the rails.
 
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use event_listener::Event;
 
-use crate::control::message::{Direction, JobId};
+use crate::control::message::{Direction, Grant, JobId};
+use crate::layout::Pairing;
 use crate::region::Region;
 use crate::{Error, Layout, Result, Ticket};
 
@@ -18,7 +20,7 @@ pub(crate) enum Work {
 
 impl Work {
     /// What it is called in an error.
-    pub(crate) fn action(&self, peer: std::net::SocketAddr) -> String {
+    pub(crate) fn action(&self, peer: SocketAddr) -> String {
         match self {
             Self::Move { direction: Direction::Write, layout, .. } => {
                 format!("write {} bytes to {peer}", layout.len())
@@ -48,6 +50,19 @@ impl Outcome {
 pub(super) struct Slice {
     pub(super) job: JobId,
     pub(super) range: Range<usize>,
+}
+
+/// The slices that have come back: landed, or else lost, the first of a rail with its error.
+pub(super) type Returns = Vec<(Slice, Result<(), Option<Error>>)>;
+
+/// The next bytes of a job, and how to reach them.
+pub(super) struct Unposted<'a> {
+    pub(super) job: JobId,
+    pub(super) range: Range<usize>,
+    pub(super) pairing: Pairing<'a>,
+    pub(super) direction: Direction,
+    pub(super) region: &'a Arc<Region>,
+    pub(super) grant: &'a Grant,
 }
 
 pub(super) struct Job {

@@ -91,6 +91,10 @@ impl Jobs {
         self.ended.extend(self.all.remove(&id).map(|job| (job.outcome, result)));
     }
 
+    pub(super) fn has_ended(&self) -> bool {
+        !self.ended.is_empty()
+    }
+
     pub(super) fn take_ended(&mut self) -> Vec<(Arc<Outcome>, Result<()>)> {
         mem::take(&mut self.ended)
     }

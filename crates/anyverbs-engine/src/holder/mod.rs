@@ -5,6 +5,7 @@
 //! session     the protocol with one owner
 //! jobs        transfers and notices, and what is left of each
 //! rails       the pairs of ports, and which takes the next slice
+//! rail, link  one pair's states, and its queue pair while it is up
 //! gpu_copies  the way around the rails, between GPUs on one host
 //! ```
 
@@ -12,6 +13,7 @@ mod dial;
 mod gpu_copies;
 mod job;
 mod jobs;
+mod link;
 mod peer;
 mod queues;
 mod rail;

@@ -1,10 +1,11 @@
 //! Who does a session's work: a caller that starts a transfer or waits for one, or else a task.
+//!
+//! Work is done in *turns*, each of which polls and then posts one slice. The task leaves them to a
+//! caller that waits, and helps only where the device copies as it posts.
 
 use std::future::pending;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -16,52 +17,65 @@ use tokio::time::sleep_until;
 use super::Context;
 use super::dial::Dialer;
 use super::job::{Outcome, Work};
+use super::link::Batch;
 use super::session::Session;
 use crate::control::Wire;
 use crate::control::message::JobId;
 use crate::{Error, PeerReport, Ticket};
 
-/// A software device copies as it posts, so these bound how long the lock is held.
-const TURN: usize = 2 << 20;
-const FIRST_TURN: usize = 128 << 10;
+/// The most bytes that the call which starts a transfer posts.
+const FIRST_SLICE: usize = 128 << 10;
 /// How long turns go on without progress before their thread sleeps.
 const SPIN: Duration = Duration::from_micros(300);
+/// While turns make progress, one in so many reads the control connection.
+const READ_EVERY: u32 = 16;
 
 pub(crate) struct Peer {
     name: u64,
     /// Absent once it is retired.
-    session: Mutex<Option<Session>>,
+    state: Mutex<Option<State>>,
     task: Arc<Notify>,
-    /// Whether a caller is taking turns, so that the task takes none.
-    is_driven: AtomicBool,
-    /// Whether the task was woken meanwhile.
-    is_task_due: AtomicBool,
+}
+
+struct State {
+    session: Session,
+    /// Whether a caller is taking turns.
+    is_driven: bool,
+    /// Whether the task has left something to that caller.
+    is_task_due: bool,
 }
 
 impl Peer {
     pub(super) fn new(context: &Arc<Context>, name: u64, address: SocketAddr) -> Self {
         let task = Arc::default();
-        let session = Mutex::new(Some(Session::new(context, &task, address)));
-        Self { name, session, task, is_driven: false.into(), is_task_due: false.into() }
+        let state = State {
+            session: Session::new(context, &task, address),
+            is_driven: false,
+            is_task_due: false,
+        };
+        Self { name, state: Mutex::new(Some(state)), task }
     }
 
     /// Wakers run once the lock has been released.
-    fn with<T>(&self, change: impl FnOnce(&mut Session) -> T) -> Option<T> {
-        let mut guard = self.session.lock();
-        let session = guard.as_mut()?;
-        let (result, ended) = (change(session), session.take_ended());
+    fn with<T>(&self, change: impl FnOnce(&mut State) -> T) -> Option<T> {
+        let mut guard = self.state.lock();
+        let state = guard.as_mut()?;
+        let (result, ended) = (change(state), state.session.take_ended());
         drop(guard);
         ended.into_iter().for_each(|(outcome, result)| outcome.set(result));
         Some(result)
     }
 
     /// The same for a caller, who leaves the rest to the task.
-    fn hand_over<T>(&self, change: impl FnOnce(&mut Session) -> T) -> Option<T> {
-        let (result, is_busy) = self.with(|session| (change(session), session.is_busy()))?;
-        if is_busy {
+    fn hand_over(&self, change: impl FnOnce(&mut State)) {
+        let is_task_due = |state: &mut State| {
+            change(state);
+            let has_work = state.session.is_busy() || !state.session.is_connected();
+            std::mem::take(&mut state.is_task_due) || has_work
+        };
+        if self.with(is_task_due) == Some(true) {
             self.task.notify_one();
         }
-        Some(result)
     }
 
     /// Starts the work, which a small transfer in shared memory thereby finishes.
@@ -72,49 +86,47 @@ impl Peer {
         outcome: &Arc<Outcome>,
     ) -> Result<JobId, Work> {
         let mut work = Some(work);
-        let id = self.hand_over(|session| {
-            let id = session.submit(ticket, work.take()?, outcome);
-            session.turn(FIRST_TURN, false);
-            Some(id)
+        let started = self.with(|State { session, .. }| {
+            Some((session.submit(ticket, work.take()?, outcome), next_slice(session, FIRST_SLICE)))
         });
-        id.flatten().ok_or_else(|| work.expect("only a session takes the work"))
+        let (id, slice) =
+            started.flatten().ok_or_else(|| work.expect("only a session takes the work"))?;
+        slice.flatten().into_iter().for_each(Batch::post);
+        self.hand_over(|state| _ = state.session.poll(false));
+        Ok(id)
     }
 
     pub(crate) fn set_deadline(&self, id: JobId, deadline: Option<Instant>) {
-        self.hand_over(|session| session.set_deadline(id, deadline));
+        self.hand_over(|state| state.session.set_deadline(id, deadline));
     }
 
     pub(crate) fn stop(&self, id: JobId, error: Error) {
-        self.hand_over(|session| session.stop(id, error));
+        self.hand_over(|state| state.session.stop(id, error));
     }
 
     /// Takes turns until `outcome` is set, `deadline` passes or nothing happens, unless another
     /// caller does.
     pub(crate) fn drive(&self, outcome: &Outcome, deadline: Option<Instant>) {
-        if self.is_driven.swap(true, SeqCst) {
+        if self.with(|state| std::mem::replace(&mut state.is_driven, true)) != Some(false) {
             return;
         }
-        let (mut progress_at, mut is_busy) = (Instant::now(), true);
+        let (mut turns, mut is_helped) = (Turns::new(), false);
         while outcome.result.get().is_none()
-            && let Some((has_progressed, state)) =
-                self.with(|it| (it.turn(TURN, true), it.is_busy() || !it.is_connected()))
+            && !turns.have_stalled()
+            && deadline.is_none_or(|deadline| Instant::now() < deadline)
+            && let Some((batch, wants_help)) =
+                self.with(|it| (turns.take(&mut it.session), it.session.wants_help()))
         {
-            let now = Instant::now();
-            is_busy = state;
-            if deadline.is_some_and(|deadline| now >= deadline)
-                || !has_progressed && now > progress_at + SPIN
-            {
-                break;
-            } else if has_progressed {
-                progress_at = now;
-            } else {
+            if wants_help && !is_helped {
+                self.task.notify_one();
+            }
+            is_helped = wants_help;
+            batch.into_iter().for_each(Batch::post);
+            if turns.is_idle() {
                 thread::yield_now();
             }
         }
-        self.is_driven.store(false, SeqCst);
-        if self.is_task_due.swap(false, SeqCst) || is_busy {
-            self.task.notify_one();
-        }
+        self.hand_over(|state| state.is_driven = false);
     }
 
     /// The task's work, through one attempt to connect and the connection that it makes.
@@ -126,14 +138,14 @@ impl Peer {
         match dialed {
             Ok((wire, address)) => {
                 let wire = Arc::new(wire);
-                self.with(|session| session.connect(&wire, self.name, address));
+                self.with(|state| state.session.connect(&wire, self.name, address));
                 tokio::select! {
                     () = self.work(Some(&wire)) => {}
                     () = wire.send_backlog() => {}
                 }
             }
             Err(failure) => {
-                _ = self.with(|session| session.disconnect(failure.error, failure.is_final))
+                _ = self.with(|state| state.session.disconnect(failure.error, failure.is_final))
             }
         }
     }
@@ -142,24 +154,25 @@ impl Peer {
     async fn work(&self, wire: Option<&Wire>) {
         let is_over =
             |it: &Session| if wire.is_some() { !it.is_connected() } else { !it.has_jobs() };
-        let mut spin = Spin::new();
+        let mut turns = Turns::new();
         loop {
-            self.is_task_due.store(true, SeqCst);
-            let next = if self.is_driven.load(SeqCst) {
-                Some(Next::Sleep(None))
-            } else {
-                self.is_task_due.store(false, SeqCst);
-                self.with(|session| Some(spin.turn(session)).filter(|_| !is_over(session)))
-                    .flatten()
+            let step = |state: &mut State| match turns.take_as_task(state) {
+                Next::Turn(None) | Next::Sleep(_) if is_over(&state.session) => None,
+                next => Some(next),
             };
-            match next {
+            let sleep = match self.with(step).flatten() {
                 None => return,
-                Some(Next::Turn) => yield_now().await,
-                Some(Next::Sleep(until)) => {
-                    self.sleep(wire, until).await;
-                    spin.is_armed = false;
+                Some(Next::Sleep(until)) => Some(until),
+                Some(Next::Turn(batch)) => {
+                    batch.into_iter().for_each(Batch::post);
+                    None
                 }
+            };
+            match sleep {
+                Some(until) => self.sleep(wire, until).await,
+                None => yield_now().await,
             }
+            turns.is_armed &= sleep.is_none();
         }
     }
 
@@ -179,48 +192,81 @@ impl Peer {
 
     /// Takes no more work, unless it has some.
     pub(super) fn retire(&self) -> bool {
-        let mut session = self.session.lock();
-        session.take_if(|session| !session.has_jobs());
-        session.is_none()
+        let mut state = self.state.lock();
+        state.take_if(|state| !state.session.has_jobs());
+        state.is_none()
     }
 
     pub(super) fn close(&self) {
-        let Some(mut session) = self.session.lock().take() else { return };
+        let Some(State { mut session, .. }) = self.state.lock().take() else { return };
         session.disconnect(Error::closed(), true);
         session.take_ended().into_iter().for_each(|(outcome, result)| outcome.set(result));
     }
 
     pub(super) fn explain(&self) -> Option<PeerReport> {
-        self.session.lock().as_ref().map(Session::report)
+        self.state.lock().as_ref().map(|state| state.session.report())
     }
 }
 
-/// The task's way from taking turns to sleeping.
-struct Spin {
+/// Starts none while wakers are due, since a batch keeps its link locked while they would run.
+fn next_slice(session: &mut Session, limit: usize) -> Option<Option<Batch>> {
+    if session.has_ended_jobs() { Some(None) } else { session.next_slice(limit) }
+}
+
+/// One thread's turns.
+struct Turns {
+    /// Those in a row that have made progress.
+    streak: u32,
     progress_at: Instant,
     is_armed: bool,
 }
 
 enum Next {
-    Turn,
+    Turn(Option<Batch>),
     Sleep(Option<Instant>),
 }
 
-impl Spin {
+impl Turns {
     fn new() -> Self {
-        Self { progress_at: Instant::now(), is_armed: false }
+        Self { streak: 0, progress_at: Instant::now(), is_armed: false }
     }
 
-    fn turn(&mut self, session: &mut Session) -> Next {
-        if session.turn(TURN, true) {
-            *self = Self::new();
-        } else if self.is_armed || !session.is_busy() {
-            return Next::Sleep(session.next_timer());
-        } else if !session.has_slices() || self.progress_at.elapsed() >= SPIN {
-            // A completion from before this raises no event, so another turn comes first.
-            session.arm();
-            self.is_armed = true;
+    fn is_idle(&self) -> bool {
+        self.streak == 0
+    }
+
+    fn have_stalled(&self) -> bool {
+        self.is_idle() && self.progress_at.elapsed() >= SPIN
+    }
+
+    /// Returns what is to be posted once the lock has been released.
+    fn take(&mut self, session: &mut Session) -> Option<Batch> {
+        let reads = self.streak.is_multiple_of(READ_EVERY);
+        let (has_input, slice) = (session.poll(reads), next_slice(session, usize::MAX));
+        if has_input || slice.is_some() {
+            *self = Self { streak: self.streak % READ_EVERY + 1, ..Self::new() };
+        } else {
+            // A turn is idle only if it has read.
+            self.streak = if reads { 0 } else { READ_EVERY };
         }
-        Next::Turn
+        slice.flatten()
+    }
+
+    fn take_as_task(&mut self, State { session, is_driven, is_task_due }: &mut State) -> Next {
+        if *is_driven && !session.wants_help() {
+            *is_task_due = true;
+            return Next::Sleep(None);
+        }
+        let batch = self.take(session);
+        if self.is_idle() {
+            if self.is_armed || !session.is_busy() {
+                return Next::Sleep(session.next_timer());
+            } else if !session.has_slices() || self.have_stalled() {
+                // A completion from before this raises no event, so another turn comes first.
+                session.arm();
+                self.is_armed = true;
+            }
+        }
+        Next::Turn(batch)
     }
 }

@@ -1,33 +1,26 @@
-//! One pair of ports: linking, probing, posting slices, and failing.
+//! One pair of ports: linking, probing, and failing.
 //!
 //! ```text
 //! Down -> Asked -> Probing -> Up -> Unlinking -> Down
 //! ```
 
-use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyverbs::marker::{Pending, Rc};
-use anyverbs::{ConnectOptions, Endpoint, ExposedRange, QueuePair, RemoteMemory, SendRequest};
+use anyverbs::{ConnectOptions, Endpoint, QueuePair, RemoteMemory, SendRequest};
 use tokio::sync::Notify;
 
 use super::Context;
-use super::job::Slice;
+use super::job::{Returns, Slice};
+use super::link::Link;
 use super::queues::Queue;
-use super::window::Window;
 use crate::control::Wire;
-use crate::control::message::{Direction, Grant, PortInfo, RailId, Request};
-use crate::layout::Segment;
-use crate::region::Region;
+use crate::control::message::{RailId, Request};
 use crate::{Error, ErrorKind, RailReport, Result};
 
 const DEPTH: u32 = 1024;
-/// The most requests for a slice's bytes.
-pub(super) const MAX_SEGMENTS: usize = 128;
-/// Marks the last request of a slice or of a probe.
-const LAST: u64 = 1;
 
 /// The pause before another attempt doubles up to a limit, which is long if the rail has never worked.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -36,7 +29,7 @@ const MAX_PAUSE_UNPROVEN: Duration = Duration::from_secs(30);
 
 pub(super) struct Rail {
     pub(super) id: RailId,
-    is_to_card: bool,
+    pub(super) is_to_card: bool,
     state: State,
     /// Why it last went down.
     pub(super) failure: Option<Error>,
@@ -58,49 +51,43 @@ enum State {
     },
 }
 
-struct Link {
-    qp: QueuePair,
-    queue: Queue,
-    window: Window,
-    /// With when each was posted, and its number of requests.
-    slices: VecDeque<(Slice, Instant, usize)>,
-}
-
-/// Gives the slices that have left a rail: landed, or else lost, with the error that the first met.
-pub(super) type Returns = Vec<(Slice, Result<(), Option<Error>>)>;
-
 impl Rail {
-    pub(super) fn new(id: RailId, ours: &str, theirs: &PortInfo) -> Self {
+    pub(super) fn new(id: RailId, name: String, is_to_card: bool) -> Self {
         Self {
             id,
-            is_to_card: theirs.is_card,
+            is_to_card,
             state: State::Down { retry_at: Instant::now() },
             failure: None,
             failures_in_a_row: 0,
             has_worked: false,
-            counters: RailReport {
-                name: format!("{ours} -> {}", theirs.name),
-                ..Default::default()
-            },
+            counters: RailReport { name, ..Default::default() },
         }
+    }
+
+    /// Another queue pair between the same ports.
+    pub(super) fn twin(&self) -> Self {
+        Self::new(RailId { is_twin: true, ..self.id }, self.counters.name.clone(), self.is_to_card)
     }
 
     pub(super) fn retry_at(&self) -> Option<Instant> {
         if let State::Down { retry_at } = self.state { Some(retry_at) } else { None }
     }
 
-    /// Its window, if it is up.
-    pub(super) fn window(&self) -> Option<&Window> {
-        if let State::Up(link) = &self.state { Some(&link.window) } else { None }
+    /// Present if it is up.
+    pub(super) fn link(&self) -> Option<&Link> {
+        if let State::Up(link) = &self.state { Some(link) } else { None }
     }
 
-    pub(super) fn has_room(&self) -> bool {
-        matches!(&self.state, State::Up(link) if link.window.has_room() && link.qp.send_room() > MAX_SEGMENTS)
+    pub(super) fn link_mut(&mut self) -> Option<&mut Link> {
+        if let State::Up(link) = &mut self.state { Some(link) } else { None }
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        self.link().is_some()
     }
 
     pub(super) fn slices(&self) -> impl Iterator<Item = &Slice> {
-        let link = if let State::Up(link) = &self.state { Some(link) } else { None };
-        link.into_iter().flat_map(|link| link.slices.iter().map(|it| &it.0))
+        self.link().into_iter().flat_map(Link::slices)
     }
 
     pub(super) fn is_probing(&self) -> bool {
@@ -150,7 +137,7 @@ impl Rail {
             let options = ConnectOptions::new().timeout(Some(context.timeouts.rail / 8));
             let mut qp = qp.connect_with(&endpoint, &options)?;
             let source = context.ports[usize::from(self.id.holder)].probe_source();
-            qp.post_send(SendRequest::write(source, target).user_data(LAST))?;
+            qp.post_send(SendRequest::write(source, target))?;
             Ok(qp)
         };
         match probe() {
@@ -171,9 +158,9 @@ impl Rail {
     /// Destroys its queue pair, and has the owner fence the other.
     pub(super) fn fail(&mut self, error: Error, wire: &Wire, returns: &mut Returns) {
         let error = error.on_rail(&self.counters.name);
-        match self.window() {
-            Some(_) => tracing::warn!(%error, "a rail has failed"),
-            None => tracing::debug!(%error, "a rail does not come up"),
+        match self.is_up() {
+            true => tracing::warn!(%error, "a rail has failed"),
+            false => tracing::debug!(%error, "a rail does not come up"),
         }
         let has_lost_slices = self.slices().next().is_some();
         self.leave(State::Unlinking { has_lost_slices }, Some(error.clone()), returns);
@@ -188,48 +175,10 @@ impl Rail {
         self.leave(State::Down { retry_at: Instant::now() }, None, returns);
     }
 
-    fn leave(&mut self, state: State, mut error: Option<Error>, returns: &mut Returns) {
-        if let State::Up(Link { mut qp, slices, .. }) = mem::replace(&mut self.state, state) {
-            // Either this or its destruction stops the device.
-            let _ = qp.set_error();
-            returns.extend(slices.into_iter().map(|(slice, ..)| (slice, Err(error.take()))));
+    fn leave(&mut self, state: State, error: Option<Error>, returns: &mut Returns) {
+        if let State::Up(link) = mem::replace(&mut self.state, state) {
+            link.end(error, returns);
         }
-    }
-
-    /// Posts the segments of a slice on a rail that [has room](Self::has_room).
-    pub(super) fn post(
-        &mut self,
-        (slice, segments): (Slice, &[Segment]),
-        (direction, region, grant): (Direction, &Region, &Grant),
-        sink: impl Fn() -> ExposedRange,
-    ) -> Result<()> {
-        let State::Up(link) = &mut self.state else { unreachable!("the rail has room") };
-        let (ours, keys) =
-            (&region.ports[usize::from(self.id.holder)], &grant.keys[usize::from(self.id.owner)]);
-        let remote = |offset: usize, len: usize| {
-            RemoteMemory::new(
-                grant.address.wrapping_add(offset as u64),
-                len as u64,
-                keys.rkeys[offset >> keys.shift],
-            )
-        };
-        // A card acknowledges a WRITE before its bytes have crossed PCIe, but answers a READ only after.
-        let count = segments.len() + usize::from(direction == Direction::Write && self.is_to_card);
-        let request = |index: usize| {
-            let request = match (segments.get(index), direction) {
-                (Some(it), Direction::Write) => {
-                    SendRequest::write(ours.range(it.local, it.len), remote(it.remote, it.len))
-                }
-                (Some(it), Direction::Read) => {
-                    SendRequest::read(ours.range(it.local, it.len), remote(it.remote, it.len))
-                }
-                (None, _) => SendRequest::read(sink(), remote(segments[index - 1].remote, 1)),
-            };
-            request.user_data(if index + 1 == count { LAST } else { 0 })
-        };
-        link.window.posted(slice.range.len());
-        link.slices.push_back((slice, Instant::now(), segments.len()));
-        Ok(link.qp.post_sends((0..count).map(request))?)
     }
 
     /// Takes its completions, and says whether there were any.
@@ -241,30 +190,13 @@ impl Rail {
                 if let State::Probing(qp, queue, since) =
                     mem::replace(&mut self.state, State::Down { retry_at: Instant::now() })
                 {
-                    let window = Window::new(since.elapsed());
-                    self.state = State::Up(Link { qp, queue, window, slices: VecDeque::new() });
+                    self.state = State::Up(Link::new(qp, queue, since.elapsed()));
                 }
                 (self.has_worked, self.failures_in_a_row) = (true, 0);
                 tracing::debug!(rail = self.counters.name, "a rail is up");
                 Ok(true)
             }
-            State::Up(link) => {
-                let before = link.slices.len();
-                while !link.slices.is_empty()
-                    && let Some(completion) = link.queue.cq.poll()?
-                {
-                    completion.result()?;
-                    if completion.user_data() == LAST
-                        && let Some((slice, since, requests)) = link.slices.pop_front()
-                    {
-                        link.window.completed(slice.range.len(), since.elapsed());
-                        self.counters.bytes += slice.range.len() as u64;
-                        self.counters.requests += requests as u64;
-                        returns.push((slice, Ok(())));
-                    }
-                }
-                Ok(link.slices.len() < before)
-            }
+            State::Up(link) => link.poll(returns, &mut self.counters),
             _ => Ok(false),
         }
     }
@@ -273,7 +205,7 @@ impl Rail {
     pub(super) fn arm(&mut self) -> Result<()> {
         match &mut self.state {
             State::Probing(_, queue, _) => Ok(queue.cq.arm()?),
-            State::Up(link) if !link.slices.is_empty() => Ok(link.queue.cq.arm()?),
+            State::Up(link) if link.slices().next().is_some() => Ok(link.queue.cq.arm()?),
             _ => Ok(()),
         }
     }
@@ -282,6 +214,6 @@ impl Rail {
         let prefix = format!("on the rail {}, ", self.counters.name);
         let why = |error: &Error| error.to_string().trim_start_matches(&prefix).to_owned();
         let why_down = || self.failure.as_ref().map_or("it has yet to be probed".into(), why);
-        RailReport { why_down: self.window().is_none().then(why_down), ..self.counters.clone() }
+        RailReport { why_down: (!self.is_up()).then(why_down), ..self.counters.clone() }
     }
 }

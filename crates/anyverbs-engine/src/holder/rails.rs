@@ -1,19 +1,18 @@
 //! All pairs of our ports and one peer's, and which of them takes the next slice.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::sync::Notify;
 
 use super::Context;
-use super::job::Slice;
-use super::rail::{MAX_SEGMENTS, Rail, Returns};
+use super::job::{Returns, Slice, Unposted};
+use super::link::{Batch, MAX_SEGMENTS};
+use super::rail::Rail;
 use crate::control::Wire;
-use crate::control::message::{Direction, Grant, JobId, PortInfo, RailId};
-use crate::layout::{Pairing, Segment};
+use crate::control::message::{JobId, PortInfo, RailId};
+use crate::layout::Segment;
 use crate::ports::MAX_PORTS;
-use crate::region::Region;
 use crate::{Error, ErrorKind, RailReport, Result};
 
 /// How often each pair is tried before a peer counts as having no rail.
@@ -26,16 +25,6 @@ pub(super) struct Rails {
     peer_ports: usize,
     segments: Vec<Segment>,
     pub(super) returns: Returns,
-}
-
-/// The next bytes of a job, and how to reach them.
-pub(super) struct Unposted<'a> {
-    pub(super) job: JobId,
-    pub(super) range: Range<usize>,
-    pub(super) pairing: Pairing<'a>,
-    pub(super) direction: Direction,
-    pub(super) region: &'a Arc<Region>,
-    pub(super) grant: &'a Grant,
 }
 
 impl Rails {
@@ -60,8 +49,10 @@ impl Rails {
         if self.all.is_empty() {
             self.peer_ports = theirs.len();
             for (holder, ours) in (0..).zip(self.context.ports.iter()) {
-                let rail =
-                    |(owner, theirs)| Rail::new(RailId { holder, owner }, &ours.name, theirs);
+                let rail = |(owner, theirs): (_, &PortInfo)| {
+                    let name = format!("{} -> {}", ours.name, theirs.name);
+                    Rail::new(RailId { holder, owner, is_twin: false }, name, theirs.is_card)
+                };
                 self.all.extend((0..).zip(theirs).map(rail));
             }
         }
@@ -88,41 +79,48 @@ impl Rails {
         self.all.iter().filter_map(Rail::retry_at).min()
     }
 
-    /// Posts one slice from the start of `unposted`, and returns where it ends, unless no rail has room.
-    pub(super) fn post(&mut self, unposted: &Unposted, wire: &Wire) -> Option<usize> {
-        let &Unposted { job, ref range, pairing, direction, region, grant } = unposted;
+    /// Prepares a slice from the start of `unposted`, and says where it ends, unless no rail has room.
+    pub(super) fn prepare(&mut self, unposted: &Unposted) -> Option<(Batch, usize)> {
+        let &Unposted { job, ref range, pairing, region, grant, .. } = unposted;
         // Bytes of a lost slice must not land on top of newer ones.
         if self.all.iter().any(Rail::may_land_lost_bytes) {
             return None;
         }
-        let ends = |rail: &Rail| {
-            (&region.ports[usize::from(rail.id.holder)], &grant.keys[usize::from(rail.id.owner)])
+        let ends = |id: RailId| {
+            (&region.ports[usize::from(id.holder)], &grant.keys[usize::from(id.owner)])
         };
-        let distance = |rail: &Rail| ends(rail).0.distance + ends(rail).1.distance;
-        let nearest = self
+        let distance = |id| ends(id).0.distance + ends(id).1.distance;
+        let nearest =
+            self.all.iter().filter(|rail| rail.is_up()).map(|it| distance(it.id).pci).min()?;
+        let links = self
             .all
-            .iter()
-            .filter(|rail| rail.window().is_some())
-            .map(|it| distance(it).pci)
-            .min()?;
-        let usable =
-            self.all.iter_mut().filter(|rail| rail.has_room() && distance(rail).pci == nearest);
-        let rail =
-            usable.min_by_key(|rail| (distance(rail).numa, rail.window().map(|it| it.load())))?;
+            .iter_mut()
+            .filter_map(|rail| Some((rail.id, rail.is_to_card, rail.link_mut()?)));
+        let usable = links.filter(|(id, _, link)| distance(*id).pci == nearest && link.has_room());
+        let (id, is_to_card, link) =
+            usable.min_by_key(|(id, _, link)| (distance(*id).numa, link.window.load(), link.posted_at))?;
 
-        let limited = range.start..range.end.min(range.start + rail.window()?.slice_len());
-        let boundaries = [ends(rail).0.shift, ends(rail).1.shift].map(|shift| 1 << shift);
+        let limited = range.start..range.end.min(range.start + link.window.slice_len());
+        let boundaries = [ends(id).0.shift, ends(id).1.shift].map(|shift| 1 << shift);
         let end = pairing.walk(limited, boundaries, MAX_SEGMENTS, &mut self.segments);
-        let (slice, port) = (
-            Slice { job, range: range.start..end },
-            &self.context.ports[usize::from(rail.id.holder)],
-        );
-        if let Err(error) =
-            rail.post((slice, &self.segments), (direction, region, grant), || port.sink())
+        let (slice, port) =
+            (Slice { job, range: range.start..end }, &self.context.ports[usize::from(id.holder)]);
+        Some((link.prepare((slice, &self.segments), unposted, id, is_to_card.then_some(port)), end))
+    }
+
+    /// Whether the device copies as it posts, so that a second thread is of use.
+    pub(super) fn are_synchronous(&self) -> bool {
+        self.all.iter().any(|rail| rail.link().is_some_and(|link| link.is_synchronous))
+    }
+
+    /// Gives the only rail that is up a twin, unless there is one.
+    pub(super) fn add_twin(&mut self) {
+        let mut up = self.all.iter().filter(|rail| rail.is_up());
+        if let (Some(only), None) = (up.next(), up.next())
+            && !self.all.iter().any(|rail| rail.id.is_twin)
         {
-            rail.fail(error, wire, &mut self.returns);
+            self.all.push(only.twin());
         }
-        Some(end)
     }
 
     /// Takes all completions, and says whether there were any.
@@ -167,14 +165,13 @@ impl Rails {
 
     /// Whether one is up, and each other has been tried.
     pub(super) fn are_settled(&self) -> bool {
-        let is_up = |rail: &Rail| rail.window().is_some();
-        self.all.iter().any(is_up)
-            && self.all.iter().all(|rail| is_up(rail) || rail.failures_in_a_row > 0)
+        self.all.iter().any(Rail::is_up)
+            && self.all.iter().all(|rail| rail.is_up() || rail.failures_in_a_row > 0)
     }
 
     /// Why a rail is down, unless another is up.
     pub(super) fn why_none(&self) -> Option<Error> {
-        let has_none = self.all.iter().all(|rail| rail.window().is_none());
+        let has_none = !self.all.iter().any(Rail::is_up);
         self.all.iter().filter(|_| has_none).max_by_key(|rail| rail.has_worked)?.failure.clone()
     }
 
@@ -187,7 +184,17 @@ impl Rails {
         is_hopeless.then(|| self.why_none())?.map(|why| why.causing(ErrorKind::NoRail, effect))
     }
 
+    /// A twin's bytes count as its rail's.
     pub(super) fn report(&self) -> Vec<RailReport> {
-        self.all.iter().map(Rail::report).collect()
+        let mut reports = Vec::from_iter(self.all.iter().map(Rail::report));
+        if let Some(Rail { id, .. }) = self.all.last().filter(|rail| rail.id.is_twin)
+            && let Some(twin) = reports.pop()
+        {
+            let report =
+                &mut reports[usize::from(id.holder) * self.peer_ports + usize::from(id.owner)];
+            report.bytes += twin.bytes;
+            report.requests += twin.requests;
+        }
+        reports
     }
 }

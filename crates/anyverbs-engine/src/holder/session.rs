@@ -12,9 +12,10 @@ use tokio::sync::Notify;
 
 use super::Context;
 use super::gpu_copies::{Copied, GpuCopies};
-use super::job::{Job, Outcome, Work};
+use super::job::{Job, Outcome, Unposted, Work};
 use super::jobs::Jobs;
-use super::rails::{Rails, Unposted};
+use super::link::Batch;
+use super::rails::Rails;
 use crate::control::message::{Direction, Grant, JobId, MAX_MESSAGE, Refusal, Reply, Request};
 use crate::control::{Inbox, Wire};
 use crate::ticket::Proof;
@@ -24,6 +25,8 @@ use crate::{Error, ErrorKind, PeerReport, Result, Ticket};
 const LOOKAHEAD: usize = 16;
 /// How often a job is tried when a device refuses its bytes.
 const MAX_REFUSALS: u32 = 3;
+/// Fewer bytes are copied by the time that another thread has woken.
+const WORTH_HELP: usize = 512 << 10;
 const RANGES_PER_REPORT: usize = 8192;
 
 pub(super) struct Session {
@@ -84,6 +87,10 @@ impl Session {
 
     pub(super) fn has_slices(&self) -> bool {
         self.rails.has_slices() || self.copies.has_slices()
+    }
+
+    pub(super) fn has_ended_jobs(&self) -> bool {
+        self.jobs.has_ended()
     }
 
     pub(super) fn take_ended(&mut self) -> Vec<(Arc<Outcome>, Result<()>)> {
@@ -229,22 +236,33 @@ impl Session {
         }
     }
 
-    /// Does what can be done now, posting up to about `budget` bytes. Returns whether that was anything.
-    pub(super) fn turn(&mut self, budget: usize, reads: bool) -> bool {
+    /// Does all that is due but posting. Returns whether anything has come in.
+    pub(super) fn poll(&mut self, reads: bool) -> bool {
         let mut has_progressed = reads && self.receive();
         let now = Instant::now();
         self.keep_deadlines(now);
-        let Ok(connection) = &self.connection else { return has_progressed };
-        let wire = connection.wire.clone();
-        if connection.is_welcome && self.has_jobs() {
-            self.rails.revive(now, &wire);
+        let Ok(Connection { wire, is_welcome, .. }) = &self.connection else {
+            return has_progressed;
+        };
+        if *is_welcome && !self.jobs.is_empty() {
+            self.rails.revive(now, wire);
         }
-        has_progressed |= self.post(budget);
-        has_progressed |= self.rails.poll(&wire);
+        has_progressed |= self.rails.poll(wire);
         self.take_returns();
         self.send_notice();
         self.end_connects();
         has_progressed
+    }
+
+    /// Whether there is enough copying left for a second thread.
+    pub(super) fn wants_help(&mut self) -> bool {
+        let unposted = self.jobs.queued(0).and_then(|(_, job)| job.unposted());
+        let wants_help =
+            unposted.is_some_and(|it| it.len() >= WORTH_HELP) && self.rails.are_synchronous();
+        if wants_help {
+            self.rails.add_twin();
+        }
+        wants_help
     }
 
     fn receive(&mut self) -> bool {
@@ -367,38 +385,37 @@ impl Session {
         timers.into_iter().flatten().min().filter(|_| self.has_jobs())
     }
 
-    fn post(&mut self, budget: usize) -> bool {
-        let Ok(Connection { wire, leases, .. }) = &self.connection else { return false };
-        let (mut index, mut posted) = (0, 0);
-        while index < LOOKAHEAD
-            && posted < budget
-            && let Some((id, job)) = self.jobs.queued(index)
-        {
-            let (Work::Move { direction, region, layout }, Some(Lease::Open(grant)), Some(range)) =
-                (&job.work, leases.get(&id.proof), job.unposted())
+    /// Starts a slice of at most `limit` bytes, if any can be. One for a rail has yet to be posted.
+    pub(super) fn next_slice(&mut self, limit: usize) -> Option<Option<Batch>> {
+        let Connection { wire, leases, .. } = self.connection.as_ref().ok()?;
+        for index in 0..LOOKAHEAD {
+            let (id, job) = self.jobs.queued(index)?;
+            let (
+                Work::Move { direction, region, layout },
+                Some(Lease::Open(grant)),
+                Some(mut range),
+            ) = (&job.work, leases.get(&id.proof), job.unposted())
             else {
                 unreachable!("a job is queued with a grant, and fails when that ends");
             };
-            let (start, direction, pairing) =
-                (range.start, *direction, job.ticket.paired_with(layout));
+            range.end = range.end.min(range.start.saturating_add(limit));
+            let (direction, pairing) = (*direction, job.ticket.paired_with(layout));
             let unposted = Unposted { job: id, range, pairing, direction, region, grant };
-            let end = match self.copies.post(&unposted, wire, &mut self.rails.returns) {
-                Copied::Until(end) => {
-                    // No fence stops our own copy, so only the owner knows whether it was in time.
-                    job.needs_confirmation = true;
-                    Some(end)
-                }
+            let started = match self.copies.post(&unposted, wire, &mut self.rails.returns) {
+                Copied::Until(end) => Some((None, end)),
                 Copied::Later => None,
-                Copied::Never => self.rails.post(&unposted, wire),
+                Copied::Never => {
+                    self.rails.prepare(&unposted).map(|(batch, end)| (Some(batch), end))
+                }
             };
-            if let Some(end) = end {
+            if let Some((batch, end)) = started {
+                // No fence stops our own copy, so only the owner knows whether it was in time.
+                job.needs_confirmation |= batch.is_none();
                 job.posted(end);
-                posted += end - start;
-            } else {
-                index += 1;
+                return Some(batch);
             }
         }
-        posted > 0
+        None
     }
 
     fn take_returns(&mut self) {

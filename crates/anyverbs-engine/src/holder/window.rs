@@ -9,7 +9,7 @@ const LEAST: usize = 32 << 10;
 const FIRST: usize = 128 << 10;
 const MOST: usize = 64 << 20;
 const QUEUEING: Duration = Duration::from_millis(4);
-const MAX_SLICE: usize = 1 << 20;
+const MAX_SLICE: usize = 512 << 10;
 
 pub(super) struct Window {
     size: usize,
@@ -26,9 +26,10 @@ impl Window {
         self.in_flight < self.size
     }
 
-    /// The rail with the lowest gets the next slice: the emptiest, and of those the fastest.
-    pub(super) fn load(&self) -> (usize, usize) {
-        (self.in_flight * 256 / self.size, MOST - self.size)
+    /// The rail with the lowest gets the next slice: the emptiest, and of those one that has not
+    /// proved slow.
+    pub(super) fn load(&self) -> (usize, bool) {
+        (self.in_flight * 256 / self.size, self.size < FIRST)
     }
 
     /// A power of two, so that pages stay whole.
@@ -42,9 +43,11 @@ impl Window {
 
     pub(super) fn completed(&mut self, len: usize, latency: Duration) {
         self.least_latency = self.least_latency.min(latency);
+        // Such a rail never fills its window, but is better off with longer slices.
+        let is_quick = (self.slice_len()..MAX_SLICE).contains(&len) && latency < QUEUEING / 16;
         if latency > 2 * self.least_latency + QUEUEING {
             self.size = self.size.saturating_sub(len / 2).max(LEAST);
-        } else if self.in_flight >= self.size / 2 {
+        } else if self.in_flight >= self.size / 2 || is_quick {
             self.size = (self.size + len).min(MOST);
         }
         self.in_flight -= len;
