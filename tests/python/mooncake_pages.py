@@ -1,6 +1,7 @@
-"""Writes 1,000 scattered 32 KiB pages through Mooncake's Transfer Engine, and reads them back.
+"""Writes scattered pages through Mooncake's Transfer Engine, and reads them back.
 
 The engine finds the devices by itself. Each transfer has other bytes, and every one is checked.
+With --time-tcp it only writes, over TCP, and prints the median time.
 """
 
 import importlib
@@ -9,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from pages import DESTINATION_PAGES, PAGE, Pool, meet, parse, parser
+from pages import Pool, meet, parse, parser, print_time
 
 
 def succeed(status: int, action: str) -> None:
@@ -21,11 +22,23 @@ def is_down(device: str) -> bool:
     return "DOWN" in Path(f"/sys/class/infiniband/{device}/ports/1/state").read_text()
 
 
-def initiate(engine: Any, pool: Pool, target: Connection, count: int, device: str | None) -> None:
+def describe(pool: Pool, target: Connection) -> tuple[str, list[int], list[int], list[int]]:
+    """The arguments of a transfer."""
     name, base = target.recv_bytes().decode().split()
-    local = [pool.address + page * PAGE for page in pool.pages]
-    remote = [int(base) + page * PAGE for page in DESTINATION_PAGES]
-    places = [slice(page * PAGE, (page + 1) * PAGE) for page in pool.pages]
+    local = [pool.address + page * pool.page for page in pool.pages]
+    remote = [int(base) + page * pool.page for page in pool.peer_pages]
+    return name, local, remote, [pool.page] * len(local)
+
+
+def time_writes(engine: Any, pool: Pool, target: Connection, count: int) -> None:
+    arguments = describe(pool, target)
+    print_time(lambda: succeed(engine.batch_transfer_sync_write(*arguments), "write"), count)
+    target.send_bytes(b"done")
+
+
+def initiate(engine: Any, pool: Pool, target: Connection, count: int, device: str | None) -> None:
+    arguments = describe(pool, target)
+    places = [slice(page * pool.page, (page + 1) * pool.page) for page in pool.pages]
     contents = [pool.memory[place] for place in places]
 
     def round_trip(shift: int) -> None:
@@ -33,10 +46,10 @@ def initiate(engine: Any, pool: Pool, target: Connection, count: int, device: st
         expected = contents[shift:] + contents[:shift]
         for place, content in zip(places, expected, strict=True):
             pool.memory[place] = content
-        succeed(engine.batch_transfer_sync_write(name, local, remote, [PAGE] * len(local)), "write")
+        succeed(engine.batch_transfer_sync_write(*arguments), "write")
         for place in places:
-            pool.memory[place] = bytes(PAGE)
-        succeed(engine.batch_transfer_sync_read(name, local, remote, [PAGE] * len(local)), "read")
+            pool.memory[place] = bytes(pool.page)
+        succeed(engine.batch_transfer_sync_read(*arguments), "read")
         if [pool.memory[place] for place in places] != expected:
             sys.exit("the pages that were read are not those that were written")
 
@@ -54,17 +67,21 @@ def initiate(engine: Any, pool: Pool, target: Connection, count: int, device: st
 def main() -> None:
     own = parser(__doc__)
     own.add_argument("--until-down", metavar="DEVICE", help="first go on until its port is down")
+    own.add_argument("--time-tcp", action="store_true", help="time writes over TCP instead")
     args = parse(own)
 
-    pool = Pool(is_source=args.role == "initiator")
+    pool = Pool(args, is_source=args.role == "initiator")
     # Imported by name, as the linters run without Mooncake.
     engine = importlib.import_module("mooncake.engine").TransferEngine()
-    succeed(engine.initialize(args.own, "P2PHANDSHAKE", "rdma", ""), "start")
+    protocol = "tcp" if args.time_tcp else "rdma"
+    succeed(engine.initialize(args.own, "P2PHANDSHAKE", protocol, ""), "start")
     succeed(engine.register_memory(pool.address, len(pool.memory)), "register memory")
     peer = meet(args)
     if args.role == "target":
         peer.send_bytes(f"{args.own}:{engine.get_rpc_port()} {pool.address}".encode())
         peer.recv_bytes()
+    elif args.time_tcp:
+        time_writes(engine, pool, peer, args.transfers)
     else:
         initiate(engine, pool, peer, args.transfers, args.until_down)
     pool.check()

@@ -8,10 +8,9 @@ import importlib
 import random
 import sys
 
-from pages import PAGE, PAGES, meet, parse, parser
+from pages import meet, parse, parser
 
 VALUES_PER_TRANSFER = 10
-VALUE = PAGE * PAGES // VALUES_PER_TRANSFER
 
 
 def main() -> None:
@@ -21,15 +20,16 @@ def main() -> None:
 
     # Imported by name, as the linters run without Mooncake.
     store = importlib.import_module("mooncake.store").MooncakeDistributedStore()
+    size = args.size * args.pages // VALUES_PER_TRANSFER
     count, master = args.transfers * VALUES_PER_TRANSFER, f"{args.address}:{args.master_port}"
-    segment = 2 * count * VALUE if args.role == "target" else 0
-    if status := store.setup(args.own, "P2PHANDSHAKE", segment, 4 * VALUE, "rdma", "", master):
+    segment = 2 * count * size if args.role == "target" else 0
+    if status := store.setup(args.own, "P2PHANDSHAKE", segment, 4 * size, "rdma", "", master):
         sys.exit(f"the store does not start: {status}")
     peer = meet(args)
     if args.role == "target":
         peer.recv_bytes()
     else:
-        values = {f"value{seed}": random.Random(seed).randbytes(VALUE) for seed in range(count)}
+        values = {f"value{seed}": random.Random(seed).randbytes(size) for seed in range(count)}
         if any(store.put(key, value) for key, value in values.items()):
             sys.exit("a put has failed")
         if any(store.get(key) != value for key, value in values.items()):

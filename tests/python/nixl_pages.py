@@ -1,4 +1,4 @@
-"""Moves 1,000 scattered 32 KiB pages through NIXL, as an inference engine moves a KV cache.
+"""Moves scattered pages through NIXL, as an inference engine moves a KV cache.
 
 Start the target, and then the initiator with the same verb and the target's address. The initiator
 prints the median time of a transfer, and the side that got the pages checks its whole pool.
@@ -7,13 +7,11 @@ UCX_TLS and UCX_NET_DEVICES choose the transport.
 
 import importlib
 import os
-import statistics
 import sys
-import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pages import DESTINATION_PAGES, PAGE, POOL_PAGES, SOURCE_PAGES, Pool, meet, parse, parser
+from pages import Pool, meet, parse, parser, print_time
 
 
 def new_agent(role: str, pool: Pool) -> Any:
@@ -35,29 +33,24 @@ def serve(agent: Any, pool: Pool, initiator: Connection) -> None:
 
 def initiate(agent: Any, pool: Pool, target: Connection, verb: str, count: int) -> None:
     def prepare(owner: str, base: int) -> Any:
-        pages = [(base + page * PAGE, PAGE, 0) for page in range(POOL_PAGES)]
+        pages = [(base + page * pool.page, pool.page, 0) for page in range(pool.slots)]
         return agent.prep_xfer_dlist(owner, pages, "DRAM")
 
     name = agent.add_remote_agent(target.recv_bytes())
     local = prepare("NIXL_INIT_AGENT", pool.address)
     remote = prepare(name, int(target.recv_bytes()))
-    remote_pages = DESTINATION_PAGES if verb == "write" else SOURCE_PAGES
 
-    def transfer() -> float:
-        """As vLLM does it: prepared lists, and a new request each time. Returns seconds."""
-        start = time.perf_counter()
-        request = agent.make_prepped_xfer(verb.upper(), local, pool.pages, remote, remote_pages)
+    def transfer() -> None:
+        """As vLLM does it: prepared lists, and a new request each time."""
+        request = agent.make_prepped_xfer(verb.upper(), local, pool.pages, remote, pool.peer_pages)
         state = agent.transfer(request)
         while state == "PROC":
             state = agent.check_xfer_state(request)
         if state != "DONE":
             sys.exit(f"a transfer ended in {state}")
         agent.release_xfer_handle(request)
-        return time.perf_counter() - start
 
-    # The first transfer also connects.
-    transfer()
-    print(f"{statistics.median(transfer() for _ in range(count)) * 1e3:.2f} ms a transfer")
+    print_time(transfer, count)
     target.send_bytes(b"done")
 
 
@@ -66,7 +59,7 @@ def main() -> None:
     own.add_argument("verb", choices=["write", "read"])
     args = parse(own)
 
-    pool = Pool(is_source=(args.role == "initiator") == (args.verb == "write"))
+    pool = Pool(args, is_source=(args.role == "initiator") == (args.verb == "write"))
     agent = new_agent(args.role, pool)
     if args.role == "target":
         serve(agent, pool, meet(args))

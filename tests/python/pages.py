@@ -1,40 +1,51 @@
-"""What the scripts for transfer engines share: 1,000 scattered 32 KiB pages, and meeting by TCP."""
+"""What the scripts for transfer engines share: scattered pages, timing, and meeting by TCP."""
 
 import argparse
 import ctypes
 import mmap
 import random
 import socket
+import statistics
 import sys
+import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-
-PAGE = 32 << 10
-PAGES = 1000
-POOL_PAGES = 4000
-SOURCE_PAGES, DESTINATION_PAGES = (
-    random.Random(seed).sample(range(POOL_PAGES), PAGES) for seed in (1, 2)
-)
 
 
 class Pool:
     """Memory whose pages are zero, but for those of the transfer at its source."""
 
-    def __init__(self, is_source: bool) -> None:
-        self.memory = mmap.mmap(-1, POOL_PAGES * PAGE, flags=mmap.MAP_PRIVATE)
+    def __init__(self, args: argparse.Namespace, is_source: bool) -> None:
+        self.page: int = args.size
+        self.slots: int = 4 * args.pages
+        tables = [random.Random(seed).sample(range(self.slots), args.pages) for seed in (1, 2)]
+        self.pages, self.peer_pages = tables if is_source else reversed(tables)
+        self.memory = mmap.mmap(-1, self.slots * self.page, flags=mmap.MAP_PRIVATE)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
-        self.pages = SOURCE_PAGES if is_source else DESTINATION_PAGES
         self.memory[:] = self.filled() if is_source else bytes(len(self.memory))
 
     def filled(self) -> bytearray:
         """What the pool holds after a transfer."""
         content, generator = bytearray(len(self.memory)), random.Random(3)
         for page in self.pages:
-            content[page * PAGE : (page + 1) * PAGE] = generator.randbytes(PAGE)
+            content[page * self.page : (page + 1) * self.page] = generator.randbytes(self.page)
         return content
 
     def check(self) -> None:
         if self.memory[:] != self.filled():
             sys.exit("the pool does not hold the pages that were sent")
+
+
+def print_time(transfer: Callable[[], None], count: int) -> None:
+    """Prints the median, without the first transfer, which also connects."""
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        transfer()
+        return time.perf_counter() - start
+
+    transfer()
+    print(f"{statistics.median(seconds() for _ in range(count)) * 1e3:.2f} ms a transfer")
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -49,6 +60,8 @@ def parse(own: argparse.ArgumentParser) -> argparse.Namespace:
     own.add_argument("port", type=int, help="the TCP port on which the two meet")
     own.add_argument("--own", help="this side's address, for an engine that must be told")
     own.add_argument("--transfers", type=int, default=30, help="how many the initiator makes")
+    own.add_argument("--pages", type=int, default=1000, help="how many pages each has")
+    own.add_argument("--size", type=int, default=32 << 10, help="the bytes in a page")
     return own.parse_intermixed_args()
 
 

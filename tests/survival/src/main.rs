@@ -1,9 +1,10 @@
-//! Shows that `soft0` survives bad peers, great numbers and shortages. `cargo xtask stress` runs
-//! it.
+//! Shows that `soft0` and the transfer engine survive bad peers, great numbers and shortages.
+//! `cargo xtask stress` runs it.
 //!
 //! Each row is a process of its own under `ulimit -n 1024`, so that a crash or a hang is a finding.
 
 mod crowd;
+mod engine;
 mod growth;
 mod halt;
 mod handshakes;
@@ -40,7 +41,7 @@ struct Plan {
 /// Returns its figures.
 type Row = fn(Plan) -> Result<String>;
 
-const ROWS: [(&str, Row); 10] = [
+const ROWS: [(&str, Row); 13] = [
     ("signals", signals::run),
     ("pauses", pauses::run),
     ("writers", writers::run),
@@ -51,9 +52,12 @@ const ROWS: [(&str, Row); 10] = [
     ("descriptors", shortage::of_descriptors),
     ("memory", shortage::of_memory),
     ("stranger", stranger::run),
+    ("aborts", engine::aborts::run),
+    ("restarts", engine::restarts::run),
+    ("mesh", engine::mesh::run),
 ];
 
-const ROLES: [Role; 14] = [
+const ROLES: [Role; 17] = [
     ROW,
     role::IDLER,
     signals::ECHO,
@@ -68,6 +72,9 @@ const ROLES: [Role; 14] = [
     stranger::CLIENT,
     stranger::PROBER,
     stranger::SQUATTER,
+    engine::aborts::SENDER,
+    engine::restarts::PEER,
+    engine::mesh::MEMBER,
 ];
 
 const ROW: Role = Role("row", |socket| {

@@ -5,9 +5,9 @@
 //! Where that latency is most of a figure, near and far cores get a median each.
 
 mod cores;
+mod engines;
 mod kernel;
 mod links;
-mod nixl;
 mod perftest;
 mod plots;
 mod report;
@@ -23,8 +23,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use cores::Distance;
+use engines::{Pages, Peers};
 use links::{Link, Network};
-use nixl::Nixl;
 use report::Sample;
 use rows::{BARE_LINE, Row, Side};
 use ucx::Ucx;
@@ -44,7 +44,7 @@ const LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// How many pairs of runs each row gets. The routed, idle and NIXL rows get at most 3
+    /// How many pairs of runs each row gets. Those that take seconds get at most 3
     #[arg(long, value_name = "N", default_value_t = 11, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Measure only the rows whose names contain this, in either case
@@ -59,8 +59,8 @@ pub(crate) struct Args {
     /// UCX 1.13's ucx_perftest, which Debian 12 has in ucx-utils
     #[arg(long = "ucx-1-13", value_name = "PATH", default_value = "/usr/bin/ucx_perftest")]
     old_ucx: PathBuf,
-    /// Given by this task to itself: `anyverbs` and `baselines`, once they are built
-    #[arg(long, hide = true, num_args = 2)]
+    /// Given by this task to itself: `anyverbs`, `baselines` and `costs`, once they are built
+    #[arg(long, hide = true, num_args = 3)]
     built: Vec<PathBuf>,
     /// Likewise: be the process that a bare copy goes to
     #[arg(long, hide = true)]
@@ -75,11 +75,11 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     rows.retain(|row| row.name.to_lowercase().contains(&args.only.to_lowercase()));
     ensure!(!rows.is_empty(), "no row's name contains {:?}", args.only);
     rows.retain(|row| args.plots.is_none() || !row.is_slow());
-    let needs_nixl = rows.iter().any(|row| matches!(row.ours, Side::Nixl { .. }));
-    let nixl = needs_nixl.then(Nixl::install).transpose()?;
+    let needs_python = rows.iter().any(|row| row.peer.is_python());
+    let peers = needs_python.then(Peers::install).transpose()?;
     let needs_ucx = rows.iter().any(|row| row.peer.is_ucx());
     let ucx = needs_ucx.then(|| Ucx::find(args.new_ucx.as_deref(), &args.old_ucx)).transpose()?;
-    let [anyverbs, baselines] = &args.built[..] else { return build_and_isolate() };
+    let [anyverbs, baselines, costs] = &args.built[..] else { return build_and_isolate() };
 
     workspace::run(Command::new("ip").args(["link", "set", "lo", "up"]))?;
     let mut networks = HashMap::new();
@@ -88,7 +88,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             entry.insert(link.build()?);
         }
     }
-    let programs = Programs { anyverbs, baselines, ucx, nixl, networks };
+    let programs = Programs { anyverbs, baselines, costs, ucx, peers, networks };
     if let Some(folder) = &args.plots {
         return plots::draw(folder, args.rounds, |side| programs.measure(side));
     }
@@ -118,19 +118,21 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 fn build_and_isolate() -> Result<()> {
     let anyverbs = workspace::executable(&["build", "--release", "--bin", "anyverbs"])?;
     let baselines = workspace::executable(&["build", "--release", "--bench", "baselines"])?;
+    let costs = workspace::executable(&["build", "--release", "--bench", "costs"])?;
     let mut unshare = Command::new("unshare");
     if !rustix::process::geteuid().is_root() {
         unshare.arg("--map-root-user");
     }
     unshare.arg("--net").arg(env::current_exe()?).args(env::args_os().skip(1));
-    workspace::run(unshare.arg("--built").args([anyverbs, baselines]))
+    workspace::run(unshare.arg("--built").args([anyverbs, baselines, costs]))
 }
 
 struct Programs<'a> {
     anyverbs: &'a Path,
     baselines: &'a Path,
+    costs: &'a Path,
     ucx: Option<Ucx>,
-    nixl: Option<Nixl>,
+    peers: Option<Peers>,
     networks: HashMap<Link, Network>,
 }
 
@@ -168,7 +170,7 @@ impl Programs<'_> {
 
     fn measure(&self, side: &Side) -> Result<f64> {
         let ucx = self.ucx.as_ref().context("UCX was not looked for");
-        let nixl = self.nixl.as_ref().context("NIXL was not installed");
+        let peers = self.peers.as_ref().context("NIXL and Mooncake were not installed");
         let network = &self.networks[&side.link()];
         let route = network.route();
         match side {
@@ -215,8 +217,13 @@ impl Programs<'_> {
             }
             Side::RoutedTcp(_) => tcp::throughput(network.connect()?, STREAM_TIME),
             Side::Bound(figure) => Ok(f64::from(*figure)),
-            Side::Nixl { verb, uses_soft0: true } => nixl?.over_soft0(self.anyverbs, verb, route),
-            Side::Nixl { verb, uses_soft0: false } => nixl?.over_tcp(verb, route),
+            Side::Engine(pages, memory, _) => pages.through_ours(self.anyverbs, memory, route),
+            Side::EngineCost(name) => first_value(Command::new(self.costs).arg(name), MILLIS),
+            Side::NixlOverSoft0(verb) => {
+                Ok(Pages::LARGE.bandwidth(peers?.nixl_over_soft0(self.anyverbs, verb, route)?))
+            }
+            Side::Nixl(verb, pages, _) => Ok(pages.bandwidth(peers?.nixl(verb, *pages, route)?)),
+            Side::MooncakeOverTcp => Ok(Pages::LARGE.bandwidth(peers?.mooncake_over_tcp(route)?)),
         }
     }
 }

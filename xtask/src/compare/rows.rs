@@ -1,5 +1,6 @@
 //! What is compared with what, and the ratio to reach.
 
+use super::engines::Pages;
 use super::links::Link;
 use crate::flow::Flow;
 use crate::instructions::Mode;
@@ -20,10 +21,7 @@ pub(super) enum Unit {
     Instructions,
     /// Bandwidth on a slow link.
     Throughput,
-    /// Of a whole transfer.
-    Time,
     Memory,
-    /// In one second.
     CpuTime,
 }
 
@@ -38,7 +36,6 @@ impl Unit {
             Self::RoundTrips => format!("{value:.1} k/s"),
             Self::Instructions => format!("{value:.0}"),
             Self::Throughput => format!("{value:.0} Mbit/s"),
-            Self::Time => format!("{value:.1} ms"),
             Self::Memory => format!("{value:.0} KiB"),
             Self::CpuTime => format!("{value:.0} µs"),
         }
@@ -60,7 +57,6 @@ impl Unit {
             Self::RoundTrips => "round trips",
             Self::Instructions => "instructions",
             Self::Throughput => "throughput",
-            Self::Time => "time",
             Self::Memory => "memory",
             Self::CpuTime => "CPU time",
         }
@@ -144,8 +140,16 @@ pub(super) enum Side {
     RoutedTcp(Impairment),
     /// A figure that is not measured, such as the Mbit/s to which a router is limited.
     Bound(u32),
-    /// Scattered pages through NIXL on a veth, over soft0 or else TCP.
-    Nixl { verb: &'static str, uses_soft0: bool },
+    /// `anyverbs bench --op pages`, in this kind of memory.
+    Engine(Pages, &'static str, Link),
+    /// The engine's `costs` bench target.
+    EngineCost(&'static str),
+    /// NIXL's write or read without soft0.
+    Nixl(&'static str, Pages, Link),
+    /// The same of large pages on a veth, under `anyverbs run`.
+    NixlOverSoft0(&'static str),
+    /// Its write of large pages on a veth.
+    MooncakeOverTcp,
 }
 
 impl Side {
@@ -161,11 +165,16 @@ impl Side {
         )
     }
 
+    pub(super) fn is_python(&self) -> bool {
+        matches!(self, Self::Nixl(..) | Self::MooncakeOverTcp)
+    }
+
     pub(super) fn link(&self) -> Link {
         match self {
             Self::Perftest { link, .. } | Self::Tcp(_, link) => *link,
             Self::Flow(_, impairment) | Self::RoutedTcp(impairment) => Link::Routed(*impairment),
-            Self::Nixl { .. } => Link::VETH,
+            Self::Engine(.., link) | Self::Nixl(.., link) => *link,
+            Self::NixlOverSoft0(_) | Self::MooncakeOverTcp => Link::VETH,
             _ => Link::Loopback,
         }
     }
@@ -193,7 +202,8 @@ impl Row {
 
     /// Whether a round takes seconds.
     pub(super) fn is_slow(&self) -> bool {
-        matches!(self.ours, Side::Flow(..) | Side::Nixl { .. })
+        matches!(self.ours, Side::Flow(..))
+            || self.peer.is_python()
             || matches!(self.peer, Side::Bound(_))
     }
 
@@ -227,6 +237,7 @@ pub(super) fn all() -> Vec<Row> {
     rows.extend(loopback_rows());
     rows.extend(veth_rows());
     rows.extend(nixl_rows());
+    rows.extend(engine_rows());
     rows.extend(routed_rows());
     rows
 }
@@ -487,12 +498,51 @@ fn veth_rows() -> [Row; 3] {
 fn nixl_rows() -> [Row; 2] {
     ["write", "read"].map(|verb| Row {
         name: format!("NIXL {} of 1,000 scattered 32 KiB pages on a veth", verb.to_uppercase()),
-        unit: Unit::Time,
-        ours: Side::Nixl { verb, uses_soft0: true },
-        peer: Side::Nixl { verb, uses_soft0: false },
+        unit: Unit::Bandwidth,
+        ours: Side::NixlOverSoft0(verb),
+        peer: Side::Nixl(verb, Pages::LARGE, Link::VETH),
         peer_name: "NIXL over TCP".into(),
         target: 1.0,
     })
+}
+
+fn engine_rows() -> [Row; 7] {
+    let row = |name: &str, unit, ours, (peer, peer_name): (_, &str), target| Row {
+        name: format!("Engine, {name}"),
+        unit,
+        ours,
+        peer,
+        peer_name: peer_name.into(),
+        target,
+    };
+    let moving = |name, pages, memory, link, peer, target| {
+        row(name, Unit::Bandwidth, Side::Engine(pages, memory, link), peer, target)
+    };
+    let cost = |name, case, bound| {
+        row(name, Unit::CpuTime, Side::EngineCost(case), (Side::Bound(bound), "a bound"), 1.0)
+    };
+    let (large, small, here, veth) = (Pages::LARGE, Pages::SMALL, Link::Loopback, Link::VETH);
+    let memcpy = (Side::Baseline("bare-pages".into()), "bare `memcpy`, on one core");
+    let nixl = |pages| (Side::Nixl("write", pages, here), "NIXL");
+    let nixl_over_tcp = (Side::Nixl("write", large, veth), "NIXL over TCP");
+    let mooncake = (Side::MooncakeOverTcp, "Mooncake over TCP");
+    let on_veth = "1,000 scattered 32 KiB pages on a veth";
+    [
+        moving("1,000 scattered 32 KiB pages, host pool", large, "library", here, memcpy, 0.95),
+        moving(
+            "1,000 scattered 32 KiB pages, private memory",
+            large,
+            "private",
+            here,
+            nixl(large),
+            1.4,
+        ),
+        moving("100,000 pieces of 256 B, private memory", small, "private", here, nixl(small), 3.0),
+        moving(on_veth, large, "private", veth, nixl_over_tcp, 1.0),
+        moving(on_veth, large, "private", veth, mooncake, 1.8),
+        cost("describing and lending 6 million strided blocks", "describe", 1000),
+        cost("CPU time of two idle ones in a second", "idle", 1),
+    ]
 }
 
 fn routed_rows() -> Vec<Row> {

@@ -1,4 +1,4 @@
-//! Runs the API and pool tests on the doubles of cards.
+//! Runs the API, pool and engine tests on the doubles of cards.
 
 use std::cell::LazyCell;
 use std::path::Path;
@@ -27,7 +27,9 @@ const BUILD: [&str; 5] =
 
 /// Runs the tests whose names contain `matching`.
 pub(super) fn check(stage: &Stage, matching: &str, tally: &mut Tally) {
-    for (name, target) in [("the API tests", "api"), ("the pool tests", "pools")] {
+    for (name, target) in
+        [("the API tests", "api"), ("the pool tests", "pools"), ("the engine's tests", "engine")]
+    {
         let built =
             LazyCell::new(|| workspace::executable(&[&BUILD[..], &["--test", target]].concat()));
         for machine @ (cards, _) in MACHINES {

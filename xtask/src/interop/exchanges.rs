@@ -126,10 +126,13 @@ impl Ends<'_> {
 
     /// `anyverbs bench`, which checks its bytes.
     pub(super) fn bench(&self, anyverbs: &Path) -> Result<()> {
-        let client = "bench --measure bandwidth --size 64K --memory library --millis 5 --connect";
+        let client = "bench --op send,write,read,pages --pages 50 --measure bandwidth --size 64K \
+                      --memory library --millis 5 --connect";
         let [server, client] = self.start_native(anyverbs, ["bench --listen", client])?.finish()?;
         server.check(|_| Ok(()))?;
-        client.check(|output| expect(output, &["\nsend ", "\nwrite ", "\nread ", "GB/s"], &[]))
+        client.check(|output| {
+            expect(output, &["\nsend ", "\nwrite ", "\nread ", "\npages ", "GB/s"], &[])
+        })
     }
 
     /// Starts one of our programs on each side, whose `arguments` the server's address completes.

@@ -26,10 +26,12 @@ pub(super) fn run(programs: &Path, other_libibverbs: Option<&Path>) -> Result<()
         let arguments = ["bench", "--size", "8,4096", "--millis", "5"];
         workspace::run(guest.on_device("anyverbs").args(arguments))
     });
-    guest.check("pool tests", |guest| {
-        let mut tests = guest.on_device("pools");
-        workspace::run(tests.env("ANYVERBS_DOUBLES", "no").arg("--test-threads=1"))
-    });
+    for (name, program) in [("pool tests", "pools"), ("engine tests", "engine")] {
+        guest.check(name, |guest| {
+            let mut tests = guest.on_device(program);
+            workspace::run(tests.env("ANYVERBS_DOUBLES", "no").arg("--test-threads=1"))
+        });
+    }
     guest.check("doctor", Guest::doctor);
     guest.check("hello", |guest| workspace::run(&mut guest.on_device("hello")));
     guest.check("copy_file", Guest::copy_file);

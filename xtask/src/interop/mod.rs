@@ -4,6 +4,7 @@ mod arm;
 mod cards;
 mod cases;
 mod cm;
+mod engine;
 mod exchanges;
 mod guest;
 mod install;
@@ -43,6 +44,8 @@ enum Group {
     Network,
     /// soft0 behind a router, and with small socket buffers on busy cores
     Routed,
+    /// The transfer engine on four rails between two network namespaces
+    Engine,
     /// UCX, libfabric, Open MPI and MPICH on soft0
     Stacks,
     /// Mooncake, NIXL, tgt and the tools that read sysfs, on soft0
@@ -51,7 +54,7 @@ enum Group {
     Suite,
     /// `cargo install` from git and from the packaged crates, and the GitHub Action
     Install,
-    /// The API and pool tests on the doubles of cards
+    /// The API, pool and engine tests on the doubles of cards
     Cards,
     /// The API tests, the command and the examples on Soft-RoCE in a VM
     Vm,
@@ -110,6 +113,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             Group::Cm => cm::check(&stage, args.quick, &mut tally),
             Group::Network => network::check(&stage, args.quick, &mut tally),
             Group::Routed => routed::check(&stage, args.quick, &mut tally),
+            Group::Engine => engine::check(&stage, args.quick, &mut tally),
             Group::Stacks => stacks::check(&stage, args.quick, &mut tally),
             Group::Software => software::check(&stage, args.quick, &mut tally),
             Group::Kernel => kernel::check(&stage, &mut tally),

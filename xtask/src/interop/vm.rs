@@ -11,7 +11,8 @@ use super::stage::Release;
 use crate::workspace;
 
 /// The programs that the guest runs: cargo's arguments, which end with the program's name.
-const PROGRAMS: [&[&str]; 5] = [
+const PROGRAMS: [&[&str]; 6] = [
+    &["test", "--no-run", "--package", "anyverbs-engine", "--test", "engine"],
     &["test", "--no-run", "--package", "anyverbs", "--test", "pools"],
     &["test", "--no-run", "--package", "anyverbs", "--test", "api"],
     &["build", "--package", "anyverbs", "--example", "hello"],

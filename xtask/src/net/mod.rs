@@ -1,6 +1,7 @@
 //! Networks that this task makes for itself, from which no packet can reach a real one.
 
 mod host;
+mod rails;
 pub(crate) mod remote;
 mod route;
 mod router;
@@ -11,6 +12,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub(crate) use host::Host;
+pub(crate) use rails::Rails;
 pub(crate) use route::{ListenPort, Machine, Pair, Route, next_port};
 pub(crate) use router::{Impairment, Router};
 pub(crate) use tap::{GUEST_END, HOST_END, Tap};

@@ -2,11 +2,12 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::mem::discriminant;
-use std::thread;
+use std::process::Command;
+use std::{env, thread};
 
 use anyverbs_doubles::{Vendor, copies, live_objects};
 use anyverbs_engine::pools::Allocator;
-use anyverbs_support::{Child, SocketExt, connect_to_parent, role};
+use anyverbs_support::{Child, SocketExt, connect_to_parent, role, udp};
 
 use crate::harness::*;
 use crate::proxy::{Proxy, TO_HOLDER, TO_OWNER};
@@ -169,5 +170,31 @@ fn copy_that_comes_after_the_revocation_neither_lands_nor_counts() {
             refused(transfer.wait(), ErrorKind::Revoked, "revoked");
         }
         assert_holds(&theirs, b"next");
+    }
+}
+
+#[test]
+fn kv_cache_example_survives_its_abort_and_its_restart_on_every_memory() {
+    let path = env::current_exe().unwrap().parent().unwrap().with_file_name("examples/kv_cache");
+    if !path.exists() {
+        skip("the examples are not built; run `cargo build --examples`");
+        return;
+    }
+    let run = |memory: &str, transport| {
+        let mut command = Command::new(&path);
+        command.args(["--memory", memory]).env("ANYVERBS_TRANSPORT", transport);
+        let output = command.env("ANYVERBS_UDP_PORT", udp::port().to_string()).output().unwrap();
+        (output.status.code(), String::from_utf8(output.stderr).unwrap())
+    };
+    let on_gpus = gpus().into_iter().step_by(2).map(|gpu| (gpu, "auto"));
+    for (location, transport) in on_gpus.chain([(Location::Host, "auto"), (Location::Host, "udp")])
+    {
+        let (code, text) = run(&location.to_string(), transport);
+        let story = ["has been revoked", "pages of request 3", "is stale", "pages of request 4"];
+        assert!(code == Some(0) && story.iter().all(|words| text.contains(words)), "{text}");
+    }
+    for (memory, words) in [("tpu", "give host, hip"), ("cuda:99", "cannot use cuda:99")] {
+        let (code, text) = run(memory, "auto");
+        assert!(code == Some(1) && text.contains(words), "{text}");
     }
 }

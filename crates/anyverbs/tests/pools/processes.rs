@@ -1,13 +1,12 @@
 //! Pool memory between real processes.
 
 use std::os::unix::net::UnixStream;
-use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyverbs::pools::Location;
 use anyverbs::*;
-use anyverbs_support::{Child, SocketExt, connect_to_parent, role, udp};
+use anyverbs_support::{Child, SocketExt, connect_to_parent, role};
 use rustix::process::Signal;
 
 use crate::harness::*;
@@ -60,33 +59,5 @@ fn no_byte_lands_after_deregistration_though_the_writer_was_stopped() {
         writer.signal(Signal::CONT).unwrap();
         writer.join().unwrap();
         assert!(allocation.to_vec().unwrap() == vec![2; LEN], "bytes landed on {location}");
-    }
-}
-
-#[test]
-fn kv_cache_example_checks_its_pages_on_every_memory() {
-    let path = env::current_exe().unwrap().parent().unwrap().with_file_name("examples/kv_cache");
-    if !path.exists() {
-        skip("the examples are not built; run `cargo build --examples`");
-        return;
-    }
-    let run = |memory: &str, transport| {
-        let mut command = Command::new(&path);
-        command.args(["--memory", memory]).env("ANYVERBS_DEVICE", "soft0");
-        command
-            .env("ANYVERBS_TRANSPORT", transport)
-            .env("ANYVERBS_UDP_PORT", udp::port().to_string());
-        command.output().unwrap()
-    };
-    for (location, transport) in locations().into_iter().flat_map(|it| [(it, "auto"), (it, "udp")])
-    {
-        let output = run(&location.to_string(), transport);
-        let is_checked = String::from_utf8_lossy(&output.stdout).contains("decode: checked");
-        assert!(output.status.success() && is_checked, "{output:?}");
-    }
-    for (memory, words) in [("tpu", "give host, hip"), ("cuda:99", "cannot use cuda:99")] {
-        let output = run(memory, "auto");
-        let is_explained = String::from_utf8_lossy(&output.stderr).contains(words);
-        assert!(output.status.code() == Some(1) && is_explained, "{output:?}");
     }
 }

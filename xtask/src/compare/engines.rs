@@ -1,0 +1,112 @@
+//! Timing transfer engines on scattered pages: ours, and NIXL and Mooncake through `tests/python`.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use anyverbs_support::program;
+
+use super::LIMIT;
+use crate::net::{Family, ListenPort, NETDEV, Route, next_port};
+use crate::workspace;
+
+/// Several transfers, even of the slowest kind.
+const MILLIS: &str = "300";
+
+/// What one transfer moves.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Pages {
+    pub(super) count: usize,
+    pub(super) size: usize,
+}
+
+impl Pages {
+    pub(super) const LARGE: Self = Self { count: 1000, size: 32 << 10 };
+    pub(super) const SMALL: Self = Self { count: 100_000, size: 256 };
+
+    fn flags(self) -> [String; 2] {
+        [format!("--pages={}", self.count), format!("--size={}", self.size)]
+    }
+
+    /// Turns milliseconds for a transfer into GB/s.
+    pub(super) fn bandwidth(self, millis: f64) -> f64 {
+        (self.count * self.size) as f64 / 1e6 / millis
+    }
+
+    /// GB/s of `anyverbs bench`.
+    pub(super) fn through_ours(self, anyverbs: &Path, memory: &str, route: Route) -> Result<f64> {
+        let address = SocketAddr::new(route.address, next_port());
+        let mut sides = ["--listen", "--connect"].map(|role| {
+            let mut command = Command::new(anyverbs);
+            command.args(["bench", "--hide-cards", role, &address.to_string()]);
+            command
+        });
+        sides[1]
+            .args(["--op=pages", "--json", "--memory", memory, "--millis", MILLIS])
+            .args(self.flags());
+        let [server, client] =
+            route.start(ListenPort::Cm(address.port()), sides, LIMIT)?.finish()?;
+        server.check(|_| Ok(()))?;
+        client.check(|output| {
+            let rows: serde_json::Value =
+                serde_json::from_str(&output[output.find('[').unwrap_or(0)..])?;
+            rows[0]["value"].as_f64().context("it printed no value")
+        })
+    }
+}
+
+/// Each method gives the milliseconds for one transfer.
+pub(super) struct Peers {
+    python: PathBuf,
+}
+
+impl Peers {
+    pub(super) fn install() -> Result<Self> {
+        Ok(Self { python: workspace::python_with_engines()? })
+    }
+
+    pub(super) fn nixl_over_soft0(&self, anyverbs: &Path, verb: &str, route: Route) -> Result<f64> {
+        let mut python = Command::new(anyverbs);
+        python.args(["run", "--netdev", NETDEV, "--"]).arg(&self.python);
+        // RC connections are made through UD.
+        python.env("UCX_TLS", "rc_verbs,ud_verbs:aux").env("UCX_NET_DEVICES", "soft0:1");
+        run(&python, "nixl_pages.py", &[verb], route)
+    }
+
+    /// Between two hosts over TCP, and on one in whatever way UCX chooses.
+    pub(super) fn nixl(&self, verb: &str, pages: Pages, route: Route) -> Result<f64> {
+        let (mut python, [count, size]) = (Command::new(&self.python), pages.flags());
+        if !route.address.is_loopback() {
+            python.env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", NETDEV);
+        }
+        let transfers = if pages == Pages::SMALL { "--transfers=5" } else { "--transfers=30" };
+        run(&python, "nixl_pages.py", &[verb, &count, &size, transfers], route)
+    }
+
+    /// On a veth.
+    pub(super) fn mooncake_over_tcp(&self, route: Route) -> Result<f64> {
+        run(&Command::new(&self.python), "mooncake_pages.py", &["--time-tcp"], route)
+    }
+}
+
+fn run(python: &Command, script: &str, arguments: &[&str], route: Route) -> Result<f64> {
+    // UCX looks for interfaces in /sys, which shows those of the namespace that mounted it.
+    let own_sysfs =
+        ["unshare", "--mount", "sh", "-c", "mount -t sysfs none /sys && exec \"$@\"", "-"];
+    let port = next_port();
+    let sides = [("target", 0), ("initiator", 1)].map(|(role, end)| {
+        let mut command = program::under(own_sysfs, python);
+        command.env("PYTHONDONTWRITEBYTECODE", "1");
+        command.arg(workspace::root().join("tests/python").join(script)).arg(role).args(arguments);
+        command.args([route.address.to_string(), port.to_string()]);
+        command.arg(format!("--own={}", Family::V4.address(end)));
+        command
+    });
+    let [target, initiator] = route.start(ListenPort::Tcp(port), sides, LIMIT)?.finish()?;
+    target.check(|_| Ok(()))?;
+    initiator.check(|output| {
+        let figure = |line: &str| line.strip_suffix(" ms a transfer")?.parse().ok();
+        output.lines().find_map(figure).context("it printed no time")
+    })
+}
