@@ -169,7 +169,7 @@ impl EngineBuilder {
         match found.devices.len() {
             1..=MAX_PORTS => Ok(found),
             count => Err(Error::invalid(format_args!(
-                "it has {count} ports, but must have 1 to {MAX_PORTS}{}",
+                "it has {count} ports, but must have 1 to {MAX_PORTS}; choose its devices{}",
                 String::from_iter(found.unused.iter().map(|why| format!("; {why}")))
             ))),
         }

@@ -39,6 +39,8 @@ mod builder;
 mod control;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod holder;
 mod layout;
 mod lease;
@@ -77,3 +79,8 @@ fn random<const N: usize>() -> [u8; N] {
 fn encode(value: &impl serde::Serialize, bytes: Vec<u8>) -> Vec<u8> {
     postcard::to_extend(value, bytes).expect("a vector has room, and every sequence has a length")
 }
+
+/// Has the tests compile the Rust in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/engine.md")]
+struct Manual;

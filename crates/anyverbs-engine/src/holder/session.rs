@@ -35,7 +35,7 @@ pub(super) struct Session {
     jobs: Jobs,
     rails: Rails,
     copies: GpuCopies,
-    /// When a slice last landed, a job last succeeded, or there was last no job.
+    /// When a slice last landed, a job succeeded, a ticket was refused, or there was no job.
     progress_at: Instant,
     counters: PeerReport,
 }
@@ -221,7 +221,12 @@ impl Session {
             (_, Work::Move { layout, .. }) => counters.bytes_read += layout.len() as u64,
             _ => {}
         }
-        *if result.is_ok() { &mut counters.succeeded } else { &mut counters.failed } += 1;
+        if result.is_ok() {
+            counters.succeeded += 1;
+            self.progress_at = Instant::now();
+        } else {
+            counters.failed += 1;
+        }
         self.jobs.end(id, result);
         self.release_if_unused(id.proof);
     }
@@ -304,6 +309,7 @@ impl Session {
                 }
                 Reply::Refuse(proof, refusal) => {
                     leases.remove(&proof);
+                    self.progress_at = Instant::now();
                     self.stop_all_with(proof, &refusal.into());
                 }
                 Reply::Revoke(proof) => {
@@ -322,7 +328,6 @@ impl Session {
                 Reply::Done(id, result) => {
                     connection.sent_notice.take_if(|sent| *sent == id);
                     if self.jobs.get(id).is_some_and(|job| job.awaits_answer) {
-                        self.progress_at = Instant::now();
                         self.end(id, result.map_err(Error::from));
                     }
                 }

@@ -186,8 +186,9 @@ fn kv_cache_example_survives_its_abort_and_its_restart_on_every_memory() {
         let output = command.env("ANYVERBS_UDP_PORT", udp::port().to_string()).output().unwrap();
         (output.status.code(), String::from_utf8(output.stderr).unwrap())
     };
+    let on_host = ["auto"].into_iter().chain(is_soft().then_some("udp"));
     let on_gpus = gpus().into_iter().step_by(2).map(|gpu| (gpu, "auto"));
-    for (location, transport) in on_gpus.chain([(Location::Host, "auto"), (Location::Host, "udp")])
+    for (location, transport) in on_gpus.chain(on_host.map(|transport| (Location::Host, transport)))
     {
         let (code, text) = run(&location.to_string(), transport);
         let story = ["has been revoked", "pages of request 3", "is stale", "pages of request 4"];

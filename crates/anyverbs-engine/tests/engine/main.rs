@@ -12,6 +12,7 @@ mod peers;
 mod proxy;
 mod rails;
 mod refusals;
+mod sequences;
 mod strangers;
 mod tickets;
 mod transfers;

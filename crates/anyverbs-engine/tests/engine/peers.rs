@@ -119,7 +119,11 @@ fn events_tell_of_connections_rails_and_failures() {
     alone(NO_VARIABLES, || {
         let (log, level) = (Log::default(), tracing::Level::DEBUG);
         let writer = log.clone();
-        tracing_subscriber::fmt().with_max_level(level).with_writer(move || writer.clone()).init();
+        tracing_subscriber::fmt()
+            .with_ansi(false)
+            .with_max_level(level)
+            .with_writer(move || writer.clone())
+            .init();
         let engine = Way::Direct.engine();
         let lease = mailbox(&engine);
         engine.connect(&lease.ticket()).wait().unwrap();

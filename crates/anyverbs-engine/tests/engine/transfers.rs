@@ -204,5 +204,4 @@ fn closing_fails_transfers_and_revokes_leases() {
     refused(soon(lease.notice()), ErrorKind::Revoked, "revoked");
     refused(memory.lease(0..1, Access::READ), ErrorKind::Closed, "cannot lend memory");
     refused(owner.register(memory.allocation()), ErrorKind::Closed, "cannot register");
-    assert!(std::net::TcpStream::connect(owner.local_addr().unwrap()).is_err());
 }

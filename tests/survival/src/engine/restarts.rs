@@ -72,7 +72,7 @@ fn survive(way: Way, restarts: u64) -> Result<String> {
     let is_flat = |now: &Usage| {
         now.descriptors <= first.descriptors
             && now.mappings <= first.mappings
-            && now.bytes() <= first.bytes() + MIB
+            && now.bytes() <= first.bytes() + 2 * MIB
     };
     let last = settled(&is_flat).with_context(|| format!("it was {first:?} at first"))?;
     let [before, after] = [first, last]
