@@ -5,12 +5,16 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use anyverbs::Status;
 use event_listener::Event;
 
 use crate::control::message::{Direction, Grant, JobId};
 use crate::layout::Pairing;
 use crate::region::Region;
 use crate::{Error, Layout, Result, Ticket};
+
+/// How often a job is tried when a device refuses its bytes.
+const MAX_REFUSALS: u32 = 3;
 
 pub(crate) enum Work {
     Move { direction: Direction, region: Arc<Region>, layout: Layout },
@@ -75,7 +79,7 @@ pub(super) struct Job {
     pub(super) lost: Vec<Range<usize>>,
     pub(super) slices_in_flight: usize,
     /// How often a device has refused its bytes, rather than failed to deliver them.
-    pub(super) refusals: u32,
+    refusals: u32,
     /// It ends with this once no slice is in flight.
     pub(super) failure: Option<Error>,
     pub(super) deadline: Option<Instant>,
@@ -108,6 +112,30 @@ impl Job {
     pub(super) fn unposted(&self) -> Option<Range<usize>> {
         let range = self.lost.last().unwrap_or(&self.fresh);
         (!range.is_empty() && self.failure.is_none()).then(|| range.clone())
+    }
+
+    /// The same, up to `limit`, with how to reach them.
+    pub(super) fn next<'a>(
+        &'a self,
+        job: JobId,
+        grant: &'a Grant,
+        limit: usize,
+    ) -> Option<Unposted<'a>> {
+        let &Work::Move { direction, ref region, ref layout } = &self.work else { return None };
+        let Range { start, end } = self.unposted()?;
+        let (range, pairing) =
+            (start..end.min(start.saturating_add(limit)), self.ticket.paired_with(layout));
+        Some(Unposted { job, range, pairing, direction, region, grant })
+    }
+
+    /// Has a slice's bytes posted again. Returns its error, if the job is to give up.
+    pub(super) fn lose(&mut self, range: Range<usize>, error: Option<Error>) -> Option<Error> {
+        use Status::{Fatal, Flushed, RetryExceeded};
+        self.lost.push(range);
+        // Another rail would probably meet any other status too.
+        let is_refusal = |status| !matches!(status, RetryExceeded | Flushed | Fatal);
+        self.refusals += u32::from(error.as_ref()?.status().is_some_and(is_refusal));
+        error.filter(|_| self.refusals >= MAX_REFUSALS)
     }
 
     /// Counts a slice that has taken those up to `end`.

@@ -2,29 +2,49 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::job::{Job, Outcome};
-use crate::Result;
-use crate::control::message::JobId;
+use super::job::{Job, Outcome, Work};
+use crate::control::message::{Direction, JobId};
 use crate::ticket::Proof;
+use crate::{PeerReport, Result};
 
-#[derive(Default)]
 pub(super) struct Jobs {
     all: BTreeMap<JobId, Job>,
     /// Those with a grant and with bytes to post, oldest first.
     queue: VecDeque<JobId>,
+    /// Those that wait for the rails to settle.
+    pub(super) connects: BTreeSet<JobId>,
     deadlines: BTreeSet<(Instant, JobId)>,
     ended: Vec<(Arc<Outcome>, Result<()>)>,
+    /// When a slice last landed, a job succeeded, a ticket was refused, or there was no job.
+    pub(super) progress_at: Instant,
+    pub(super) counters: PeerReport,
 }
 
 impl Jobs {
+    pub(super) fn new(peer: SocketAddr) -> Self {
+        Self {
+            all: BTreeMap::new(),
+            queue: VecDeque::new(),
+            connects: BTreeSet::new(),
+            deadlines: BTreeSet::new(),
+            ended: Vec::new(),
+            progress_at: Instant::now(),
+            counters: PeerReport::new(peer),
+        }
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.all.is_empty()
     }
 
     pub(super) fn add(&mut self, id: JobId, job: Job) {
+        if self.is_empty() {
+            self.progress_at = Instant::now();
+        }
         self.all.insert(id, job);
     }
 
@@ -68,6 +88,7 @@ impl Jobs {
     /// Forgets what was asked or granted on a connection that has ended.
     pub(super) fn rewind(&mut self) {
         self.queue.clear();
+        self.connects.clear();
         for job in self.all.values_mut() {
             (job.is_queued, job.awaits_answer) = (false, false);
         }
@@ -88,7 +109,28 @@ impl Jobs {
     /// Its memory is let go before the program learns of the end.
     pub(super) fn end(&mut self, id: JobId, result: Result<()>) {
         self.set_deadline(id, None);
-        self.ended.extend(self.all.remove(&id).map(|job| (job.outcome, result)));
+        self.connects.remove(&id);
+        let Some(Job { work, outcome, .. }) = self.all.remove(&id) else { return };
+        let (peer, counters) = (self.counters.address, &mut self.counters);
+        let result = result.and_then(|()| match &work {
+            Work::Move { direction: Direction::Write, layout, .. } => {
+                counters.bytes_written += layout.len() as u64;
+                Ok(())
+            }
+            Work::Move { region, layout, .. } => {
+                region.flush().map(|()| counters.bytes_read += layout.len() as u64)
+            }
+            _ => Ok(()),
+        });
+        let result = result.map_err(|error| error.during(work.action(peer)).with_peer(peer));
+        if let Err(error) = &result {
+            tracing::debug!(%error, "a transfer has failed");
+            counters.failed += 1;
+        } else {
+            counters.succeeded += 1;
+            self.progress_at = Instant::now();
+        }
+        self.ended.push((outcome, result));
     }
 
     pub(super) fn has_ended(&self) -> bool {

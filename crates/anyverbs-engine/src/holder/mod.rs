@@ -3,12 +3,14 @@
 //! ```text
 //! peer        the lock, and who does the work: a caller that waits, or else a task
 //! session     the protocol with one owner
+//! connection  the leases that are open on one control connection
 //! jobs        transfers and notices, and what is left of each
 //! rails       the pairs of ports, and which takes the next slice
 //! rail, link  one pair's states, and its queue pair while it is up
 //! gpu_copies  the way around the rails, between GPUs on one host
 //! ```
 
+mod connection;
 mod dial;
 mod gpu_copies;
 mod job;

@@ -17,8 +17,7 @@ use tokio::time::sleep_until;
 use super::Context;
 use super::dial::Dialer;
 use super::job::{Outcome, Work};
-use super::link::Batch;
-use super::session::Session;
+use super::session::{Session, Started};
 use crate::control::Wire;
 use crate::control::message::JobId;
 use crate::{Error, PeerReport, Ticket};
@@ -87,11 +86,11 @@ impl Peer {
     ) -> Result<JobId, Work> {
         let mut work = Some(work);
         let started = self.with(|State { session, .. }| {
-            Some((session.submit(ticket, work.take()?, outcome), next_slice(session, FIRST_SLICE)))
+            Some((session.submit(ticket, work.take()?, outcome), session.next_slice(FIRST_SLICE)))
         });
         let (id, slice) =
             started.flatten().ok_or_else(|| work.expect("only a session takes the work"))?;
-        slice.flatten().into_iter().for_each(Batch::post);
+        slice.post();
         self.hand_over(|state| _ = state.session.poll(false));
         Ok(id)
     }
@@ -114,14 +113,14 @@ impl Peer {
         while outcome.result.get().is_none()
             && !turns.have_stalled()
             && deadline.is_none_or(|deadline| Instant::now() < deadline)
-            && let Some((batch, wants_help)) =
+            && let Some((slice, wants_help)) =
                 self.with(|it| (turns.take(&mut it.session), it.session.wants_help()))
         {
             if wants_help && !is_helped {
                 self.task.notify_one();
             }
             is_helped = wants_help;
-            batch.into_iter().for_each(Batch::post);
+            slice.post();
             if turns.is_idle() {
                 thread::yield_now();
             }
@@ -157,14 +156,14 @@ impl Peer {
         let mut turns = Turns::new();
         loop {
             let step = |state: &mut State| match turns.take_as_task(state) {
-                Next::Turn(None) | Next::Sleep(_) if is_over(&state.session) => None,
+                _ if is_over(&state.session) => None,
                 next => Some(next),
             };
             let sleep = match self.with(step).flatten() {
                 None => return,
                 Some(Next::Sleep(until)) => Some(until),
-                Some(Next::Turn(batch)) => {
-                    batch.into_iter().for_each(Batch::post);
+                Some(Next::Turn(slice)) => {
+                    slice.post();
                     None
                 }
             };
@@ -208,11 +207,6 @@ impl Peer {
     }
 }
 
-/// Starts none while wakers are due, since a batch keeps its link locked while they would run.
-fn next_slice(session: &mut Session, limit: usize) -> Option<Option<Batch>> {
-    if session.has_ended_jobs() { Some(None) } else { session.next_slice(limit) }
-}
-
 /// One thread's turns.
 struct Turns {
     /// Those in a row that have made progress.
@@ -222,7 +216,7 @@ struct Turns {
 }
 
 enum Next {
-    Turn(Option<Batch>),
+    Turn(Started),
     Sleep(Option<Instant>),
 }
 
@@ -240,16 +234,16 @@ impl Turns {
     }
 
     /// Returns what is to be posted once the lock has been released.
-    fn take(&mut self, session: &mut Session) -> Option<Batch> {
+    fn take(&mut self, session: &mut Session) -> Started {
         let reads = self.streak.is_multiple_of(READ_EVERY);
-        let (has_input, slice) = (session.poll(reads), next_slice(session, usize::MAX));
-        if has_input || slice.is_some() {
+        let (has_input, slice) = (session.poll(reads), session.next_slice(usize::MAX));
+        if has_input || !matches!(slice, Started::Nothing) {
             *self = Self { streak: self.streak % READ_EVERY + 1, ..Self::new() };
         } else {
             // A turn is idle only if it has read.
             self.streak = if reads { 0 } else { READ_EVERY };
         }
-        slice.flatten()
+        slice
     }
 
     fn take_as_task(&mut self, State { session, is_driven, is_task_due }: &mut State) -> Next {
@@ -257,7 +251,7 @@ impl Turns {
             *is_task_due = true;
             return Next::Sleep(None);
         }
-        let batch = self.take(session);
+        let slice = self.take(session);
         if self.is_idle() {
             if self.is_armed || !session.is_busy() {
                 return Next::Sleep(session.next_timer());
@@ -267,6 +261,6 @@ impl Turns {
                 self.is_armed = true;
             }
         }
-        Next::Turn(batch)
+        Next::Turn(slice)
     }
 }

@@ -59,10 +59,6 @@ impl Rails {
         Ok(())
     }
 
-    pub(super) fn peer_ports(&self) -> usize {
-        self.peer_ports
-    }
-
     pub(super) fn get(&mut self, id: RailId) -> Result<&mut Rail> {
         let rail = self.all.iter_mut().find(|rail| rail.id == id);
         rail.ok_or_else(|| Error::protocol("the peer names a rail that does not exist"))
