@@ -43,6 +43,7 @@ fn bench(flags: &str) -> Vec<Value> {
             _ => ("GB/s", 6),
         };
         assert!(row["unit"] == unit && positive("value"), "{row}");
+        let fields = fields + usize::from(row["op"] == "pages");
         assert_eq!(row.as_object().unwrap().len(), fields, "{row}");
         if unit == "ns" {
             assert!(positive("p50") && row["p50"].as_f64() <= row["p99"].as_f64(), "{row}");
@@ -170,6 +171,25 @@ fn listener_serves_one_client_and_exits() {
 }
 
 #[test]
+fn bench_moves_pages_through_the_engine_here_and_to_a_listener() {
+    let rows = bench(
+        "--op pages,read --measure bandwidth --pages 300 --size 100 --memory library,private,cuda",
+    );
+    let of =
+        |op| ["library", "private", "cuda"].map(|memory| json!([op, "bandwidth", 100, memory]));
+    assert_eq!(Vec::from_iter(rows.iter().map(case)), [of("pages"), of("read")].concat());
+    assert_eq!(rows[0]["pages"], 300);
+
+    let flags = network("udp");
+    let (mut server, _lines, address) = Server::start(&flags);
+    assert_eq!(
+        bench(&format!("--op pages --pages 20 --connect {address} {flags}"))[1]["size"],
+        32768
+    );
+    assert!(server.0.wait().unwrap().success());
+}
+
+#[test]
 fn listener_fails_when_its_client_is_killed() {
     let flags = network("udp");
     let (mut server, mut lines, address) = Server::start(&flags);
@@ -222,6 +242,9 @@ fn bad_arguments_fail_with_the_way_out() {
         ("bench --listen 127.0.0.1", 1, "HOST:PORT"),
         ("bench --listen 127.0.0.1:0 --size 8", 2, "cannot be used with"),
         ("bench --op copy", 2, "send, write, read, atomic"),
+        ("bench --op pages --pages 0", 2, "1..=1048576"),
+        ("bench --op pages --size 2M", 1, "1000 pages of 2097152 bytes, but can be 1 to 512"),
+        ("bench --op pages --measure rate", 1, "measures only bandwidth"),
         ("bench --memory gpu", 2, "library, private, hip, cuda"),
         ("bench --millis 0", 2, "1..=60000"),
         ("bench --size 0", 2, "a size is 1 to"),

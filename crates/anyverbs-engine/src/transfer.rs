@@ -16,8 +16,9 @@ use crate::{Error, ErrorKind, Result, Ticket, wait};
 /// A write, a read or a notice, which has started. It is a future for any executor, and can be
 /// waited for by blocking.
 ///
-/// Once it has ended, for any reason, nothing touches its local memory. If it has failed, any of its
-/// bytes may have been moved.
+/// Once it has ended, for any reason, nothing writes its local memory. Nothing reads that either, but
+/// for a copy between GPUs that a stalled owner has begun. If it has failed, any of its bytes may have
+/// been moved.
 ///
 /// Dropping it cancels it, and blocks until it has ended. To avoid that in async code, give it a
 /// [`timeout`](Self::timeout), or [`cancel`](Self::cancel) it and await it.

@@ -17,7 +17,11 @@ impl Worker {
     pub(crate) fn spawn(name: &str) -> Result<Self> {
         let ((stop, stopped), (started, start)) = (oneshot::channel(), std::sync::mpsc::channel());
         // The runtime is made and dropped on its own thread, since the caller may be within another.
-        let run = move || match Builder::new_current_thread().enable_all().build() {
+        let run = move || match Builder::new_current_thread()
+            .enable_all()
+            .thread_name("anyverbs-setup")
+            .build()
+        {
             Ok(runtime) => {
                 let _ = started.send(Ok(runtime.handle().clone()));
                 let _ = runtime.block_on(stopped);

@@ -7,6 +7,7 @@ use std::io;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, sockopt};
 use serde::Serialize;
@@ -70,6 +71,12 @@ impl Wire {
             }
         }
         Ok(())
+    }
+
+    /// Whether the peer has closed it, even if some of its messages are unread.
+    pub(crate) fn has_hung_up(&self) -> bool {
+        poll(&mut [PollFd::new(&self.stream, PollFlags::RDHUP)], Some(&Timespec::default()))
+            == Ok(1)
     }
 
     pub(crate) fn close(&self) {

@@ -3,6 +3,9 @@
 //! ```text
 //! Down -> Asked -> Probing -> Up -> Unlinking -> Down
 //! ```
+//!
+//! Creating and connecting a queue pair happen on another thread. A card takes milliseconds for them,
+//! and on RoCE waits up to a second for the peer's MAC address.
 
 use std::mem;
 use std::sync::Arc;
@@ -11,6 +14,7 @@ use std::time::{Duration, Instant};
 use anyverbs::marker::{Pending, Rc};
 use anyverbs::{ConnectOptions, Endpoint, QueuePair, RemoteMemory, SendRequest};
 use tokio::sync::Notify;
+use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::Context;
 use super::job::{Returns, Slice};
@@ -42,6 +46,8 @@ enum State {
     Down {
         retry_at: Instant,
     },
+    /// Another thread is making the next state.
+    Working(oneshot::Receiver<Result<State>>),
     Asked(QueuePair<Rc, Pending>, Queue),
     Probing(QueuePair, Queue, Instant),
     Up(Link),
@@ -51,12 +57,18 @@ enum State {
     },
 }
 
+impl State {
+    fn down() -> Self {
+        Self::Down { retry_at: Instant::now() }
+    }
+}
+
 impl Rail {
     pub(super) fn new(id: RailId, name: String, is_to_card: bool) -> Self {
         Self {
             id,
             is_to_card,
-            state: State::Down { retry_at: Instant::now() },
+            state: State::down(),
             failure: None,
             failures_in_a_row: 0,
             has_worked: false,
@@ -98,60 +110,73 @@ impl Rail {
         matches!(self.state, State::Unlinking { has_lost_slices: true })
     }
 
-    /// Asks the owner for a queue pair.
-    pub(super) fn ask(&mut self, context: &Context, task: &Arc<Notify>, wire: &Wire) {
+    fn work(
+        &mut self,
+        (context, task): (&Arc<Context>, &Arc<Notify>),
+        step: impl FnOnce(&Context, &Arc<Notify>) -> Result<State> + Send + 'static,
+    ) {
+        let ((done, result), its, task) = (oneshot::channel(), context.clone(), task.clone());
+        self.state = State::Working(result);
+        context.runtime.spawn_blocking(move || {
+            let _ = done.send(step(&its, &task));
+            task.notify_one();
+        });
+    }
+
+    /// Makes a queue pair, and then asks the owner for one.
+    pub(super) fn ask(&mut self, shared: (&Arc<Context>, &Arc<Notify>)) {
         let index = usize::from(self.id.holder);
-        let (port, channel) = (&context.ports[index], &context.channels[index]);
-        let create = || {
+        self.work(shared, move |context, task| {
+            let port = &context.ports[index];
             let depth = DEPTH.min(port.device().limits().max_qp_wr);
-            let queue = channel.queue(port, depth, task)?;
-            Ok((port.pd.qp_builder(&queue.cq).max_send_wr(depth).max_recv_wr(1).build()?, queue))
-        };
-        match create() {
-            Ok((qp, queue)) => {
-                wire.send(&Request::Link(self.id, qp.endpoint()));
-                self.state = State::Asked(qp, queue);
-            }
-            Err(error) => self.fail(error, wire, &mut Returns::new()),
-        }
+            let queue = context.channels[index].queue(port, depth, task)?;
+            let qp = port.pd.qp_builder(&queue.cq).max_send_wr(depth).max_recv_wr(1).build()?;
+            Ok(State::Asked(qp, queue))
+        });
     }
 
     pub(super) fn on_linked(
         &mut self,
         linked: Result<(Endpoint, RemoteMemory), String>,
-        context: &Context,
-        wire: &Wire,
+        shared: (&Arc<Context>, &Arc<Notify>),
     ) -> Result<()> {
-        let (qp, queue) =
-            match mem::replace(&mut self.state, State::Unlinking { has_lost_slices: false }) {
-                State::Asked(qp, queue) => (qp, queue),
-                other => {
-                    self.state = other;
-                    return Err(Error::protocol("the peer links a rail that was not asked for"));
-                }
-            };
-        let probe = || {
-            let (endpoint, target) = linked
-                .map_err(|why| Error::new(ErrorKind::Device, format_args!("the peer {why}")))?;
+        let (qp, queue) = match mem::replace(&mut self.state, State::down()) {
+            State::Asked(qp, queue) => (qp, queue),
+            other => {
+                self.state = other;
+                return Err(Error::protocol("the peer links a rail that was not asked for"));
+            }
+        };
+        let index = usize::from(self.id.holder);
+        self.work(shared, move |context, _| {
+            let refusal = |why| Error::new(ErrorKind::Device, format_args!("the peer {why}"));
+            let (endpoint, target) = linked.map_err(refusal)?;
             // A request is tried eight times.
             let options = ConnectOptions::new().timeout(Some(context.timeouts.rail / 8));
             let mut qp = qp.connect_with(&endpoint, &options)?;
-            let source = context.ports[usize::from(self.id.holder)].probe_source();
-            qp.post_send(SendRequest::write(source, target))?;
-            Ok(qp)
-        };
-        match probe() {
-            Ok(qp) => self.state = State::Probing(qp, queue, Instant::now()),
-            Err(error) => self.fail(error, wire, &mut Returns::new()),
-        }
+            qp.post_send(SendRequest::write(context.ports[index].probe_source(), target))?;
+            Ok(State::Probing(qp, queue, Instant::now()))
+        });
         Ok(())
     }
 
     pub(super) fn on_unlinked(&mut self) {
         if let State::Unlinking { .. } = self.state {
-            let limit = if self.has_worked { MAX_PAUSE } else { MAX_PAUSE_UNPROVEN };
-            let pause = FIRST_PAUSE * (1 << self.failures_in_a_row.min(16)) / 2;
-            self.state = State::Down { retry_at: Instant::now() + pause.min(limit) };
+            self.state = self.pause();
+        }
+    }
+
+    fn pause(&self) -> State {
+        let limit = if self.has_worked { MAX_PAUSE } else { MAX_PAUSE_UNPROVEN };
+        let pause = FIRST_PAUSE * ((1 << self.failures_in_a_row.min(16)) / 2);
+        State::Down { retry_at: Instant::now() + pause.min(limit) }
+    }
+
+    /// Has it tried again at once, as if it had failed only so often.
+    pub(super) fn forgive(&mut self, failures: u32) {
+        self.failures_in_a_row = failures;
+        if let State::Down { .. } = self.state {
+            self.state = State::down();
         }
     }
 
@@ -172,7 +197,9 @@ impl Rail {
 
     /// The end of a connection unlinks all its rails.
     pub(super) fn reset(&mut self, returns: &mut Returns) {
-        self.leave(State::Down { retry_at: Instant::now() }, None, returns);
+        if self.has_worked || self.retry_at().is_none() {
+            self.leave(if self.has_worked { State::down() } else { self.pause() }, None, returns);
+        }
     }
 
     fn leave(&mut self, state: State, error: Option<Error>, returns: &mut Returns) {
@@ -182,13 +209,24 @@ impl Rail {
     }
 
     /// Takes its completions, and says whether there were any.
-    pub(super) fn poll(&mut self, returns: &mut Returns) -> Result<bool> {
+    pub(super) fn poll(&mut self, wire: &Wire, returns: &mut Returns) -> Result<bool> {
         match &mut self.state {
+            State::Working(result) => {
+                self.state = match result.try_recv() {
+                    Ok(state) => state?,
+                    Err(TryRecvError::Empty) => return Ok(false),
+                    Err(TryRecvError::Closed) => return Err(Error::closed()),
+                };
+                if let State::Asked(qp, _) = &self.state {
+                    wire.send(&Request::Link(self.id, qp.endpoint()));
+                }
+                Ok(true)
+            }
             State::Probing(_, queue, _) => {
                 let Some(completion) = queue.cq.poll()? else { return Ok(false) };
                 completion.result()?;
                 if let State::Probing(qp, queue, since) =
-                    mem::replace(&mut self.state, State::Down { retry_at: Instant::now() })
+                    mem::replace(&mut self.state, State::down())
                 {
                     self.state = State::Up(Link::new(qp, queue, since.elapsed()));
                 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use anyverbs::{Endpoint, RemoteMemory};
 use tokio::sync::Notify;
 
 use super::Context;
@@ -59,16 +60,26 @@ impl Rails {
         Ok(())
     }
 
-    pub(super) fn get(&mut self, id: RailId) -> Result<&mut Rail> {
+    pub(super) fn on_linked(
+        &mut self,
+        id: RailId,
+        linked: Result<(Endpoint, RemoteMemory), String>,
+    ) -> Result<()> {
         let rail = self.all.iter_mut().find(|rail| rail.id == id);
-        rail.ok_or_else(|| Error::protocol("the peer names a rail that does not exist"))
+        let rail =
+            rail.ok_or_else(|| Error::protocol("the peer links a rail that does not exist"))?;
+        rail.on_linked(linked, (&self.context, &self.task))
+    }
+
+    pub(super) fn on_unlinked(&mut self, id: RailId) {
+        self.all.iter_mut().filter(|rail| rail.id == id).for_each(Rail::on_unlinked);
     }
 
     /// Tries again those that are down, if their time has come.
-    pub(super) fn revive(&mut self, now: Instant, wire: &Wire) {
+    pub(super) fn revive(&mut self, now: Instant) {
         let due =
             self.all.iter_mut().filter(|rail| rail.retry_at().is_some_and(|time| time <= now));
-        due.for_each(|rail| rail.ask(&self.context, &self.task, wire));
+        due.for_each(|rail| rail.ask((&self.context, &self.task)));
     }
 
     pub(super) fn next_retry(&self) -> Option<Instant> {
@@ -123,9 +134,10 @@ impl Rails {
     pub(super) fn poll(&mut self, wire: &Wire) -> bool {
         let mut has_any = false;
         for rail in &mut self.all {
-            has_any |=
-                rail.poll(&mut self.returns).map_err(|it| rail.fail(it, wire, &mut self.returns))
-                    != Ok(false);
+            has_any |= rail
+                .poll(wire, &mut self.returns)
+                .map_err(|it| rail.fail(it, wire, &mut self.returns))
+                != Ok(false);
         }
         has_any
     }
@@ -178,6 +190,13 @@ impl Rails {
         let effect =
             format_args!("none of the {} pairs of ports carries a message", self.all.len());
         is_hopeless.then(|| self.why_none())?.map(|why| why.causing(ErrorKind::NoRail, effect))
+    }
+
+    /// Gives each pair of such a peer one more try, so that a new job gets a fresh answer soon.
+    pub(super) fn hope_again(&mut self) {
+        if self.hopeless().is_some() {
+            self.all.iter_mut().for_each(|rail| rail.forgive(ATTEMPTS - 1));
+        }
     }
 
     /// A twin's bytes count as its rail's.

@@ -23,6 +23,8 @@ use crate::{Error, ErrorKind, PeerReport, Result, Ticket};
 
 /// How many jobs are looked at for one whose rails have room.
 const LOOKAHEAD: usize = 16;
+/// Of the control connection in one turn. A revocation may wait behind thousands of grants.
+const MAX_READS: usize = 256;
 /// Fewer bytes are copied by the time that another thread has woken.
 const WORTH_HELP: usize = 512 << 10;
 
@@ -111,6 +113,9 @@ impl Session {
     pub(super) fn submit(&mut self, ticket: &Ticket, work: Work, outcome: &Arc<Outcome>) -> JobId {
         let number = self.context.next_job.fetch_add(1, Ordering::Relaxed);
         let id = JobId { proof: ticket.proof(), number };
+        if !matches!(work, Work::Notice(_)) {
+            self.rails.hope_again();
+        }
         self.jobs.add(id, Job::new(ticket, work, outcome));
         self.advance(id);
         id
@@ -182,18 +187,22 @@ impl Session {
 
     /// Does all that is due but posting. Returns whether anything has come in.
     pub(super) fn poll(&mut self, reads: bool) -> bool {
-        let mut has_progressed = reads && self.receive();
+        let mut has_progressed = reads && (0..MAX_READS).take_while(|_| self.receive()).count() > 0;
         let now = Instant::now();
         self.keep_deadlines(now);
         let Ok(connection) = &mut self.connection else { return has_progressed };
         if connection.peer_ports.is_some() && !self.jobs.is_empty() {
-            self.rails.revive(now, &connection.wire);
+            self.rails.revive(now);
         }
         connection.send_notice(&mut self.jobs);
         has_progressed |= self.rails.poll(&connection.wire);
         self.take_returns();
-        while let Some(&id) = self.jobs.connects.first().filter(|_| self.rails.are_settled()) {
-            self.end(id, Ok(()));
+        while let Some(&id) = self.jobs.connects.first() {
+            match self.rails.hopeless() {
+                Some(error) => self.end(id, Err(error)),
+                None if self.rails.are_settled() => self.end(id, Ok(())),
+                None => break,
+            }
         }
         has_progressed
     }
@@ -247,13 +256,8 @@ impl Session {
                     self.for_jobs_with(proof, |this, id| this.stop(id, Refusal::Revoked.into()));
                     self.release_if_unused(proof);
                 }
-                Reply::Linked(rail, linked) => {
-                    self.rails.get(rail)?.on_linked(linked, &self.context, &connection.wire)?;
-                }
-                Reply::Unlinked(rail) => {
-                    self.rails.get(rail)?.on_unlinked();
-                    self.rails.hopeless().inspect(|error| self.stop_all(error));
-                }
+                Reply::Linked(rail, linked) => self.rails.on_linked(rail, linked)?,
+                Reply::Unlinked(rail) => self.rails.on_unlinked(rail),
                 Reply::Done(id, result) => {
                     connection.on_done(id);
                     if self.jobs.get(id).is_some_and(|job| job.awaits_answer) {
@@ -329,7 +333,11 @@ impl Session {
                     Copied::Later => continue,
                     Copied::Never => match self.rails.prepare(&unposted) {
                         Some((batch, end)) => (Started::Batch(batch), end),
-                        None => continue,
+                        None => {
+                            let Some(error) = self.rails.hopeless() else { continue };
+                            self.stop(id, error);
+                            return Started::Other;
+                        }
                     },
                 };
             // No fence stops a copy between GPUs, so only the owner knows whether it was in time.

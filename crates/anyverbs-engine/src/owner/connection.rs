@@ -5,14 +5,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyverbs::pools::Allocation;
+use anyverbs::{Endpoint, QueuePair, RemoteMemory};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
+use tokio::task::JoinSet;
 use tokio::task::coop::consume_budget;
 
 use super::Owner;
 use super::ledger::Ledger;
 use crate::control::message::{
-    Direction, MAX_FIRST_MESSAGE, MAX_MESSAGE, MAX_NOTICE, Reply, Request, greeting,
+    Direction, MAX_FIRST_MESSAGE, MAX_MESSAGE, MAX_NOTICE, RailId, Reply, Request, greeting,
 };
 use crate::control::{Inbox, Wire, handles};
 use crate::region::Importer;
@@ -22,6 +24,8 @@ use crate::{Error, Result};
 const MAX_REFUSALS: usize = 256;
 /// A holder that leaves more than this unread is disconnected.
 const MAX_BACKLOG: usize = 64 << 20;
+/// Likewise one that has more links and imports under way.
+const MAX_SLOW: usize = 4096;
 
 /// Greets a stranger, and waits for it to show a valid ticket.
 pub(super) async fn admit(
@@ -37,9 +41,10 @@ pub(super) async fn admit(
     for _ in 0..MAX_REFUSALS {
         let Request::Open(proof) = next(&wire, &mut inbox, MAX_FIRST_MESSAGE).await? else { break };
         let admit = |ledger: &mut Ledger| {
-            ledger
-                .admit(holder, proof, &wire, address)
-                .map(|()| wire.send(&ledger.open(holder, proof)))
+            ledger.admit(holder, proof, &wire, address)?;
+            wire.send(&owner.welcome());
+            wire.send(&ledger.open(holder, proof));
+            Ok(())
         };
         match owner.with(admit) {
             Ok(()) => {
@@ -51,6 +56,7 @@ pub(super) async fn admit(
                     wire,
                     inbox,
                     imports: HashMap::new(),
+                    slow: JoinSet::new(),
                 });
             }
             Err(refusal) => wire.send(&Reply::Refuse(proof, refusal)),
@@ -79,8 +85,15 @@ pub(super) struct Connection {
     address: SocketAddr,
     wire: Arc<Wire>,
     inbox: Inbox,
-    /// The holder's GPU memories, by its numbers for them.
-    imports: HashMap<u64, Allocation>,
+    /// The holder's GPU memories, by its numbers for them. Each is absent while it is being imported.
+    imports: HashMap<u64, Option<Allocation>>,
+    /// What can take seconds, and must not hold up the confirmation of a revocation.
+    slow: JoinSet<Finished>,
+}
+
+enum Finished {
+    Link(RailId, Result<(QueuePair, (Endpoint, RemoteMemory))>),
+    Import(u64, Result<Allocation, String>),
 }
 
 impl Connection {
@@ -93,44 +106,76 @@ impl Connection {
     }
 
     async fn answer_all(&mut self) -> Result<()> {
-        while self.wire.backlog_len() <= MAX_BACKLOG {
-            match next(&self.wire, &mut self.inbox, MAX_MESSAGE).await? {
-                Request::Offer(offer) => {
-                    let imported = handles::import(offer).await;
-                    let imported =
-                        imported.map(|memory| drop(self.imports.insert(offer.memory, memory)));
-                    self.wire.send(&Reply::Imported(offer.memory, imported));
-                }
-                Request::Forget(memory) => {
-                    handles::release(&self.owner.runtime, self.imports.remove(&memory))
-                }
-                // The reply leaves under the lock, so that it precedes any later `Revoke`.
-                request => self.owner.with(|ledger| {
-                    self.answer(ledger, request)
-                        .map(|reply| reply.iter().for_each(|it| self.wire.send(it)))
-                })?,
+        while self.wire.backlog_len() <= MAX_BACKLOG && self.slow.len() <= MAX_SLOW {
+            tokio::select! {
+                request = next(&self.wire, &mut self.inbox, MAX_MESSAGE) => self.take(request?)?,
+                Some(Ok(finished)) = self.slow.join_next() => self.finish(finished)?,
             }
         }
-        Err(Error::protocol("it does not read its replies"))
+        Err(Error::protocol("it asks faster than it is answered"))
+    }
+
+    fn take(&mut self, request: Request) -> Result<()> {
+        match request {
+            Request::Link(rail, theirs) => {
+                let owner = self.owner.clone();
+                self.slow
+                    .spawn_blocking(move || Finished::Link(rail, owner.connect(rail, &theirs)));
+            }
+            Request::Offer(offer) => {
+                self.imports.entry(offer.memory).or_default();
+                self.slow.spawn(async move {
+                    Finished::Import(offer.memory, handles::import(offer).await)
+                });
+            }
+            Request::Forget(memory) => {
+                handles::release(&self.owner.runtime, self.imports.remove(&memory))
+            }
+            request => self.reply(|ledger| self.answer(ledger, request))?,
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, finished: Finished) -> Result<()> {
+        match finished {
+            Finished::Link(rail, Ok((qp, ours))) => self.reply(|ledger| {
+                ledger
+                    .holder(self.holder)
+                    .link(rail, qp)
+                    .map(|()| Some(Reply::Linked(rail, Ok(ours))))
+            })?,
+            Finished::Link(rail, Err(error)) => {
+                self.wire.send(&Reply::Linked(rail, Err(error.to_string())))
+            }
+            Finished::Import(memory, result) => {
+                let keep = |import| match self.imports.get_mut(&memory) {
+                    Some(slot) => *slot = Some(import),
+                    None => handles::release(&self.owner.runtime, import),
+                };
+                self.wire.send(&Reply::Imported(memory, result.map(keep)));
+            }
+        }
+        Ok(())
+    }
+
+    /// The reply leaves under the lock, so that it precedes any later `Revoke`.
+    fn reply(&self, answer: impl FnOnce(&mut Ledger) -> Result<Option<Reply>>) -> Result<()> {
+        self.owner.with(|ledger| match ledger.is_current(self.holder, &self.wire) {
+            true => answer(ledger).map(|reply| reply.iter().for_each(|it| self.wire.send(it))),
+            false => Err(Error::protocol("the holder has been cut off")),
+        })
     }
 
     fn answer(&self, ledger: &mut Ledger, request: Request) -> Result<Option<Reply>> {
         let holder = self.holder;
-        if !ledger.is_current(holder, &self.wire) {
-            return Err(Error::protocol("the holder has been cut off"));
-        }
         Ok(match request {
             Request::Open(proof) => Some(ledger.open(holder, proof)),
             Request::Release(proof) => {
                 ledger.release(holder, proof.lease);
                 None
             }
-            Request::Link(rail, endpoint) => {
-                let linked = ledger.link(holder, rail, &endpoint);
-                Some(Reply::Linked(rail, linked.map_err(|error| error.to_string())))
-            }
             Request::Unlink(rail) => {
-                Some(ledger.unlink(holder, rail).map(|()| Reply::Unlinked(rail))?)
+                Some(ledger.holder(holder).unlink(rail).map(|()| Reply::Unlinked(rail))?)
             }
             Request::Report { job, direction, ranges, is_last } => {
                 let result = ledger.report(holder, job.proof, direction, ranges);
@@ -145,10 +190,12 @@ impl Connection {
             }),
             // The copy ends under the lock, so none is running when a revocation ends.
             Request::Copy { proof, source, pieces } => {
-                let source = self
-                    .imports
-                    .get(&source)
-                    .ok_or_else(|| Error::protocol("it copies from no import"))?;
+                // A holder that has given up on us may be using the source again.
+                if self.wire.has_hung_up() {
+                    return Err(Error::protocol("it has left before its copy"));
+                }
+                let source = self.imports.get(&source).and_then(Option::as_ref);
+                let source = source.ok_or_else(|| Error::protocol("it copies from no import"))?;
                 let copied = match ledger.region(proof, Direction::Write) {
                     Ok(region) => {
                         region.allocation.copy_from(source, &pieces).map_err(|it| it.to_string())

@@ -1,13 +1,13 @@
 //! A connected holder, and the queue pairs through which it reaches our memory.
 
 use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use anyverbs::{CompletionQueue, Endpoint, QueuePair};
+use anyverbs::QueuePair;
 
 use crate::control::Wire;
 use crate::control::message::RailId;
-use crate::ports::Port;
 use crate::{HolderReport, Result};
 
 /// How often a device is asked to move a queue pair to Error.
@@ -17,34 +17,20 @@ pub(super) struct Holder {
     pub(super) wire: Arc<Wire>,
     /// Those that it has opened and not released.
     pub(super) leases: HashSet<u64>,
-    /// The number of the last notice that arrived, which comes again if its answer was lost.
-    pub(super) last_notice: Option<u64>,
     pub(super) counters: HolderReport,
     rails: HashMap<RailId, QueuePair>,
 }
 
 impl Holder {
-    pub(super) fn new(
-        wire: Arc<Wire>,
-        address: std::net::SocketAddr,
-        last_notice: Option<u64>,
-    ) -> Self {
+    pub(super) fn new(wire: Arc<Wire>, address: SocketAddr) -> Self {
         let counters =
             HolderReport { address, leases: 0, rails: 0, bytes_written: 0, bytes_read: 0 };
-        Self { wire, leases: HashSet::new(), last_notice, counters, rails: HashMap::new() }
+        Self { wire, leases: HashSet::new(), counters, rails: HashMap::new() }
     }
 
-    pub(super) fn link(
-        &mut self,
-        rail: RailId,
-        (port, cq): (&Port, &CompletionQueue),
-        theirs: &Endpoint,
-    ) -> Result<Endpoint> {
-        self.unlink(rail)?;
-        let qp = port.pd.qp_builder(cq).max_send_wr(1).max_recv_wr(1).build()?;
-        let ours = qp.endpoint();
-        self.rails.insert(rail, qp.connect(theirs)?);
-        Ok(ours)
+    /// The holder learns the queue pair's number only after this, so it has had no byte yet.
+    pub(super) fn link(&mut self, rail: RailId, qp: QueuePair) -> Result<()> {
+        self.unlink(rail).map(|()| drop(self.rails.insert(rail, qp)))
     }
 
     /// Once this succeeds, no byte lands through the rail.

@@ -1,33 +1,24 @@
 //! Which holder has which lease open. A revocation ends when no holder has.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::mem;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyverbs::{CompletionQueue, Endpoint, RemoteMemory};
-
 use super::holder::Holder;
 use super::status::Status;
 use crate::control::Wire;
-use crate::control::message::{Direction, JobId, PortInfo, RailId, Refusal, Reply};
-use crate::ports::{MAX_PORTS, Port};
+use crate::control::message::{Direction, JobId, Refusal, Reply};
 use crate::region::Region;
 use crate::ticket::Proof;
 use crate::{Error, Report, Result};
 
-/// For how many disconnected holders the last notice is remembered.
-const MAX_DEPARTED: usize = 4096;
-
+#[derive(Default)]
 pub(super) struct Ledger {
-    ports: Arc<[Port]>,
-    /// One for each port. Nothing completes on them.
-    cqs: Vec<CompletionQueue>,
     leases: HashMap<u64, Lease>,
     next_lease: u64,
     holders: HashMap<u64, Holder>,
-    departed: VecDeque<(u64, u64)>,
     fences: u64,
     is_closed: bool,
     changed: Vec<Arc<Status>>,
@@ -45,21 +36,6 @@ struct Lease {
 }
 
 impl Ledger {
-    pub(super) fn new(ports: &Arc<[Port]>) -> Result<Self> {
-        Ok(Self {
-            ports: ports.clone(),
-            cqs: ports.iter().map(|port| port.device().create_cq(1)).collect::<Result<_, _>>()?,
-            leases: HashMap::new(),
-            next_lease: 0,
-            holders: HashMap::new(),
-            departed: VecDeque::new(),
-            fences: 0,
-            is_closed: false,
-            changed: Vec::new(),
-            fenced: Vec::new(),
-        })
-    }
-
     /// The statuses to notify and the holders to drop.
     pub(super) fn take_deferred(&mut self) -> (Vec<Arc<Status>>, Vec<Holder>) {
         (mem::take(&mut self.changed), mem::take(&mut self.fenced))
@@ -152,8 +128,6 @@ impl Ledger {
         for &lease in &holder.leases {
             self.remove_holder_of(lease, id, failure.clone());
         }
-        self.departed.extend(holder.last_notice.map(|notice| (id, notice)));
-        self.departed.drain(..self.departed.len().saturating_sub(MAX_DEPARTED));
         self.fenced.push(holder);
     }
 
@@ -175,12 +149,7 @@ impl Ledger {
     ) -> Result<(), Refusal> {
         self.lease(proof)?;
         self.fence(id);
-        let departed = self.departed.iter().position(|&(holder, _)| holder == id);
-        let last_notice = departed.and_then(|index| self.departed.remove(index)).map(|it| it.1);
-        self.holders.insert(id, Holder::new(wire.clone(), address, last_notice));
-        let info =
-            |port: &Port| PortInfo { name: port.name.clone(), is_card: !port.device().is_soft() };
-        wire.send(&Reply::Welcome(self.ports.iter().map(info).collect()));
+        self.holders.insert(id, Holder::new(wire.clone(), address));
         Ok(())
     }
 
@@ -189,7 +158,7 @@ impl Ledger {
         self.holders.get(&id).is_some_and(|holder| Arc::ptr_eq(&holder.wire, wire))
     }
 
-    fn holder(&mut self, id: u64) -> &mut Holder {
+    pub(super) fn holder(&mut self, id: u64) -> &mut Holder {
         self.holders.get_mut(&id).expect("the holder is current")
     }
 
@@ -207,23 +176,6 @@ impl Ledger {
     pub(super) fn release(&mut self, holder: u64, lease: u64) {
         self.holder(holder).leases.remove(&lease);
         self.remove_holder_of(lease, holder, None);
-    }
-
-    pub(super) fn link(
-        &mut self,
-        holder: u64,
-        rail: RailId,
-        theirs: &Endpoint,
-    ) -> Result<(Endpoint, RemoteMemory)> {
-        let index = usize::from(rail.owner);
-        let port = self.ports.get(index).filter(|_| usize::from(rail.holder) < MAX_PORTS);
-        let port = port.ok_or_else(|| Error::protocol("there is no such port"))?;
-        let holder = self.holders.get_mut(&holder).expect("the holder is current");
-        Ok((holder.link(rail, (port, &self.cqs[index]), theirs)?, port.probe_target()))
-    }
-
-    pub(super) fn unlink(&mut self, holder: u64, rail: RailId) -> Result<()> {
-        self.holder(holder).unlink(rail)
     }
 
     pub(super) fn report(
@@ -255,12 +207,9 @@ impl Ledger {
         job: JobId,
         notice: Vec<u8>,
     ) -> Result<(), Refusal> {
-        if self.holder(holder).last_notice != Some(job.number) {
-            let status = self.lease(job.proof)?.status.clone();
-            status.add_notice(notice)?;
-            self.changed.push(status);
-            self.holder(holder).last_notice = Some(job.number);
-        }
+        let status = self.lease(job.proof)?.status.clone();
+        status.add_notice(holder, job.number, notice)?;
+        self.changed.push(status);
         Ok(())
     }
 

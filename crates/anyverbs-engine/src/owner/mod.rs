@@ -13,13 +13,14 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyverbs::Access;
+use anyverbs::{Access, CompletionQueue, Endpoint, QueuePair, RemoteMemory};
 use ledger::Ledger;
 use parking_lot::Mutex;
 pub(crate) use status::Status;
 use tokio::runtime;
 
-use crate::ports::Port;
+use crate::control::message::{PortInfo, RailId, Reply};
+use crate::ports::{MAX_PORTS, Port};
 use crate::region::Region;
 use crate::ticket::OwnerId;
 use crate::{Error, Layout, Report, Result, Ticket};
@@ -29,6 +30,9 @@ pub(crate) struct Owner {
     runtime: runtime::Handle,
     /// How long a holder has to confirm a revocation.
     grace: Duration,
+    ports: Arc<[Port]>,
+    /// One for each port. Nothing completes on them.
+    cqs: Vec<CompletionQueue>,
     ledger: Mutex<Ledger>,
 }
 
@@ -40,8 +44,9 @@ impl Owner {
         grace: Duration,
     ) -> Result<Arc<Self>> {
         let id = OwnerId { addresses, incarnation: u64::from_ne_bytes(crate::random()) };
-        let ledger = Mutex::new(Ledger::new(ports)?);
-        let owner = Arc::new(Self { id, runtime: runtime.clone(), grace, ledger });
+        let cqs = ports.iter().map(|port| port.device().create_cq(1)).collect::<Result<_, _>>()?;
+        let (ports, ledger) = (ports.clone(), Mutex::default());
+        let owner = Arc::new(Self { id, runtime: runtime.clone(), grace, ports, cqs, ledger });
         let _entered = runtime.enter();
         listener.set_nonblocking(true).map_err(Error::system)?;
         runtime.spawn(listener::accept(listener.try_into().map_err(Error::system)?, owner.clone()));
@@ -57,6 +62,26 @@ impl Owner {
         changed.iter().for_each(|status| status.notify());
         drop(fenced);
         result
+    }
+
+    fn welcome(&self) -> Reply {
+        let info =
+            |port: &Port| PortInfo { name: port.name.clone(), is_card: !port.device().is_soft() };
+        Reply::Welcome(self.ports.iter().map(info).collect())
+    }
+
+    /// Makes our end of a rail. On a RoCE card this can wait a second for the peer's MAC address.
+    fn connect(
+        &self,
+        rail: RailId,
+        theirs: &Endpoint,
+    ) -> Result<(QueuePair, (Endpoint, RemoteMemory))> {
+        let index = usize::from(rail.owner);
+        let port = self.ports.get(index).filter(|_| usize::from(rail.holder) < MAX_PORTS);
+        let port = port.ok_or_else(|| Error::protocol("has no such port"))?;
+        let qp = port.pd.qp_builder(&self.cqs[index]).max_send_wr(1).max_recv_wr(1).build()?;
+        let ours = qp.endpoint();
+        Ok((qp.connect(theirs)?, (ours, port.probe_target())))
     }
 
     /// The layout has been checked.

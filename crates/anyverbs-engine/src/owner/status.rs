@@ -12,6 +12,9 @@ use super::coverage::Coverage;
 use crate::control::message::{Direction, MAX_UNREAD_NOTICES, Refusal};
 use crate::{Error, Pending, Result};
 
+/// For how many holders a lease remembers the last notice.
+const MAX_SENDERS: usize = 4096;
+
 pub(crate) struct Status {
     pub(super) len: usize,
     pub(super) access: Access,
@@ -27,6 +30,8 @@ struct State {
     /// Why written bytes may not be visible to a GPU's kernels.
     flush_failure: Option<Error>,
     notices: VecDeque<Vec<u8>>,
+    /// Each holder with the number of its last notice, the latest last.
+    senders: VecDeque<(u64, u64)>,
     /// Set once the revocation has ended.
     revoked: Option<Result<()>>,
 }
@@ -56,9 +61,24 @@ impl Status {
         }
     }
 
-    pub(super) fn add_notice(&self, notice: Vec<u8>) -> Result<(), Refusal> {
-        let notices = &mut self.state.lock().notices;
-        (notices.len() < MAX_UNREAD_NOTICES).then(|| notices.push_back(notice)).ok_or(Refusal::Full)
+    /// A holder sends a notice again if its answer was lost. Its numbers for one lease ascend.
+    pub(super) fn add_notice(
+        &self,
+        holder: u64,
+        number: u64,
+        notice: Vec<u8>,
+    ) -> Result<(), Refusal> {
+        let State { notices, senders, .. } = &mut *self.state.lock();
+        let known = senders.iter().rposition(|&(sender, _)| sender == holder);
+        if known.is_some_and(|index| senders[index].1 >= number) {
+            return Ok(());
+        } else if notices.len() == MAX_UNREAD_NOTICES {
+            return Err(Refusal::Full);
+        }
+        known.or((senders.len() == MAX_SENDERS).then_some(0)).map(|index| senders.remove(index));
+        senders.push_back((holder, number));
+        notices.push_back(notice);
+        Ok(())
     }
 
     pub(super) fn set_revoked(&self, result: Result<()>) {

@@ -199,3 +199,22 @@ fn kv_cache_example_survives_its_abort_and_its_restart_on_every_memory() {
         assert!(code == Some(1) && text.contains(words), "{text}");
     }
 }
+
+#[test]
+fn copy_between_gpus_needs_no_working_rail() {
+    for gpu in gpus().into_iter().take(1) {
+        let [owner, holder] = [0x8001, 0x8002].map(|pkey| {
+            let device = Way::Direct.options().name("soft0").pkeys([pkey]).open().unwrap();
+            Way::Direct.builder().devices([device]).rail_timeout(SHORT_WAIT).build().unwrap()
+        });
+        let (source, target) =
+            (holding_at(&holder, gpu, b"near"), holding_at(&owner, gpu, &[0; 4]));
+        let lease = target.lease(0..4, Access::WRITE).unwrap();
+        let connecting = holder.connect(&lease.ticket());
+        while !connecting.has_ended() {
+            holder.write(&source, &lease.ticket()).wait().unwrap();
+        }
+        refused(connecting.wait(), ErrorKind::NoRail, "cannot connect");
+        assert_holds(&target, b"near");
+    }
+}

@@ -56,3 +56,17 @@ fn notices_are_bounded_in_size_and_number() {
     refused(notify(0), ErrorKind::Revoked, "revoked");
     assert_eq!(std::iter::from_fn(|| soon(lease.notice()).ok()).count(), MAX_UNREAD_NOTICES);
 }
+
+#[test]
+fn notice_does_not_arrive_again_behind_an_earlier_one_to_another_lease() {
+    let ((owner, proxy), holder) = (Proxy::before(Way::Direct.builder()), Way::Direct.engine());
+    let [unopened, open] = [(); 2].map(|()| mailbox(&owner));
+    holder.connect(&open.ticket()).wait().unwrap();
+    proxy.hold(TO_HOLDER);
+    let notices = [&unopened, &open].map(|lease| holder.notify(&lease.ticket(), "once"));
+    soon(open.notice()).unwrap();
+    proxy.sever();
+    notices.iter().try_for_each(Transfer::wait).unwrap();
+    soon(unopened.notice()).unwrap();
+    assert!(open.notice().wait_timeout(SHORT_WAIT).is_none());
+}

@@ -68,6 +68,15 @@ fn peer_that_no_port_reaches_is_an_error_that_names_a_rail() {
     );
     assert_eq!((error.rail(), error.peer()), (Some("soft0:1 -> soft1:1"), owner.local_addr()));
     assert!(std::error::Error::source(&error).is_some());
+
+    // What needs no rail goes on while each further write is refused.
+    let (lease, source) =
+        (zeroed(&owner, 1).lease(0..1, Access::WRITE).unwrap(), zeroed(&holder, 1));
+    let write = holder.write(&source, &lease.ticket());
+    while !write.has_ended() {
+        holder.notify(&lease.ticket(), "").wait().and_then(|()| soon(lease.notice())).unwrap();
+    }
+    refused(write.wait(), ErrorKind::NoRail, "cannot write 1 bytes");
 }
 
 #[test]

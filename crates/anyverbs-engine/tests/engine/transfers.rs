@@ -205,3 +205,21 @@ fn closing_fails_transfers_and_revokes_leases() {
     refused(memory.lease(0..1, Access::READ), ErrorKind::Closed, "cannot lend memory");
     refused(owner.register(memory.allocation()), ErrorKind::Closed, "cannot register");
 }
+
+#[test]
+fn thousands_of_transfers_can_wait_each_with_its_own_lease() {
+    const COUNT: usize = 5000;
+    let (owner, holder, bytes) = (Way::Direct.engine(), Way::Direct.engine(), pattern(COUNT, 1));
+    let (source, target) = (holding(&holder, &bytes), zeroed(&owner, COUNT));
+    let leases =
+        Vec::from_iter((0..COUNT).map(|it| target.lease(it..it + 1, Access::WRITE).unwrap()));
+    let write =
+        |(it, lease): (usize, &Lease)| holder.write(source.view(it..it + 1), &lease.ticket());
+    Vec::from_iter(leases.iter().enumerate().map(write))
+        .iter()
+        .try_for_each(Transfer::wait)
+        .unwrap();
+    assert_holds(&target, &bytes);
+    drop(Vec::from_iter(leases.iter().map(Lease::revoke)));
+    assert_eq!(owner.explain().holders[0].leases, 0);
+}
