@@ -73,7 +73,9 @@ fn main() -> ExitCode {
 
 /// An error with its context. The library's own sentence already says what its source does.
 fn sentence(error: &anyhow::Error) -> String {
-    let own = error.chain().position(|cause| cause.is::<anyverbs::Error>());
+    let own = error
+        .chain()
+        .position(|cause| cause.is::<anyverbs::Error>() || cause.is::<anyverbs_engine::Error>());
     let causes = error.chain().take(own.map_or(usize::MAX, |at| at + 1));
     Vec::from_iter(causes.map(ToString::to_string)).join(": ")
 }

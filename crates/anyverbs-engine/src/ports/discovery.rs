@@ -23,7 +23,7 @@ impl Found {
 
     fn add_ports_of(&mut self, name: &str, options: &DeviceOptions) -> Result<()> {
         let options = options.clone().name(name);
-        let best = options.clone().open()?;
+        let best = open(options.clone())?;
         for port in best.query_ports()? {
             let number = port.number;
             // An Ethernet port may come up with the address that it has now. An InfiniBand port has none.
@@ -35,7 +35,7 @@ impl Found {
                     self.unused.push(format!("{name}:{number} has no address"));
                 }
                 _ if number == best.port().number => self.add(best.clone()),
-                _ => self.add(options.clone().port(number).open()?),
+                _ => self.add(open(options.clone().port(number))?),
             }
         }
         Ok(())
@@ -77,16 +77,34 @@ pub(crate) fn discover(options: &DeviceOptions, listens_on: IpAddr) -> Result<Fo
         let mut interfaces =
             Vec::from_iter(local_addresses(listens_on)?.into_iter().map(|it| it.0));
         interfaces.dedup();
-        let open = |interface: String| {
-            let device = options.clone().netdev(&interface).open()?;
+        let open_on = |interface: String| {
+            let device = open(options.clone().netdev(&interface))?;
             let name = format!("{}:{interface}", device.name());
             Ok((device, name))
         };
         if !interfaces.is_empty() {
-            found.devices = interfaces.into_iter().map(open).collect::<Result<_>>()?;
+            found.devices = interfaces.into_iter().map(open_on).collect::<Result<_>>()?;
         }
     }
     Ok(found)
+}
+
+/// A software device's first GID is its own interface's. If that has only IPv6, the default would be
+/// another interface's IPv4 address.
+fn open(options: DeviceOptions) -> Result<Device> {
+    let device = options.clone().open()?;
+    let is_ipv6 = |gid| Ipv6Addr::from(gid).to_canonical().is_ipv6();
+    match device
+        .port()
+        .gids
+        .first()
+        .filter(|first| is_ipv6(first.gid) && !first.gid.is_link_local())
+    {
+        Some(first) if device.is_soft() && variable("ANYVERBS_GID_INDEX").is_none() => {
+            Ok(options.gid_index(first.index).open()?)
+        }
+        _ => Ok(device),
+    }
 }
 
 fn variable(name: &str) -> Option<String> {
