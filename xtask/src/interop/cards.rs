@@ -30,8 +30,11 @@ pub(super) fn check(stage: &Stage, matching: &str, tally: &mut Tally) {
     for (name, target) in
         [("the API tests", "api"), ("the pool tests", "pools"), ("the engine's tests", "engine")]
     {
-        let built =
-            LazyCell::new(|| workspace::executable(&[&BUILD[..], &["--test", target]].concat()));
+        let built = LazyCell::new(|| {
+            // The engine's tests run this, and naming a test target does not build it.
+            workspace::executable(&[&["build"], &BUILD[2..], &["--example", "kv_cache"]].concat())?;
+            workspace::executable(&[&BUILD[..], &["--test", target]].concat())
+        });
         for machine @ (cards, _) in MACHINES {
             tally.check_group(&format!("{name} on {cards}"), || {
                 let tests = built.as_ref().map_err(|error| anyhow!("{error:#}"))?;
