@@ -70,6 +70,14 @@ impl Usage {
         })
     }
 
+    /// Without the freed memory that each thread's heap keeps, which varies by megabytes.
+    #[allow(unsafe_code)]
+    pub(crate) fn trimmed() -> Result<Self> {
+        // SAFETY: it only gives free pages back to the system.
+        unsafe { libc::malloc_trim(0) };
+        Self::now()
+    }
+
     pub(crate) fn bytes(&self) -> u64 {
         self.shared + self.private
     }

@@ -40,7 +40,7 @@ fn survive(way: Way, restarts: u64) -> Result<String> {
     let settled = |is_flat: &dyn Fn(&Usage) -> bool| {
         let is_alone =
             || matches!(engine.explain(), it if it.peers.is_empty() && it.holders.is_empty());
-        try_wait_until(|| Ok((is_alone(), Usage::now()?)), |it| it.0 && is_flat(&it.1))
+        try_wait_until(|| Ok((is_alone(), Usage::trimmed()?)), |it| it.0 && is_flat(&it.1))
             .map(|it| it.1)
     };
     for word in 1..=WARM_UP + restarts {
