@@ -187,9 +187,9 @@ impl Rails {
     pub(super) fn hopeless(&self) -> Option<Error> {
         let is_hopeless =
             self.all.iter().all(|rail| !rail.has_worked && rail.failures_in_a_row >= ATTEMPTS);
-        let effect =
-            format_args!("none of the {} pairs of ports carries a message", self.all.len());
-        is_hopeless.then(|| self.why_none())?.map(|why| why.causing(ErrorKind::NoRail, effect))
+        let (why, count) = (is_hopeless.then(|| self.why_none())??, self.all.len());
+        let effect = format!("none of the {count} pairs of ports carries a message");
+        Some(why.causing(ErrorKind::NoRail, effect))
     }
 
     /// Gives each pair of such a peer one more try, so that a new job gets a fresh answer soon.
