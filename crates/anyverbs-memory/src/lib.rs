@@ -26,7 +26,8 @@
 //!
 //! `hip` and `cuda` let the crate load that vendor's runtime, when a GPU is first asked for.
 //! Building needs no SDK. Both back ends are checked against the vendors' headers, and tested on
-//! stand-ins for their libraries. CUDA has also run on an H200. **HIP has not run on a GPU yet.**
+//! stand-ins for their libraries. CUDA has also run on an H100 and an H200.
+//! **HIP has not run on a GPU yet.**
 //!
 //! # Environment
 //!
