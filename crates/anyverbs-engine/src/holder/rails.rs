@@ -103,9 +103,11 @@ impl Rails {
             .all
             .iter_mut()
             .filter_map(|rail| Some((rail.id, rail.is_to_card, rail.link_mut()?)));
+        let now = Instant::now();
         let usable = links.filter(|(id, _, link)| distance(*id).pci == nearest && link.has_room());
-        let (id, is_to_card, link) = usable
-            .min_by_key(|(id, _, link)| (distance(*id).numa, link.window.load(), link.posted_at))?;
+        let (id, is_to_card, link) = usable.min_by_key(|(id, _, link)| {
+            (distance(*id).numa, link.window.load(now - link.posted_at), link.posted_at)
+        })?;
 
         let limited = range.start..range.end.min(range.start + link.window.slice_len());
         let boundaries = [ends(id).0.shift, ends(id).1.shift].map(|shift| 1 << shift);

@@ -9,6 +9,8 @@ const LEAST: usize = 32 << 10;
 const FIRST: usize = 128 << 10;
 const MOST: usize = 64 << 20;
 const QUEUEING: Duration = Duration::from_millis(4);
+/// One late slice may have been the fault of the scheduler, so a slow rail is tried again.
+const SLOW_FOR: Duration = Duration::from_secs(1);
 const MAX_SLICE: usize = 512 << 10;
 
 pub(super) struct Window {
@@ -27,9 +29,9 @@ impl Window {
     }
 
     /// The rail with the lowest gets the next slice: the emptiest, and of those one that has not
-    /// proved slow.
-    pub(super) fn load(&self) -> (usize, bool) {
-        (self.in_flight * 256 / self.size, self.size < FIRST)
+    /// proved slow lately. `unused` is the time since its last slice.
+    pub(super) fn load(&self, unused: Duration) -> (usize, bool) {
+        (self.in_flight * 256 / self.size, self.size < FIRST && unused < SLOW_FOR)
     }
 
     /// A power of two, so that pages stay whole.
@@ -81,6 +83,15 @@ mod tests {
             }
         }
         (moved as f64 / bytes_per_second, worst)
+    }
+
+    #[test]
+    fn slow_rail_is_passed_over_only_for_a_while() {
+        let (mut slow, fresh) = (Window::new(Duration::ZERO), Window::new(Duration::ZERO));
+        slow.posted(LEAST);
+        slow.completed(LEAST, 2 * QUEUEING);
+        assert!(slow.load(Duration::ZERO) > fresh.load(Duration::ZERO));
+        assert_eq!(slow.load(SLOW_FOR), fresh.load(Duration::ZERO));
     }
 
     #[test]

@@ -85,12 +85,11 @@ fn rail_that_fails_loses_nothing_and_is_used_again_when_it_returns() {
         let [(owner, _), (holder, devices)] = [(); 2].map(|()| engine(way, 2, |_| 0xffff));
         write(&owner, &holder, 1, || {}).unwrap();
         devices[0].inject(Fault::port_down(1, Duration::ZERO)).unwrap();
-        write(&owner, &holder, 2, || {}).unwrap();
-        let before = rails(&holder).remove(0);
-        assert!(before.why_down.is_some() && before.failures > 0, "{before}");
-        devices[0].inject(Fault::port_up(1, Duration::ZERO)).unwrap();
         let write_again =
-            || write(&owner, &holder, 3, || {}).map(|()| rails(&holder).remove(0)).unwrap();
+            || write(&owner, &holder, 2, || {}).map(|()| rails(&holder).remove(0)).unwrap();
+        wait_until(write_again, |rail| rail.why_down.is_some() && rail.failures > 0);
+        let before = rails(&holder).remove(0);
+        devices[0].inject(Fault::port_up(1, Duration::ZERO)).unwrap();
         wait_until(write_again, |rail| rail.bytes > before.bytes);
     }
 }
