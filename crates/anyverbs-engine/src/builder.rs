@@ -1,16 +1,17 @@
 //! An engine's settings.
 
 use std::fmt::Display;
-use std::net::{Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyverbs::{Device, DeviceOptions};
 
 use crate::holder::Timeouts;
+use crate::owner::Listener;
 use crate::ports::{self, Found, MAX_PORTS};
 use crate::ticket::MAX_ADDRESSES;
-use crate::{Engine, Error, Result};
+use crate::{Engine, Error, ErrorKind, Result};
 
 const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(3600);
 /// Room for all the peers of a large job to connect at once.
@@ -95,9 +96,7 @@ impl EngineBuilder {
     pub fn build(self) -> Result<Engine> {
         let build = || {
             let (timeouts, listener) = (self.timeouts()?, self.listener()?);
-            let local =
-                listener.as_ref().map(|it| it.0.local_addr()).transpose().map_err(Error::system)?;
-            Engine::start(self.ports(local)?, listener, timeouts)
+            Engine::start(self.ports(listener.as_ref().map(|it| it.local))?, listener, timeouts)
         };
         build().map_err(|error| error.during("start an engine"))
     }
@@ -116,15 +115,13 @@ impl EngineBuilder {
         })
     }
 
-    /// With the addresses for its tickets.
-    fn listener(&self) -> Result<Option<(TcpListener, Vec<SocketAddr>)>> {
+    fn listener(&self) -> Result<Option<Listener>> {
         let Some(address) = &self.listen else { return Ok(None) };
-        let refused = |error| {
-            Error::system(std::io::Error::other(format!("it cannot listen at {address}: {error}")))
-        };
-        let listener = TcpListener::bind(&*resolve(address)?).map_err(refused)?;
-        rustix::net::listen(&listener, BACKLOG).map_err(Error::system)?;
-        let mut local = listener.local_addr().map_err(Error::system)?;
+        let refused =
+            |why| Error::new(ErrorKind::System, format!("it cannot listen at {address}: {why}"));
+        let socket = TcpListener::bind(&*resolve(address)?).map_err(refused)?;
+        rustix::net::listen(&socket, BACKLOG).map_err(Error::system)?;
+        let local = socket.local_addr().map_err(Error::system)?;
         let mut addresses = match &self.advertise {
             Some(advertised) => resolve(advertised)?,
             None if local.ip().is_unspecified() => {
@@ -134,12 +131,11 @@ impl EngineBuilder {
             None => vec![local],
         };
         if addresses.is_empty() {
-            local.set_ip(if local.is_ipv4() {
-                [127, 0, 0, 1].into()
-            } else {
-                Ipv6Addr::LOCALHOST.into()
-            });
-            addresses.push(local);
+            let loopback: IpAddr = match local {
+                SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+                SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+            };
+            addresses.push(SocketAddr::new(loopback, local.port()));
         }
         if let Some(address) =
             addresses.iter().find(|it| it.port() == 0 || it.ip().is_unspecified())
@@ -152,7 +148,7 @@ impl EngineBuilder {
                 "the host has {count} addresses, but a ticket holds {MAX_ADDRESSES}; listen at one, or advertise one"
             )));
         }
-        Ok(Some((listener, addresses)))
+        Ok(Some(Listener { socket, local, addresses }))
     }
 
     fn ports(&self, listens_at: Option<SocketAddr>) -> Result<Found> {

@@ -1,7 +1,7 @@
 //! The engine: its two halves, and their threads.
 
 use std::fmt;
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyverbs::pools::Allocation;
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::control::message::{Direction, MAX_NOTICE};
 use crate::holder::{Holder, Timeouts, Work};
-use crate::owner::Owner;
+use crate::owner::{Listener, Owner};
 use crate::ports::{Found, Port};
 use crate::region::Region;
 use crate::worker::Worker;
@@ -36,7 +36,7 @@ impl Engine {
 
     pub(crate) fn start(
         Found { devices, unused }: Found,
-        listener: Option<(TcpListener, Vec<SocketAddr>)>,
+        listener: Option<Listener>,
         timeouts: Timeouts,
     ) -> Result<Self> {
         let ports: Arc<[_]> = devices
@@ -45,7 +45,7 @@ impl Engine {
             .collect::<Result<_>>()?;
         let mut workers = vec![Worker::spawn("anyverbs-holder")?];
         let holder = Holder::start(&ports, &workers[0].runtime, timeouts)?;
-        let local_addr = listener.as_ref().and_then(|(listener, _)| listener.local_addr().ok());
+        let local_addr = listener.as_ref().map(|listener| listener.local);
         let start_owner = |listener| {
             workers.push(Worker::spawn("anyverbs-owner")?);
             Owner::start(listener, &workers[1].runtime, &ports, timeouts.grace)
@@ -75,8 +75,8 @@ impl Engine {
         Ok(Memory { region, ports: self.ports.clone(), owner: self.owner.clone() })
     }
 
-    /// Starts to copy `source` into a lease. It succeeds once every byte has landed, and the lease's
-    /// owner knows.
+    /// Starts to copy `source` into a lease. It succeeds once every byte has landed and, unless
+    /// the lease is [shared](Memory::share), its owner knows.
     ///
     /// No transfer waits for a kernel, so first synchronize with those that use its bytes.
     pub fn write(&self, source: impl Into<View>, ticket: &Ticket) -> Transfer {

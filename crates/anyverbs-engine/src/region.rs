@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use anyverbs::pools::{Allocation, Location, Registration};
+use anyverbs::pools::{Allocation, ErrorKind, Location, Registration};
 use anyverbs::{Access, ExposedRange};
 use parking_lot::Mutex;
 use tokio::runtime;
@@ -20,6 +20,8 @@ pub(crate) struct Region {
     pub(crate) id: u64,
     pub(crate) allocation: Allocation,
     pub(crate) ports: Vec<OnPort>,
+    /// `soft0` writes to a GPU through its runtime, which needs no flush.
+    is_on_card: bool,
     /// The peers that may have imported it, and would keep its memory from being freed.
     importers: Mutex<Vec<(Weak<Wire>, Importer)>>,
 }
@@ -78,7 +80,8 @@ impl Region {
             on_port.distance = place.distance_to(&port.place);
         }
         let (id, allocation) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), allocation.clone());
-        Ok(Self { id, allocation, ports: on_ports, importers: Mutex::default() })
+        let is_on_card = ports.iter().any(|port| !port.device().is_soft());
+        Ok(Self { id, allocation, ports: on_ports, is_on_card, importers: Mutex::default() })
     }
 
     pub(crate) fn is_on_gpu(&self) -> bool {
@@ -102,8 +105,8 @@ impl Region {
 
     /// Makes what has landed visible to running kernels, where the GPU has a way to.
     pub(crate) fn flush(&self) -> Result<()> {
-        match self.ports.iter().try_for_each(|on_port| on_port.registrations[0].flush()) {
-            Err(error) if error.kind() != anyverbs::ErrorKind::Unsupported => Err(error.into()),
+        match self.is_on_card.then(|| self.allocation.flush()) {
+            Some(Err(error)) if error.kind() != ErrorKind::Unsupported => Err(error.into()),
             _ => Ok(()),
         }
     }

@@ -21,7 +21,7 @@ pub(super) struct Connection {
     leases: HashMap<Proof, Lease>,
     /// Those that have yet to be sent, by their numbers.
     notices: BTreeMap<u64, JobId>,
-    /// The owner remembers only the last notice, so one is unanswered at a time.
+    /// A lease remembers only our last notice, so one is unanswered at a time.
     sent_notice: Option<JobId>,
 }
 

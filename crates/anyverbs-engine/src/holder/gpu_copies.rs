@@ -182,13 +182,11 @@ impl GpuCopies {
 
 /// With its pieces, as the offset of the source, that of the target, and the length.
 fn next_slice(unposted: &Unposted) -> (Slice, Vec<(usize, usize, usize)>) {
-    let (&Unposted { job, ref range, pairing, direction, .. }, mut segments) =
-        (unposted, Vec::new());
-    let limited = range.start..range.end.min(range.start + MAX_SLICE);
-    let end = pairing.walk(limited, [1 << (usize::BITS - 1); 2], MAX_SEGMENTS, &mut segments);
-    let pieces = segments.into_iter().map(|it| match direction {
+    let (no_boundaries, mut segments) = ([1 << (usize::BITS - 1); 2], Vec::new());
+    let slice = unposted.slice((MAX_SLICE, MAX_SEGMENTS), no_boundaries, &mut segments);
+    let pieces = segments.into_iter().map(|it| match unposted.direction {
         Direction::Write => (it.local, it.remote, it.len),
         Direction::Read => (it.remote, it.local, it.len),
     });
-    (Slice { job, range: range.start..end }, pieces.collect())
+    (slice, pieces.collect())
 }

@@ -9,7 +9,7 @@ use anyverbs::Status;
 use event_listener::Event;
 
 use crate::control::message::{Direction, Grant, JobId};
-use crate::layout::Pairing;
+use crate::layout::{Pairing, Segment};
 use crate::region::Region;
 use crate::{Error, Layout, Result, Ticket};
 
@@ -62,11 +62,26 @@ pub(super) type Returns = Vec<(Slice, Result<(), Option<Error>>)>;
 /// The next bytes of a job, and how to reach them.
 pub(super) struct Unposted<'a> {
     pub(super) job: JobId,
-    pub(super) range: Range<usize>,
-    pub(super) pairing: Pairing<'a>,
+    range: Range<usize>,
+    pairing: Pairing<'a>,
     pub(super) direction: Direction,
     pub(super) region: &'a Arc<Region>,
     pub(super) grant: &'a Grant,
+}
+
+impl Unposted<'_> {
+    /// The first slice within these limits, whose [segments](Pairing::walk) replace `segments`.
+    pub(super) fn slice(
+        &self,
+        (max_len, max_segments): (usize, usize),
+        boundaries: [usize; 2],
+        segments: &mut Vec<Segment>,
+    ) -> Slice {
+        let Range { start, end } = self.range;
+        let range = start..end.min(start + max_len);
+        let end = self.pairing.walk(range, boundaries, max_segments, segments);
+        Slice { job: self.job, range: start..end }
+    }
 }
 
 pub(super) struct Job {

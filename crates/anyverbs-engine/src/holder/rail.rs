@@ -36,7 +36,7 @@ pub(super) struct Rail {
     pub(super) is_to_card: bool,
     state: State,
     /// Why it last went down.
-    pub(super) failure: Option<Error>,
+    failure: Option<Error>,
     pub(super) failures_in_a_row: u32,
     pub(super) has_worked: bool,
     counters: RailReport,
@@ -79,6 +79,10 @@ impl Rail {
     /// Another queue pair between the same ports.
     pub(super) fn twin(&self) -> Self {
         Self::new(RailId { is_twin: true, ..self.id }, self.counters.name.clone(), self.is_to_card)
+    }
+
+    pub(super) fn failure(&self) -> Option<Error> {
+        Some(self.failure.clone()?.on_rail(&self.counters.name))
     }
 
     pub(super) fn retry_at(&self) -> Option<Instant> {
@@ -182,14 +186,13 @@ impl Rail {
 
     /// Destroys its queue pair, and has the owner fence the other.
     pub(super) fn fail(&mut self, error: Error, wire: &Wire, returns: &mut Returns) {
-        let error = error.on_rail(&self.counters.name);
+        let error = self.failure.insert(error).clone().on_rail(&self.counters.name);
         match self.is_up() {
             true => tracing::warn!(%error, "a rail has failed"),
             false => tracing::debug!(%error, "a rail does not come up"),
         }
         let has_lost_slices = self.slices().next().is_some();
-        self.leave(State::Unlinking { has_lost_slices }, Some(error.clone()), returns);
-        self.failure = Some(error);
+        self.leave(State::Unlinking { has_lost_slices }, Some(error), returns);
         self.failures_in_a_row += 1;
         self.counters.failures += 1;
         wire.send(&Request::Unlink(self.id));
@@ -249,9 +252,8 @@ impl Rail {
     }
 
     pub(super) fn report(&self) -> RailReport {
-        let prefix = format!("on the rail {}, ", self.counters.name);
-        let why = |error: &Error| error.to_string().trim_start_matches(&prefix).to_owned();
-        let why_down = || self.failure.as_ref().map_or("it has yet to be probed".into(), why);
+        let why_down =
+            || self.failure.as_ref().map_or("it has yet to be probed".into(), Error::to_string);
         RailReport { why_down: (!self.is_up()).then(why_down), ..self.counters.clone() }
     }
 }

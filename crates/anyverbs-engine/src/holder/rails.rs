@@ -7,7 +7,7 @@ use anyverbs::{Endpoint, RemoteMemory};
 use tokio::sync::Notify;
 
 use super::Context;
-use super::job::{Returns, Slice, Unposted};
+use super::job::{Returns, Unposted};
 use super::link::{Batch, MAX_SEGMENTS};
 use super::rail::Rail;
 use crate::control::Wire;
@@ -23,7 +23,6 @@ pub(super) struct Rails {
     context: Arc<Context>,
     task: Arc<Notify>,
     all: Vec<Rail>,
-    peer_ports: usize,
     segments: Vec<Segment>,
     pub(super) returns: Returns,
 }
@@ -31,24 +30,16 @@ pub(super) struct Rails {
 impl Rails {
     pub(super) fn new(context: &Arc<Context>, task: &Arc<Notify>) -> Self {
         let (context, task) = (context.clone(), task.clone());
-        Self {
-            context,
-            task,
-            all: Vec::new(),
-            peer_ports: 0,
-            segments: Vec::new(),
-            returns: Vec::new(),
-        }
+        Self { context, task, all: Vec::new(), segments: Vec::new(), returns: Vec::new() }
     }
 
     /// An engine's ports never change, so later connections keep the rails' histories.
     pub(super) fn welcome(&mut self, theirs: &[PortInfo]) -> Result<()> {
-        if !(1..=MAX_PORTS).contains(&theirs.len()) || ![0, theirs.len()].contains(&self.peer_ports)
-        {
+        let known = self.all.iter().map(|rail| usize::from(rail.id.owner) + 1).max();
+        if !(1..=MAX_PORTS).contains(&theirs.len()) || known.is_some_and(|it| it != theirs.len()) {
             return Err(Error::protocol(format_args!("the peer claims {} ports", theirs.len())));
         }
         if self.all.is_empty() {
-            self.peer_ports = theirs.len();
             for (holder, ours) in (0..).zip(self.context.ports.iter()) {
                 let rail = |(owner, theirs): (_, &PortInfo)| {
                     let name = format!("{} -> {}", ours.name, theirs.name);
@@ -88,7 +79,7 @@ impl Rails {
 
     /// Prepares a slice from the start of `unposted`, and says where it ends, unless no rail has room.
     pub(super) fn prepare(&mut self, unposted: &Unposted) -> Option<(Batch, usize)> {
-        let &Unposted { job, ref range, pairing, region, grant, .. } = unposted;
+        let Unposted { region, grant, .. } = unposted;
         // Bytes of a lost slice must not land on top of newer ones.
         if self.all.iter().any(Rail::may_land_lost_bytes) {
             return None;
@@ -109,11 +100,10 @@ impl Rails {
             (distance(*id).numa, link.window.load(now - link.posted_at), link.posted_at)
         })?;
 
-        let limited = range.start..range.end.min(range.start + link.window.slice_len());
         let boundaries = [ends(id).0.shift, ends(id).1.shift].map(|shift| 1 << shift);
-        let end = pairing.walk(limited, boundaries, MAX_SEGMENTS, &mut self.segments);
-        let (slice, port) =
-            (Slice { job, range: range.start..end }, &self.context.ports[usize::from(id.holder)]);
+        let limits = (link.window.slice_len(), MAX_SEGMENTS);
+        let slice = unposted.slice(limits, boundaries, &mut self.segments);
+        let (end, port) = (slice.range.end, &self.context.ports[usize::from(id.holder)]);
         Some((link.prepare((slice, &self.segments), unposted, id, is_to_card.then_some(port)), end))
     }
 
@@ -182,7 +172,7 @@ impl Rails {
     /// Why a rail is down, unless another is up.
     pub(super) fn why_none(&self) -> Option<Error> {
         let has_none = !self.all.iter().any(Rail::is_up);
-        self.all.iter().filter(|_| has_none).max_by_key(|rail| rail.has_worked)?.failure.clone()
+        self.all.iter().filter(|_| has_none).max_by_key(|rail| rail.has_worked)?.failure()
     }
 
     /// The error for a peer that none has ever reached, once each has been tried enough.
@@ -203,15 +193,14 @@ impl Rails {
 
     /// A twin's bytes count as its rail's.
     pub(super) fn report(&self) -> Vec<RailReport> {
-        let mut reports = Vec::from_iter(self.all.iter().map(Rail::report));
-        if let Some(Rail { id, .. }) = self.all.last().filter(|rail| rail.id.is_twin)
-            && let Some(twin) = reports.pop()
-        {
-            let report =
-                &mut reports[usize::from(id.holder) * self.peer_ports + usize::from(id.owner)];
-            report.bytes += twin.bytes;
-            report.requests += twin.requests;
-        }
-        reports
+        let report = |rail: &Rail| {
+            let (mut report, twin) = (rail.report(), RailId { is_twin: true, ..rail.id });
+            if let Some(twin) = self.all.last().filter(|it| it.id == twin).map(Rail::report) {
+                report.bytes += twin.bytes;
+                report.requests += twin.requests;
+            }
+            report
+        };
+        self.all.iter().filter(|rail| !rail.id.is_twin).map(report).collect()
     }
 }

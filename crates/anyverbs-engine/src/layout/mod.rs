@@ -16,7 +16,7 @@ use crate::{Error, Result};
 
 const MAX_AXES: usize = 64;
 
-/// A sequence of bytes in a memory: some pieces, repeated along any number of axes.
+/// A sequence of bytes in a memory: some pieces, repeated along up to 64 axes.
 ///
 /// A transfer copies the first byte of one layout to the first byte of another, and so on. The two
 /// need only have the same [length](Self::len).

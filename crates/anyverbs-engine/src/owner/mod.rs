@@ -25,6 +25,13 @@ use crate::region::Region;
 use crate::ticket::OwnerId;
 use crate::{Error, Layout, Report, Result, Ticket};
 
+pub(crate) struct Listener {
+    pub(crate) socket: TcpListener,
+    pub(crate) local: SocketAddr,
+    /// Those that tickets name.
+    pub(crate) addresses: Vec<SocketAddr>,
+}
+
 pub(crate) struct Owner {
     id: OwnerId,
     runtime: runtime::Handle,
@@ -38,7 +45,7 @@ pub(crate) struct Owner {
 
 impl Owner {
     pub(crate) fn start(
-        (listener, addresses): (TcpListener, Vec<SocketAddr>),
+        Listener { socket, addresses, .. }: Listener,
         runtime: &runtime::Handle,
         ports: &Arc<[Port]>,
         grace: Duration,
@@ -48,8 +55,8 @@ impl Owner {
         let (ports, ledger) = (ports.clone(), Mutex::default());
         let owner = Arc::new(Self { id, runtime: runtime.clone(), grace, ports, cqs, ledger });
         let _entered = runtime.enter();
-        listener.set_nonblocking(true).map_err(Error::system)?;
-        runtime.spawn(listener::accept(listener.try_into().map_err(Error::system)?, owner.clone()));
+        socket.set_nonblocking(true).map_err(Error::system)?;
+        runtime.spawn(listener::accept(socket.try_into().map_err(Error::system)?, owner.clone()));
         Ok(owner)
     }
 

@@ -64,7 +64,7 @@ fn memory_is_registered_in_parts_for_the_card_that_needs_that() {
 
 #[test]
 fn what_a_card_has_written_is_flushed_before_a_lease_counts_as_filled() {
-    on_cards("mlx5+peermem", |owner, holder| {
+    on_cards("mlx5+peermem,mlx5+peermem", |owner, holder| {
         let (source, target) =
             (holding(&holder, b"kernel"), holding_at(&owner, Location::Cuda(0), &[0; 6]));
         let lease = target.lease(0..6, Access::WRITE).unwrap();

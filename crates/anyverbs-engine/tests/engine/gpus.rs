@@ -186,10 +186,9 @@ fn kv_cache_example_survives_its_abort_and_its_restart_on_every_memory() {
         let output = command.env("ANYVERBS_UDP_PORT", udp::port().to_string()).output().unwrap();
         (output.status.code(), String::from_utf8(output.stderr).unwrap())
     };
-    let on_host = ["auto"].into_iter().chain(is_soft().then_some("udp"));
-    let on_gpus = gpus().into_iter().step_by(2).map(|gpu| (gpu, "auto"));
-    for (location, transport) in on_gpus.chain(on_host.map(|transport| (Location::Host, transport)))
-    {
+    let transports = || ["auto"].into_iter().chain(is_soft().then_some("udp"));
+    let locations = gpus().into_iter().step_by(2).chain([Location::Host]);
+    for (location, transport) in locations.flat_map(|at| transports().map(move |it| (at, it))) {
         let (code, text) = run(&location.to_string(), transport);
         let story = ["has been revoked", "pages of request 3", "is stale", "pages of request 4"];
         assert!(code == Some(0) && story.iter().all(|words| text.contains(words)), "{text}");
