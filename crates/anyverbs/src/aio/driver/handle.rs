@@ -4,8 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::queues::SOFT_GRACE;
-use super::{Driver, Protocol};
+use super::{Core, Driver, Protocol};
 
 /// How long a dropped stream waits for a peer that is alive and does not acknowledge.
 const LINGER: Duration = Duration::from_secs(30);
@@ -41,14 +40,14 @@ fn is_done<P: Protocol>(driver: &Arc<Driver<P>>, elapsed: Duration) -> bool {
     }
     driver.with(|state| {
         state.drain();
-        let core = &state.core;
+        let Core { queues, life, .. } = &mut state.core;
         // In Error, `soft0` still repeats its last ACK for a peer that has not got it.
-        let may_owe_ack = || {
-            elapsed < SOFT_GRACE
-                && core.life.cause.is_none()
-                && core.queues.qp.counters().is_some_and(|soft| soft.uses_udp)
+        let mut may_owe_ack = || {
+            life.cause.is_none()
+                && queues.qp.counters().is_some()
                 && !driver.link.has_peer_left()
+                && elapsed < queues.grace()
         };
-        core.life.has_ended() && !may_owe_ack()
+        life.has_ended() && !may_owe_ack()
     })
 }

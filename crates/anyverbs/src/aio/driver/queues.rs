@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{Buffer, Completion, CompletionQueue, QueuePair, Refused, Result, SendRequest};
 
 /// Long enough for many retries of `soft0`'s, which follow the round trip.
-pub(super) const SOFT_GRACE: Duration = Duration::from_secs(1);
+const SHORTEST_GRACE: Duration = Duration::from_secs(1);
 const LONGEST_GRACE: Duration = Duration::from_secs(5);
 
 /// The `user_data` of a keepalive's probe.
@@ -93,14 +93,11 @@ impl Queues {
 
     /// How long a lost ACK takes to make up for. Shared memory loses none.
     pub(super) fn grace(&mut self) -> Duration {
-        match self.qp.counters() {
-            Some(soft) if soft.uses_udp => SOFT_GRACE,
-            Some(_) => Duration::ZERO,
-            // A card retries only after its timeout.
-            None => {
-                let timeout = self.qp.query().ok().and_then(|attributes| attributes.timeout);
-                timeout.map_or(SOFT_GRACE, |it| (it + it / 4).clamp(SOFT_GRACE, LONGEST_GRACE))
-            }
+        if self.qp.counters().is_some_and(|soft| !soft.uses_udp) {
+            return Duration::ZERO;
         }
+        // The next retry can be a whole timeout away.
+        let timeout = self.qp.query().ok().and_then(|attributes| attributes.timeout);
+        timeout.map_or(SHORTEST_GRACE, |it| (it + it / 4).clamp(SHORTEST_GRACE, LONGEST_GRACE))
     }
 }

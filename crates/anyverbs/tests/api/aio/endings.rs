@@ -1,6 +1,7 @@
 //! Closing a connection, and learning that it has ended.
 
 use std::pin::pin;
+use std::time::Duration;
 
 use anyverbs::*;
 use tokio::task::JoinSet;
@@ -95,7 +96,7 @@ async fn leave(connection: Connection, way: usize) {
 
 #[test]
 fn reply_that_was_delivered_succeeds_under_loss_however_either_side_leaves() {
-    with_loss(0.05, async |rig| {
+    with_fault(Fault::loss(0.05), async |rig| {
         let mut exchanges = JoinSet::new();
         let listener = std::sync::Arc::new(rig.connector.listen(rig.any).await.unwrap());
         for index in 0..300 {
@@ -118,5 +119,21 @@ fn reply_that_was_delivered_succeeds_under_loss_however_either_side_leaves() {
         }
         let retransmissions: u64 = exchanges.join_all().await.into_iter().sum();
         assert!(retransmissions > 0, "no reply or ACK was lost");
+    });
+}
+
+#[test]
+fn message_succeeds_if_its_ack_is_slow_however_the_receiver_leaves() {
+    with_fault(Fault::delay(Duration::from_millis(1300)), async |rig| {
+        let mut exchanges = JoinSet::new();
+        for way in 0..3 {
+            let (sender, receiver) = rig.pair().await;
+            exchanges.spawn(async move { sender.send("slow").await.unwrap() });
+            exchanges.spawn(async move {
+                assert_eq!(receiver.recv().await.unwrap()[..], *b"slow");
+                leave(receiver, way).await;
+            });
+        }
+        exchanges.join_all().await;
     });
 }

@@ -88,11 +88,11 @@ async fn fill_receives(sender: &Connection) {
     }
 }
 
-/// Runs `test` on a `soft0` that loses this share of its packets.
-fn with_loss(share: f64, test: impl AsyncFn(&Rig)) {
-    if !is_card("it cannot be made to lose packets") {
-        let lossy = DeviceOptions::new().faults([Fault::loss(share)]).seed(17);
-        let setup = Setup::on(lossy, Api::Auto, Way::Udp, false);
+/// Runs `test` on a `soft0` whose packets have this fault.
+fn with_fault(fault: Fault, test: impl AsyncFn(&Rig)) {
+    if !is_card("it cannot be made to lose or delay packets") {
+        let faulty = DeviceOptions::new().faults([fault]).seed(17);
+        let setup = Setup::on(faulty, Api::Auto, Way::Udp, false);
         runtime(true).block_on(async { test(&Rig::new(&setup, ([127, 0, 0, 1], 0).into())).await });
     }
 }

@@ -58,7 +58,7 @@ fn both_directions_carry_their_bytes_at_once_without_an_rnr() {
 
 #[test]
 fn bytes_are_intact_under_loss() {
-    with_loss(0.05, async |rig| exchange(rig.streams().await, 2 << 20).await);
+    with_fault(Fault::loss(0.05), async |rig| exchange(rig.streams().await, 2 << 20).await);
 }
 
 #[test]
