@@ -23,6 +23,7 @@ pub struct Allocation {
     owner: Arc<Owner>,
     offset: usize,
     len: usize,
+    is_read_only: bool,
 }
 
 struct Owner {
@@ -33,7 +34,11 @@ struct Owner {
 #[allow(clippy::len_without_is_empty, reason = "an allocation is never empty")]
 impl Allocation {
     fn new(owner: Arc<Owner>, offset: usize, len: usize) -> Self {
-        Self { dma_buf: OnceLock::new(), owner, offset, len }
+        Self { dma_buf: OnceLock::new(), owner, offset, len, is_read_only: false }
+    }
+
+    fn part(&self, offset: usize, len: usize) -> Self {
+        Self { is_read_only: self.is_read_only, ..Self::new(self.owner.clone(), offset, len) }
     }
 
     pub(crate) fn leased(backing: Arc<Backing>, offset: usize, len: usize, lease: Lease) -> Self {
@@ -52,8 +57,9 @@ impl Allocation {
     /// `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS`, if it is of a kind that takes that.
     ///
     /// # Safety
-    /// `len` bytes at `pointer` lie at `location`, and can be read and written until `owner` is
-    /// dropped. No Rust reference to them is in use while they are copied or registered.
+    /// `len` bytes at `pointer` lie at `location`, and can be read until `owner` is dropped. They
+    /// can be written too, unless the result is at once made [read-only](Self::into_read_only). No
+    /// Rust reference to them is in use while they are copied or registered.
     #[allow(unsafe_code)]
     pub unsafe fn from_raw(
         location: Location,
@@ -75,6 +81,18 @@ impl Allocation {
         let memory =
             wrap().context(format_args!("use {len} bytes at {pointer:p} on {location}"))?;
         Ok(Self::whole(Arc::new(Backing::foreign(memory, Box::new(owner)))))
+    }
+
+    /// Has it, and its later clones and slices, refuse to be written or to be registered for
+    /// writing. That is for memory such as a file that is mapped without `PROT_WRITE`.
+    #[must_use]
+    pub fn into_read_only(self) -> Self {
+        Self { is_read_only: true, ..self }
+    }
+
+    /// Whether it is [read-only](Self::into_read_only).
+    pub fn is_read_only(&self) -> bool {
+        self.is_read_only
     }
 
     /// Where the memory lies.
@@ -106,7 +124,7 @@ impl Allocation {
             checked => checked,
         };
         let offset = offset.context(format_args!("slice bytes {start}..{end}"))?;
-        Ok(Self::new(self.owner.clone(), offset, len))
+        Ok(self.part(offset, len))
     }
 
     /// Copies `bytes` to `offset`, and returns once they are there.
@@ -114,7 +132,8 @@ impl Allocation {
     /// A copy does not wait for the program's kernels, so synchronize with any that use the range.
     #[doc(alias("hipMemcpyHtoD", "cuMemcpyHtoD"))]
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let written = self.check(offset, bytes.len()).and_then(|at| match &self.backing().memory {
+        let at = self.check_writable().and(self.check(offset, bytes.len()));
+        let written = at.and_then(|at| match &self.backing().memory {
             Memory::Host(pages) => {
                 pages.write(at, bytes);
                 Ok(())
@@ -147,6 +166,7 @@ impl Allocation {
     #[doc(alias("hipMemcpyDtoD", "cuMemcpyDtoD"))]
     pub fn copy_from(&self, source: &Self, pieces: &[(usize, usize, usize)]) -> Result<()> {
         let copy = || {
+            self.check_writable()?;
             for &(from, to, len) in pieces {
                 source.check(from, len).and(self.check(to, len))?;
             }
@@ -232,6 +252,10 @@ impl Allocation {
         &self.owner.backing
     }
 
+    fn check_writable(&self) -> Result<()> {
+        if self.is_read_only { Err(Error::invalid("the memory is read-only")) } else { Ok(()) }
+    }
+
     /// Returns the range's offset in the backing.
     pub(crate) fn check(&self, offset: usize, len: usize) -> Result<usize> {
         if offset > self.len || len > self.len - offset {
@@ -243,7 +267,7 @@ impl Allocation {
 
 impl Clone for Allocation {
     fn clone(&self) -> Self {
-        Self::new(self.owner.clone(), self.offset, self.len)
+        self.part(self.offset, self.len)
     }
 }
 

@@ -57,6 +57,15 @@ impl Location {
         [Self::Host].into_iter().chain(gpus(Self::Hip)).chain(gpus(Self::Cuda)).collect()
     }
 
+    /// The GPU that has memory at this address, or else the host. It starts any runtime that there is.
+    #[doc(alias("hipPointerGetAttribute", "cuPointerGetAttribute"))]
+    pub fn of(pointer: *const u8) -> Self {
+        let ask = |vendor: fn(u32) -> Self| {
+            Gpu::open(vendor(0)).ok()?.index_at(pointer.addr() as u64).map(vendor)
+        };
+        ask(Self::Hip).or_else(|| ask(Self::Cuda)).unwrap_or(Self::Host)
+    }
+
     /// Describes the device.
     pub fn query(self) -> Result<DeviceInfo> {
         self.info().context(format_args!("use {self}"))

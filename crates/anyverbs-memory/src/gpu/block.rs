@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::ptr;
 use std::sync::Mutex;
 
-use super::abi::{Address, DEVICE_MEMORY, DEVICE_ORDINAL, MEMORY_TYPE, SYNC_MEMOPS};
+use super::abi::{Address, SYNC_MEMOPS};
 use super::stream_ordered::StreamOrdered;
 use super::virtual_memory::VirtualMemory;
 use super::{Gpu, Queue, Vendor, dma_buf, out};
@@ -74,18 +74,14 @@ impl Block {
         let (start, _entered) = (start.addr() as Address, gpu.enter()?);
         // A range may span allocations that are mapped side by side, so only its ends are checked.
         for (end, address) in [("first", start), ("last", start + (len as u64 - 1))] {
-            let attribute = |attribute| {
-                // SAFETY: both attributes are of four bytes, and any address may be asked about.
-                out::<c_uint>(|it| unsafe {
-                    gpu.api.pointer_attribute(it.cast(), attribute, address)
-                })
-            };
-            match (attribute(MEMORY_TYPE), attribute(DEVICE_ORDINAL)) {
-                (Ok(DEVICE_MEMORY), Ok(index)) if index == gpu.index as c_uint => {}
-                (Ok(DEVICE_MEMORY), Ok(index)) => {
+            match gpu.index_at(address) {
+                Some(index) if index == gpu.index as c_uint => {}
+                Some(index) => {
                     return Err(Error::invalid(format_args!("its {end} byte is on GPU {index}")));
                 }
-                _ => return Err(Error::invalid(format_args!("its {end} byte is not GPU memory"))),
+                None => {
+                    return Err(Error::invalid(format_args!("its {end} byte is not GPU memory")));
+                }
             }
         }
         // HIP has the attribute too, but there it makes `hipMemset` return early.

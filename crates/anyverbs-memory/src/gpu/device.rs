@@ -1,6 +1,6 @@
 //! A GPU, and making it the calling thread's current one for the length of a call.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint};
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::OnceLock;
@@ -70,6 +70,16 @@ impl Gpu {
             let reason = format!("this process does not see the exporter's GPU; check {variable}");
             Error::new(ErrorKind::NotFound, reason)
         })
+    }
+
+    /// Which of this vendor's GPUs has memory at `address`, if any has. It needs no context.
+    pub(crate) fn index_at(&self, address: Address) -> Option<c_uint> {
+        let attribute = |attribute| {
+            // SAFETY: both attributes are of four bytes, and any address may be asked about.
+            out::<c_uint>(|it| unsafe { self.api.pointer_attribute(it.cast(), attribute, address) })
+        };
+        attribute(MEMORY_TYPE).ok().filter(|&it| it == DEVICE_MEMORY)?;
+        attribute(DEVICE_ORDINAL).ok()
     }
 
     pub(super) fn enter(&self) -> Result<Entered> {

@@ -100,12 +100,25 @@ fn raw_pointer_reaches_the_same_bytes_and_keeps_its_owner() {
         let ours =
             unsafe { Allocation::from_raw(back_end.location, pointer, 5000, theirs.clone()) };
         let ours = ours.unwrap();
+        assert_eq!(anyverbs_memory::Location::of(pointer), back_end.location);
         ours.write_at(0, &pattern(3, 5000)).unwrap();
         assert!(theirs.slice(100..5100).unwrap().to_vec().unwrap() == pattern(3, 5000));
         refused(ours.export(), ErrorKind::Unsupported, "raw pointer");
         assert_eq!(Arc::strong_count(&theirs), 2);
         drop(ours);
         assert_eq!(Arc::strong_count(&theirs), 1);
+    }
+}
+
+#[test]
+fn read_only_memory_and_its_slices_refuse_writes() {
+    for back_end in back_ends(HandleType::None) {
+        let writable = back_end.pool(HandleType::None).alloc(100).unwrap();
+        writable.write_at(0, &pattern(3, 100)).unwrap();
+        let part = writable.clone().into_read_only().clone().slice(..50).unwrap();
+        refused(part.write_at(0, b"x"), ErrorKind::InvalidInput, "read-only");
+        refused(part.copy_from(&writable, &[(60, 0, 9)]), ErrorKind::InvalidInput, "read-only");
+        assert!(part.to_vec().unwrap() == pattern(3, 100)[..50]);
     }
 }
 

@@ -14,7 +14,8 @@ use crate::{Access, Error, ProtectionDomain, Result};
 
 impl ProtectionDomain {
     /// Registers memory of a [pool](super::Pool), for local requests and for this remote `access`.
-    /// The registration keeps the memory allocated.
+    /// The registration keeps the memory allocated. [Read-only](Allocation::into_read_only) memory can
+    /// be only the source of a request.
     ///
     /// | Memory | On a card | On `soft0` |
     /// |---|---|---|
@@ -38,7 +39,17 @@ impl ProtectionDomain {
         // A GPU's memory is written in no set order anyway.
         let is_relaxed = is_direct && location != Location::Host;
         let access = if is_relaxed { access | Access::RELAXED_ORDERING } else { access };
-        let access = self.raw.context.region_access(access.to_region() | IBV_ACCESS_LOCAL_WRITE);
+        let access = match allocation.is_read_only() {
+            false => access.to_region() | IBV_ACCESS_LOCAL_WRITE,
+            true if (Access::READ | Access::RELAXED_ORDERING).contains(access) => {
+                access.to_region() & !IBV_ACCESS_LOCAL_WRITE
+            }
+            true => {
+                let reason = format!("it is read-only, but the access is {access:?}");
+                return Err(Error::invalid(&action, reason));
+            }
+        };
+        let access = self.raw.context.region_access(access);
         // SAFETY: the bytes are the allocation's, and the registration keeps that.
         unsafe {
             let mr = self.route(allocation, bytes, &action, access)?;
