@@ -24,6 +24,7 @@ pub struct EngineBuilder {
     listen: Option<String>,
     advertise: Option<String>,
     devices: Option<Vec<Device>>,
+    device_names: Vec<String>,
     device_options: DeviceOptions,
     revoke_timeout: Duration,
     rail_timeout: Duration,
@@ -36,6 +37,7 @@ impl EngineBuilder {
             listen: None,
             advertise: None,
             devices: None,
+            device_names: Vec::new(),
             device_options: DeviceOptions::new(),
             revoke_timeout: Duration::from_millis(200),
             rail_timeout: Duration::from_secs(1),
@@ -53,7 +55,7 @@ impl EngineBuilder {
     }
 
     /// Has tickets name this address instead, where holders reach the listener through address
-    /// translation.
+    /// translation. Port 0 stands for the listener's.
     pub fn advertise(self, address: impl Display) -> Self {
         Self { advertise: Some(address.to_string()), ..self }
     }
@@ -65,6 +67,12 @@ impl EngineBuilder {
     /// does not listen, unless `ANYVERBS_DEVICES` or `ANYVERBS_NETDEV` says otherwise.
     pub fn devices(self, devices: impl IntoIterator<Item = Device>) -> Self {
         Self { devices: Some(devices.into_iter().collect()), ..self }
+    }
+
+    /// Takes the default [devices](Self::devices) from these, whatever `ANYVERBS_DEVICE` says.
+    pub fn device_names(self, names: impl IntoIterator<Item = impl Display>) -> Self {
+        let device_names = names.into_iter().map(|name| name.to_string().trim().into()).collect();
+        Self { device_names, ..self }
     }
 
     /// Lists and opens the default [devices](Self::devices) with these options, such as a traffic
@@ -123,7 +131,12 @@ impl EngineBuilder {
         rustix::net::listen(&socket, BACKLOG).map_err(Error::system)?;
         let local = socket.local_addr().map_err(Error::system)?;
         let mut addresses = match &self.advertise {
-            Some(advertised) => resolve(advertised)?,
+            Some(advertised) => {
+                let mut addresses = resolve(advertised)?;
+                let open = addresses.iter_mut().filter(|it| it.port() == 0);
+                open.for_each(|address| address.set_port(local.port()));
+                addresses
+            }
             None if local.ip().is_unspecified() => {
                 let own = ports::local_addresses(local.ip())?.into_iter();
                 own.map(|(_, ip)| SocketAddr::new(ip, local.port())).collect()
@@ -137,9 +150,7 @@ impl EngineBuilder {
             };
             addresses.push(SocketAddr::new(loopback, local.port()));
         }
-        if let Some(address) =
-            addresses.iter().find(|it| it.port() == 0 || it.ip().is_unspecified())
-        {
+        if let Some(address) = addresses.iter().find(|it| it.ip().is_unspecified()) {
             return Err(Error::invalid(format_args!("no holder can connect to {address}")));
         }
         if addresses.len() > MAX_ADDRESSES {
@@ -158,6 +169,7 @@ impl EngineBuilder {
             None => {
                 found = ports::discover(
                     &self.device_options,
+                    &self.device_names,
                     listens_at.map_or(Ipv6Addr::UNSPECIFIED.into(), |it| it.ip()),
                 )?
             }

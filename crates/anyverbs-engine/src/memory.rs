@@ -72,7 +72,13 @@ impl Memory {
 
     pub(crate) fn check(&self, layout: &Layout, is_target: bool) -> Result<()> {
         layout.check_within(self.allocation().len(), "the memory")?;
-        if is_target { layout.check_disjoint() } else { Ok(()) }
+        match is_target {
+            true if self.allocation().is_read_only() => {
+                Err(Error::invalid("the memory is read-only, so it cannot be a target"))
+            }
+            true => layout.check_disjoint(),
+            false => Ok(()),
+        }
     }
 }
 

@@ -64,7 +64,8 @@ impl Region {
         }
         let register = |port: &Port| {
             // Nobody polls a last byte: a holder reports what has landed.
-            let access = Access::READ | Access::WRITE | Access::RELAXED_ORDERING;
+            let mut access = Access::READ | Access::RELAXED_ORDERING;
+            access.set(Access::WRITE, !allocation.is_read_only());
             let (shift, size) = (shift(port), 1 << shift(port));
             let register = |start: usize| {
                 let part = allocation.slice(start..start + (len - start).min(size))?;

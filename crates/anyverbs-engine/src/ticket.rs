@@ -101,6 +101,11 @@ impl Ticket {
         Ok(Self { whole: self.whole.clone(), part: Some(layout) })
     }
 
+    /// Whether it is a [part](Self::part).
+    pub fn is_part(&self) -> bool {
+        self.part.is_some()
+    }
+
     /// The stable encoding.
     pub fn to_bytes(&self) -> Vec<u8> {
         let part = self.part.as_ref().map(EncodedLayout::from);

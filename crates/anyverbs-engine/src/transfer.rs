@@ -11,7 +11,7 @@ use event_listener::EventListener;
 use crate::control::message::JobId;
 use crate::holder::{Holder, Outcome, Peer, Work};
 use crate::region::Region;
-use crate::{Error, ErrorKind, Result, Ticket, wait};
+use crate::{Error, ErrorKind, Pending, Result, Ticket, wait};
 
 /// A write, a read or a notice, which has started. It is a future for any executor, and can be
 /// waited for by blocking.
@@ -58,19 +58,21 @@ impl Transfer {
         self.job.as_ref().filter(|_| !self.has_ended())
     }
 
-    fn limited(self, deadline: Option<Instant>) -> Self {
-        self.running().inspect(|(peer, job)| peer.set_deadline(*job, deadline));
-        self
-    }
-
     /// Has it cancelled at `deadline`, and fail with [`TimedOut`](ErrorKind::TimedOut).
     pub fn deadline(self, deadline: Instant) -> Self {
-        self.limited(Some(deadline))
+        self.set_deadline(Some(deadline));
+        self
     }
 
     /// The same, counted from now.
     pub fn timeout(self, timeout: Duration) -> Self {
-        self.limited(wait::after(timeout))
+        self.set_deadline(wait::after(timeout));
+        self
+    }
+
+    /// Replaces or removes its [deadline](Self::deadline).
+    pub fn set_deadline(&self, deadline: Option<Instant>) {
+        self.running().inspect(|(peer, job)| peer.set_deadline(*job, deadline));
     }
 
     /// Has it post nothing more, and fail with [`Cancelled`](ErrorKind::Cancelled) unless it has
@@ -86,6 +88,11 @@ impl Transfer {
     /// Whether it has succeeded or failed.
     pub fn has_ended(&self) -> bool {
         self.outcome.result.get().is_some()
+    }
+
+    /// Tells its result to a task or a thread that does not own it.
+    pub fn ended(&self) -> Pending<Result<()>> {
+        Pending::new(&self.outcome, |outcome| outcome.result.get().cloned())
     }
 
     /// Blocks until it ends. The thread does the engine's work with that peer while there is some,

@@ -48,31 +48,34 @@ pub(crate) fn after(timeout: Duration) -> Option<Instant> {
     Instant::now().checked_add(timeout)
 }
 
-/// Something that will happen to a lease. It is a future for any executor, and can be waited for by
-/// blocking. Dropping it loses nothing.
+/// Something that will happen to a lease or a transfer. It is a future for any executor, and can be
+/// waited for by blocking. Dropping it loses nothing.
 #[must_use = "await it, or call `wait`"]
 pub struct Pending<T> {
-    event: Arc<Event>,
+    source: Arc<dyn AsRef<Event> + Send + Sync>,
     listener: Option<EventListener>,
     check: Box<dyn Fn() -> Option<T> + Send + Sync>,
 }
 
 impl<T> Pending<T> {
-    pub(crate) fn new(
-        event: &Arc<Event>,
-        check: impl Fn() -> Option<T> + Send + Sync + 'static,
+    /// The source's event is notified after each change to what `check` reads.
+    pub(crate) fn new<S: AsRef<Event> + Send + Sync + 'static>(
+        source: &Arc<S>,
+        check: impl Fn(&S) -> Option<T> + Send + Sync + 'static,
     ) -> Self {
-        Self { event: event.clone(), listener: None, check: Box::new(check) }
+        let checked = source.clone();
+        Self { source: source.clone(), listener: None, check: Box::new(move || check(&checked)) }
     }
 
     /// Blocks until it happens, and uses no CPU meanwhile.
     pub fn wait(&self) -> T {
-        block(&self.event, None, &self.check).expect("only a deadline ends the wait early")
+        block((*self.source).as_ref(), None, &self.check)
+            .expect("only a deadline ends the wait early")
     }
 
     /// Like [`wait`](Self::wait), but gives `None` once `timeout` has passed.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<T> {
-        block(&self.event, after(timeout), &self.check)
+        block((*self.source).as_ref(), after(timeout), &self.check)
     }
 }
 
@@ -80,8 +83,8 @@ impl<T> Future for Pending<T> {
     type Output = T;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
-        let Self { event, listener, check } = self.get_mut();
-        poll((event, listener), context, check)
+        let Self { source, listener, check } = self.get_mut();
+        poll(((**source).as_ref(), listener), context, check)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -41,6 +42,14 @@ impl Work {
 pub(crate) struct Outcome {
     pub(crate) result: OnceLock<Result<()>>,
     pub(crate) event: Event,
+    /// Set once a caller has run out of work for it. Later waits then sleep without spinning.
+    pub(super) has_stalled: AtomicBool,
+}
+
+impl AsRef<Event> for Outcome {
+    fn as_ref(&self) -> &Event {
+        &self.event
+    }
 }
 
 impl Outcome {

@@ -6,6 +6,7 @@
 use std::future::pending;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -106,7 +107,9 @@ impl Peer {
     /// Takes turns until `outcome` is set, `deadline` passes or nothing happens, unless another
     /// caller does.
     pub(crate) fn drive(&self, outcome: &Outcome, deadline: Option<Instant>) {
-        if self.with(|state| std::mem::replace(&mut state.is_driven, true)) != Some(false) {
+        if outcome.has_stalled.load(Relaxed)
+            || self.with(|state| std::mem::replace(&mut state.is_driven, true)) != Some(false)
+        {
             return;
         }
         let (mut turns, mut is_helped) = (Turns::new(), false);
@@ -125,6 +128,7 @@ impl Peer {
                 thread::yield_now();
             }
         }
+        outcome.has_stalled.store(turns.have_stalled(), Relaxed);
         self.hand_over(|state| state.is_driven = false);
     }
 

@@ -16,10 +16,23 @@ const MAX_STRANGERS: usize = 128;
 const TIMEOUT: Duration = Duration::from_secs(5);
 const OUT_OF_DESCRIPTORS: Duration = Duration::from_millis(10);
 
-pub(super) async fn accept(listener: TcpListener, owner: Arc<Owner>) {
+/// Stops listening when it is dropped, even if a forked child has a copy of the socket.
+struct Listening(TcpListener);
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
+    }
+}
+
+pub(super) fn accept(listener: TcpListener, owner: Arc<Owner>) -> impl Future<Output = ()> {
+    serve(Listening(listener), owner)
+}
+
+async fn serve(listener: Listening, owner: Arc<Owner>) {
     let mut strangers = VecDeque::<AbortHandle>::new();
     loop {
-        let accepted = listener.accept().await;
+        let accepted = listener.0.accept().await;
         strangers.retain(|task| !task.is_finished());
         if accepted.is_err() || strangers.len() == MAX_STRANGERS {
             strangers.pop_front().inspect(|oldest| oldest.abort());

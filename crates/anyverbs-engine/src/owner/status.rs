@@ -20,7 +20,7 @@ pub(crate) struct Status {
     pub(super) access: Access,
     pub(super) wants_reports: bool,
     state: Mutex<State>,
-    event: Arc<Event>,
+    event: Event,
 }
 
 #[derive(Default)]
@@ -38,7 +38,7 @@ struct State {
 
 impl Status {
     pub(super) fn new(len: usize, access: Access, wants_reports: bool) -> Self {
-        Self { len, access, wants_reports, state: Mutex::default(), event: Arc::default() }
+        Self { len, access, wants_reports, state: Mutex::default(), event: Event::new() }
     }
 
     /// Ends the waits that the changes since the last call have satisfied.
@@ -89,8 +89,7 @@ impl Status {
         self: &Arc<Self>,
         check: impl Fn(&mut State) -> Option<T> + Send + Sync + 'static,
     ) -> Pending<T> {
-        let status = self.clone();
-        Pending::new(&self.event, move || check(&mut status.state.lock()))
+        Pending::new(self, move |status| check(&mut status.state.lock()))
     }
 
     pub(crate) fn moved(self: &Arc<Self>, direction: Direction) -> Pending<Result<()>> {
@@ -119,5 +118,11 @@ impl Status {
 
     pub(crate) fn revoked(self: &Arc<Self>) -> Pending<Result<()>> {
         self.until(|state| state.revoked.clone())
+    }
+}
+
+impl AsRef<Event> for Status {
+    fn as_ref(&self) -> &Event {
+        &self.event
     }
 }

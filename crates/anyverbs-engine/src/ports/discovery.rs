@@ -42,17 +42,24 @@ impl Found {
     }
 }
 
-/// The ports of the device that `ANYVERBS_DEVICE` names, else of all cards, else of the software
-/// devices. `listens_on` is unspecified if the engine has no listener.
-pub(crate) fn discover(options: &DeviceOptions, listens_on: IpAddr) -> Result<Found> {
+/// The ports of the devices that `names` or else `ANYVERBS_DEVICE` has, else of all cards, else of
+/// the software devices. `listens_on` is unspecified if the engine has no listener.
+pub(crate) fn discover(
+    options: &DeviceOptions,
+    names: &[String],
+    listens_on: IpAddr,
+) -> Result<Found> {
     let (mut found, list) = (Found::default(), options.list());
     let is_soft = |name: &String| name.starts_with("soft");
     let (mut soft, cards): (Vec<_>, Vec<_>) = list.names.into_iter().partition(is_soft);
-    if let Some(name) = variable("ANYVERBS_DEVICE") {
-        if !is_soft(&name) {
-            return found.add_ports_of(&name, options).map(|()| found);
-        }
-        soft = vec![name];
+    let names = match names {
+        [] => Vec::from_iter(variable("ANYVERBS_DEVICE")),
+        names => names.to_vec(),
+    };
+    if !names.iter().all(is_soft) {
+        return names.iter().try_for_each(|name| found.add_ports_of(name, options)).map(|()| found);
+    } else if !names.is_empty() {
+        soft = names;
     } else {
         found.unused.extend(list.why_no_card);
         for name in cards {

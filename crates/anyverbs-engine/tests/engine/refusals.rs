@@ -64,6 +64,26 @@ fn access_and_ownership_are_checked() {
 }
 
 #[test]
+fn read_only_memory_is_only_a_source() {
+    each(|way| {
+        let engine = way.engine();
+        let bytes = HostBuffer::new(pattern(MIB, 1)).unwrap();
+        let ours = engine.register(bytes.as_ref().clone().into_read_only()).unwrap();
+        let theirs = zeroed(&engine, MIB);
+        let lease = theirs.lease(0..MIB, Access::WRITE | Access::READ).unwrap();
+        refused(ours.lease(0..8, Access::WRITE), InvalidInput, "read-only");
+        refused(engine.read(&ours, &lease.ticket()).wait(), InvalidInput, "read-only");
+        engine.write(&ours, &lease.ticket()).wait().unwrap();
+        assert_holds(&theirs, &pattern(MIB, 1));
+
+        let (lease, copy) = (ours.lease(0..MIB, Access::READ).unwrap(), zeroed(&engine, MIB));
+        let reading = engine.read(&copy, &lease.ticket());
+        block_on(reading.ended()).unwrap();
+        assert_holds(&copy, &pattern(MIB, 1));
+    });
+}
+
+#[test]
 fn bad_settings_are_named() {
     let (builder, taken) = (|| Way::Direct.builder(), Way::Direct.engine());
     refused(
@@ -73,9 +93,9 @@ fn bad_settings_are_named() {
     );
     refused(builder().advertise("127.0.0.1:99999").build(), InvalidInput, "not a host and a port");
     refused(
-        builder().advertise("127.0.0.1:0").build(),
+        builder().advertise("0.0.0.0:7").build(),
         InvalidInput,
-        "no holder can connect to 127.0.0.1:0",
+        "no holder can connect to 0.0.0.0:7",
     );
     refused(
         builder().listen(taken.local_addr().unwrap()).build(),
@@ -89,6 +109,10 @@ fn bad_settings_are_named() {
         "revoke_timeout is 0ns",
     );
     refused(builder().peer_timeout(Duration::MAX).build(), InvalidInput, "must be in 1ms..=3600s");
+    refused(Engine::builder().device_names(["soft9"]).build(), ErrorKind::Device, "soft9");
+    let advertised = builder().advertise("127.0.0.2:0").build().unwrap();
+    let port = advertised.local_addr().unwrap().port();
+    assert_eq!(mailbox(&advertised).ticket().address(), ([127, 0, 0, 2], port).into());
     let spaced = builder().listen(" LocalHost:0\r\n").build().unwrap();
     assert!(spaced.local_addr().unwrap().ip().is_loopback());
 }
