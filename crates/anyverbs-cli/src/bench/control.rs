@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 
 use anyhow::{Context, Result};
 use anyverbs::QueuePair;
@@ -23,7 +23,7 @@ pub(super) struct Follower(Child);
 impl Follower {
     pub(super) fn spawn(network: &Network) -> Result<(Self, Control)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = crate::own_program::command()?;
         command.arg("bench-peer").stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
         command.envs(network.variables());
         Ok((

@@ -7,7 +7,6 @@ mod probe;
 mod thorough;
 
 use std::fmt::{Display, Write};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -95,13 +94,13 @@ fn check(network: &Network) -> Vec<Check> {
 }
 
 /// Returns the report, and the exit code: a failure if there is a problem.
-pub(crate) fn run(args: &Args) -> Result<(String, ExitCode)> {
+pub(crate) fn run(args: &Args) -> Result<(String, u8)> {
     let checks = match args.thorough {
         true => thorough::check(&args.network, Duration::from_secs(args.time_limit.into())),
         false => check(&args.network),
     };
     let problems = checks.iter().filter(|check| check.status == Status::Problem).count();
-    let code = if problems == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    let code = u8::from(problems > 0);
     if args.json {
         let checks: Vec<_> = checks.iter().map(Check::to_json).collect();
         let report = json!({ "problems": problems, "checks": checks });

@@ -52,7 +52,7 @@ impl ProbeCommand {
 
 /// A second process for the [`ProbeCommand`] with these arguments.
 pub(super) fn command(arguments: &[&str]) -> Result<Command> {
-    let mut command = Command::new(std::env::current_exe()?);
+    let mut command = crate::own_program::command()?;
     command.arg("doctor-peer").args(arguments);
     Ok(command)
 }

@@ -13,7 +13,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use anyverbs_preload::variables::RUN_PID;
@@ -47,7 +47,7 @@ pub(crate) struct EnvArgs {
 }
 
 /// Becomes the program, and returns only if that fails.
-pub(crate) fn run(RunArgs { options, program }: &RunArgs) -> ExitCode {
+pub(crate) fn run(RunArgs { options, program }: &RunArgs) -> u8 {
     let (name, arguments) = (&program[0], &program[1..]);
     let (status, reason) = match options.variables() {
         Ok(variables) => {
@@ -58,7 +58,7 @@ pub(crate) fn run(RunArgs { options, program }: &RunArgs) -> ExitCode {
         Err(error) => (OWN_FAILURE, crate::sentence(&error)),
     };
     eprintln!("anyverbs: cannot run {name:?}: {reason}");
-    status.into()
+    status
 }
 
 /// The errno alone misleads: an unreadable folder on `PATH` makes a missing program "denied", and
