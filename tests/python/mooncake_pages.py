@@ -1,7 +1,7 @@
 """Writes scattered pages through Mooncake's Transfer Engine, and reads them back.
 
 The engine finds the devices by itself. Each transfer has other bytes, and every one is checked.
-With --time-tcp it only writes, over TCP, and prints the median time.
+With --time it only writes or only reads, and prints the median time.
 """
 
 import importlib
@@ -30,16 +30,17 @@ def describe(pool: Pool, target: Connection) -> tuple[str, list[int], list[int],
     return name, local, remote, [pool.page] * len(local)
 
 
-def time_writes(engine: Any, pool: Pool, target: Connection, count: int) -> None:
+def time(engine: Any, pool: Pool, target: Connection, verb: str, count: int) -> None:
     arguments = describe(pool, target)
-    print_time(lambda: succeed(engine.batch_transfer_sync_write(*arguments), "write"), count)
+    move = getattr(engine, f"batch_transfer_sync_{verb}")
+    print_time(lambda: succeed(move(*arguments), verb), count)
     target.send_bytes(b"done")
 
 
 def initiate(engine: Any, pool: Pool, target: Connection, count: int, device: str | None) -> None:
     arguments = describe(pool, target)
     places = [slice(page * pool.page, (page + 1) * pool.page) for page in pool.pages]
-    contents = [pool.memory[place] for place in places]
+    contents = [bytes(pool.memory[place]) for place in places]
 
     def round_trip(shift: int) -> None:
         """Moves the contents on by `shift` pages, so that no earlier transfer can pass for this."""
@@ -50,7 +51,7 @@ def initiate(engine: Any, pool: Pool, target: Connection, count: int, device: st
         for place in places:
             pool.memory[place] = bytes(pool.page)
         succeed(engine.batch_transfer_sync_read(*arguments), "read")
-        if [pool.memory[place] for place in places] != expected:
+        if [bytes(pool.memory[place]) for place in places] != expected:
             sys.exit("the pages that were read are not those that were written")
 
     early = 0
@@ -67,21 +68,21 @@ def initiate(engine: Any, pool: Pool, target: Connection, count: int, device: st
 def main() -> None:
     own = parser(__doc__)
     own.add_argument("--until-down", metavar="DEVICE", help="first go on until its port is down")
-    own.add_argument("--time-tcp", action="store_true", help="time writes over TCP instead")
+    own.add_argument("--time", choices=["write", "read"], help="time this verb instead")
+    own.add_argument("--protocol", default="rdma", help="rdma or tcp")
+    own.add_argument("--module", default="mooncake.engine", help="where TransferEngine is")
     args = parse(own)
 
-    pool = Pool(args, is_source=args.role == "initiator")
-    # Imported by name, as the linters run without Mooncake.
-    engine = importlib.import_module("mooncake.engine").TransferEngine()
-    protocol = "tcp" if args.time_tcp else "rdma"
-    succeed(engine.initialize(args.own, "P2PHANDSHAKE", protocol, ""), "start")
+    pool = Pool(args, is_source=(args.role == "initiator") != (args.time == "read"))
+    engine = importlib.import_module(args.module).TransferEngine()
+    succeed(engine.initialize(args.own, "P2PHANDSHAKE", args.protocol, ""), "start")
     succeed(engine.register_memory(pool.address, len(pool.memory)), "register memory")
     peer = meet(args)
     if args.role == "target":
         peer.send_bytes(f"{args.own}:{engine.get_rpc_port()} {pool.address}".encode())
         peer.recv_bytes()
-    elif args.time_tcp:
-        time_writes(engine, pool, peer, args.transfers)
+    elif args.time:
+        time(engine, pool, peer, args.time, args.transfers)
     else:
         initiate(engine, pool, peer, args.transfers, args.until_down)
     pool.check()

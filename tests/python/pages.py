@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
+import numpy
+
 
 class Pool:
     """Memory whose pages are zero, but for those of the transfer at its source."""
@@ -20,7 +22,11 @@ class Pool:
         self.slots: int = 4 * args.pages
         tables = [random.Random(seed).sample(range(self.slots), args.pages) for seed in (1, 2)]
         self.pages, self.peer_pages = tables if is_source else reversed(tables)
-        self.memory = mmap.mmap(-1, self.slots * self.page, flags=mmap.MAP_PRIVATE)
+        size = self.slots * self.page
+        if args.numpy:
+            self.memory = numpy.empty(size, numpy.uint8).data
+        else:
+            self.memory = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         self.memory[:] = self.filled() if is_source else bytes(len(self.memory))
 
@@ -32,7 +38,7 @@ class Pool:
         return content
 
     def check(self) -> None:
-        if self.memory[:] != self.filled():
+        if bytes(self.memory) != self.filled():
             sys.exit("the pool does not hold the pages that were sent")
 
 
@@ -45,7 +51,7 @@ def print_time(transfer: Callable[[], None], count: int) -> None:
         return time.perf_counter() - start
 
     transfer()
-    print(f"{statistics.median(seconds() for _ in range(count)) * 1e3:.2f} ms a transfer")
+    print(f"{statistics.median(seconds() for _ in range(count)) * 1e3:.6f} ms a transfer")
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -62,6 +68,7 @@ def parse(own: argparse.ArgumentParser) -> argparse.Namespace:
     own.add_argument("--transfers", type=int, default=30, help="how many the initiator makes")
     own.add_argument("--pages", type=int, default=1000, help="how many pages each has")
     own.add_argument("--size", type=int, default=32 << 10, help="the bytes in a page")
+    own.add_argument("--numpy", action="store_true", help="have NumPy allocate the memory")
     return own.parse_intermixed_args()
 
 
