@@ -8,6 +8,7 @@ mod flow;
 mod instructions;
 mod interop;
 mod net;
+mod python;
 mod stress;
 mod workspace;
 
@@ -26,6 +27,8 @@ enum Task {
     Interop(interop::Args),
     /// Check that the crates compile with the oldest Rust that they name, also for aarch64
     Msrv,
+    /// Build the wheel in target/wheels, and run its tests and type checks on two Pythons
+    Python,
     /// Put soft0 through random verbs, packet faults, hostile peers and great numbers
     Stress(stress::Args),
     /// Given by this task to itself in the VM: run programs for the task outside
@@ -43,6 +46,7 @@ fn main() -> anyhow::Result<()> {
         Task::Instructions(args) => instructions::run(&args),
         Task::Interop(args) => interop::run(&args),
         Task::Msrv => cross::check(),
+        Task::Python => python::check(),
         Task::Stress(args) => stress::run(&args),
         Task::Agent => net::remote::serve(),
         Task::AskAgent { words } => net::remote::ask(&words),

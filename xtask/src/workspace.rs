@@ -1,10 +1,12 @@
 //! Where things are, and running other programs.
 
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::{env, fs};
+use std::{env, fs, process};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 pub(crate) fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
@@ -15,6 +17,28 @@ pub(crate) fn scratch() -> Result<PathBuf> {
     let folder = root().join("target/xtask");
     fs::create_dir_all(&folder)?;
     Ok(folder)
+}
+
+/// A new private folder outside the checkout, removed when dropped. There is one at a time.
+pub(crate) struct Temporary(PathBuf);
+
+impl Temporary {
+    pub(crate) fn new() -> Result<Self> {
+        let path = env::temp_dir().join(format!("anyverbs-install-{}", process::id()));
+        let made = fs::DirBuilder::new().mode(0o700).create(&path);
+        made.with_context(|| format!("cannot make {path:?}"))?;
+        Ok(Self(path))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Temporary {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
 }
 
 pub(crate) fn run(command: &mut Command) -> Result<()> {
@@ -41,15 +65,28 @@ pub(crate) fn quiet_output(command: &mut Command) -> Result<String> {
 
 /// Runs cargo and returns the executable of the target that the last argument names.
 pub(crate) fn executable(arguments: &[&str]) -> Result<PathBuf> {
+    built(arguments, |message| {
+        let is_named = message["target"]["name"] == *arguments.last()?;
+        message["executable"].as_str().filter(|_| is_named)
+    })
+}
+
+/// Builds a package, and returns its `cdylib`.
+pub(crate) fn shared_library(package: &str) -> Result<PathBuf> {
+    let name = format!("lib{}.so", package.replace('-', "_"));
+    built(&["build", "--package", package], |message| {
+        let mut files = message["filenames"].as_array()?.iter().filter_map(Value::as_str);
+        files.find(|file| file.ends_with(&name))
+    })
+}
+
+/// Runs cargo, and returns the first file that `find` picks from one of its messages.
+fn built(arguments: &[&str], find: impl Fn(&Value) -> Option<&str>) -> Result<PathBuf> {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(root()).args(arguments).arg("--message-format=json-render-diagnostics");
     let messages = output(&mut cargo)?;
-    let executable = |line| {
-        let message: serde_json::Value = serde_json::from_str(line).ok()?;
-        let is_named = message["target"]["name"] == *arguments.last()?;
-        message["executable"].as_str().filter(|_| is_named).map(PathBuf::from)
-    };
-    messages.lines().find_map(executable).with_context(|| format!("{cargo:?} built no program"))
+    let file = |line| find(&serde_json::from_str(line).ok()?).map(PathBuf::from);
+    messages.lines().find_map(file).with_context(|| format!("{cargo:?} built no such file"))
 }
 
 /// A folder in the user's cache, which `fill` is asked to fill until it has succeeded once.

@@ -1,4 +1,4 @@
-//! Timing transfer engines on scattered pages: ours, and NIXL and Mooncake through `tests/python`.
+//! Timing transfer engines on scattered pages: ours from Rust, and all through `tests/python`.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use anyverbs_support::program;
 
 use super::LIMIT;
 use crate::net::{Family, ListenPort, NETDEV, Route, next_port};
-use crate::workspace;
+use crate::{python, workspace};
 
 /// Several transfers, even of the slowest kind.
 const MILLIS: &str = "300";
@@ -24,6 +24,7 @@ pub(super) struct Pages {
 impl Pages {
     pub(super) const LARGE: Self = Self { count: 1000, size: 32 << 10 };
     pub(super) const SMALL: Self = Self { count: 100_000, size: 256 };
+    pub(super) const ONE: Self = Self { count: 1, size: 4096 };
 
     fn flags(self) -> [String; 2] {
         [format!("--pages={}", self.count), format!("--size={}", self.size)]
@@ -56,6 +57,24 @@ impl Pages {
     }
 }
 
+/// An engine as Python sees it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum PythonApi {
+    Ours,
+    OursAsMooncake,
+    Nixl,
+}
+
+impl PythonApi {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Ours => "anyverbs",
+            Self::OursAsMooncake => "anyverbs.mooncake",
+            Self::Nixl => "NIXL",
+        }
+    }
+}
+
 /// Each method gives the milliseconds for one transfer.
 pub(super) struct Peers {
     python: PathBuf,
@@ -64,6 +83,33 @@ pub(super) struct Peers {
 impl Peers {
     pub(super) fn install() -> Result<Self> {
         Ok(Self { python: workspace::python_with_engines()? })
+    }
+
+    /// Builds our wheel, and unpacks it for [`on_numpy`](Self::on_numpy).
+    pub(super) fn add_ours(&self) -> Result<()> {
+        let mut unzip = Command::new(&self.python);
+        workspace::run(unzip.args(["-m", "zipfile", "-e"]).arg(python::build_wheel()?).arg(site()?))
+    }
+
+    /// On one host.
+    pub(super) fn on_numpy(
+        &self,
+        api: PythonApi,
+        verb: &str,
+        pages: Pages,
+        route: Route,
+    ) -> Result<f64> {
+        let (script, own): (_, &[&str]) = match api {
+            PythonApi::Ours => ("anyverbs_pages.py", &[verb]),
+            PythonApi::OursAsMooncake => {
+                ("mooncake_pages.py", &["--module=anyverbs.mooncake", "--time", verb])
+            }
+            PythonApi::Nixl => ("nixl_pages.py", &[verb]),
+        };
+        let transfers = if pages.count == 1 { "--transfers=20000" } else { "--transfers=50" };
+        let (mut python, [count, size]) = (Command::new(&self.python), pages.flags());
+        python.env("PYTHONPATH", site()?).env("ANYVERBS_HIDE_CARDS", "1");
+        run(&python, script, &[own, &["--numpy", &count, &size, transfers]].concat(), route)
     }
 
     pub(super) fn nixl_over_soft0(&self, anyverbs: &Path, verb: &str, route: Route) -> Result<f64> {
@@ -86,8 +132,17 @@ impl Peers {
 
     /// On a veth.
     pub(super) fn mooncake_over_tcp(&self, route: Route) -> Result<f64> {
-        run(&Command::new(&self.python), "mooncake_pages.py", &["--time-tcp"], route)
+        run(
+            &Command::new(&self.python),
+            "mooncake_pages.py",
+            &["--time=write", "--protocol=tcp"],
+            route,
+        )
     }
+}
+
+fn site() -> Result<PathBuf> {
+    Ok(workspace::scratch()?.join("site-packages"))
 }
 
 fn run(python: &Command, script: &str, arguments: &[&str], route: Route) -> Result<f64> {
@@ -100,7 +155,8 @@ fn run(python: &Command, script: &str, arguments: &[&str], route: Route) -> Resu
         command.env("PYTHONDONTWRITEBYTECODE", "1");
         command.arg(workspace::root().join("tests/python").join(script)).arg(role).args(arguments);
         command.args([route.address.to_string(), port.to_string()]);
-        command.arg(format!("--own={}", Family::V4.address(end)));
+        let own = if route.address.is_loopback() { route.address } else { Family::V4.address(end) };
+        command.arg(format!("--own={own}"));
         command
     });
     let [target, initiator] = route.start(ListenPort::Tcp(port), sides, LIMIT)?.finish()?;

@@ -26,7 +26,7 @@ use cores::Distance;
 use engines::{Pages, Peers};
 use links::{Link, Network};
 use report::Sample;
-use rows::{BARE_LINE, Row, Side};
+use rows::{BARE_LINE, Row, Side, Unit};
 use ucx::Ucx;
 
 use crate::flow::Flow;
@@ -44,7 +44,7 @@ const LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// How many pairs of runs each row gets. Those that take seconds get at most 3
+    /// How many pairs of runs each row gets. Those that take seconds get at most 3, or from Python 7
     #[arg(long, value_name = "N", default_value_t = 11, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Measure only the rows whose names contain this, in either case
@@ -74,12 +74,18 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let mut rows = rows::all();
     rows.retain(|row| row.name.to_lowercase().contains(&args.only.to_lowercase()));
     ensure!(!rows.is_empty(), "no row's name contains {:?}", args.only);
-    rows.retain(|row| args.plots.is_none() || !row.is_slow());
+    let is_from_python = |row: &Row| matches!(row.ours, Side::Python(..));
+    rows.retain(|row| args.plots.is_none() || !row.is_slow() || is_from_python(row));
     let needs_python = rows.iter().any(|row| row.peer.is_python());
     let peers = needs_python.then(Peers::install).transpose()?;
     let needs_ucx = rows.iter().any(|row| row.peer.is_ucx());
     let ucx = needs_ucx.then(|| Ucx::find(args.new_ucx.as_deref(), &args.old_ucx)).transpose()?;
-    let [anyverbs, baselines, costs] = &args.built[..] else { return build_and_isolate() };
+    let [anyverbs, baselines, costs] = &args.built[..] else {
+        if let Some(peers) = peers.filter(|_| rows.iter().any(is_from_python)) {
+            peers.add_ours()?;
+        }
+        return build_and_isolate();
+    };
 
     workspace::run(Command::new("ip").args(["link", "set", "lo", "up"]))?;
     let mut networks = HashMap::new();
@@ -223,6 +229,10 @@ impl Programs<'_> {
                 Ok(Pages::LARGE.bandwidth(peers?.nixl_over_soft0(self.anyverbs, verb, route)?))
             }
             Side::Nixl(verb, pages, _) => Ok(pages.bandwidth(peers?.nixl(verb, *pages, route)?)),
+            &Side::Python(api, verb, pages, unit) => {
+                let millis = peers?.on_numpy(api, verb, pages, route)?;
+                Ok(if unit == Unit::Latency { millis * 1e6 } else { pages.bandwidth(millis) })
+            }
             Side::MooncakeOverTcp => Ok(Pages::LARGE.bandwidth(peers?.mooncake_over_tcp(route)?)),
         }
     }

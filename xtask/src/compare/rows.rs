@@ -1,6 +1,6 @@
 //! What is compared with what, and the ratio to reach.
 
-use super::engines::Pages;
+use super::engines::{Pages, PythonApi};
 use super::links::Link;
 use crate::flow::Flow;
 use crate::instructions::Mode;
@@ -49,7 +49,7 @@ impl Unit {
         if self.is_cost() { a.min(b) } else { a.max(b) }
     }
 
-    fn measure(self) -> &'static str {
+    pub(super) fn measure(self) -> &'static str {
         match self {
             Self::Latency => "latency",
             Self::Rate => "rate",
@@ -150,6 +150,8 @@ pub(super) enum Side {
     NixlOverSoft0(&'static str),
     /// Its write of large pages on a veth.
     MooncakeOverTcp,
+    /// A write or a read between NumPy's arrays on one host.
+    Python(PythonApi, &'static str, Pages, Unit),
 }
 
 impl Side {
@@ -166,7 +168,7 @@ impl Side {
     }
 
     pub(super) fn is_python(&self) -> bool {
-        matches!(self, Self::Nixl(..) | Self::MooncakeOverTcp)
+        matches!(self, Self::Nixl(..) | Self::MooncakeOverTcp | Self::Python(..))
     }
 
     pub(super) fn link(&self) -> Link {
@@ -211,6 +213,7 @@ impl Row {
         match self.unit {
             // A count is the same every time.
             Unit::Instructions => 1,
+            _ if matches!(self.ours, Side::Python(..)) => 7,
             _ if self.is_slow() => 3,
             _ => u32::MAX,
         }
@@ -238,6 +241,7 @@ pub(super) fn all() -> Vec<Row> {
     rows.extend(veth_rows());
     rows.extend(nixl_rows());
     rows.extend(engine_rows());
+    rows.extend(python_rows());
     rows.extend(routed_rows());
     rows
 }
@@ -543,6 +547,25 @@ fn engine_rows() -> [Row; 7] {
         cost("describing and lending 6 million strided blocks", "describe", 1000),
         cost("CPU time of two idle ones in a second", "idle", 1),
     ]
+}
+
+fn python_rows() -> Vec<Row> {
+    let cases = [
+        ("1,000 scattered 32 KiB pages", "write", Pages::LARGE, Unit::Bandwidth, 1.3),
+        ("1,000 scattered 32 KiB pages", "read", Pages::LARGE, Unit::Bandwidth, 1.3),
+        ("4 KiB", "write", Pages::ONE, Unit::Latency, 1.0 / 2.5),
+    ];
+    let rows = cases.into_iter().flat_map(|(what, verb, pages, unit, target)| {
+        [PythonApi::Ours, PythonApi::OursAsMooncake].map(|api| Row {
+            name: format!("Python, `{}`, {verb} of {what}", api.name()),
+            unit,
+            ours: Side::Python(api, verb, pages, unit),
+            peer: Side::Python(PythonApi::Nixl, verb, pages, unit),
+            peer_name: "NIXL".into(),
+            target,
+        })
+    });
+    rows.collect()
 }
 
 fn routed_rows() -> Vec<Row> {

@@ -1,21 +1,21 @@
 //! Installs the command as a user would, and has it run a C program far from the checkout.
 
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::Command;
-use std::{env, process};
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::workspace::{quiet_output, root};
+use crate::python::Venv;
+use crate::workspace::{self, Temporary, quiet_output, root};
 
 const CLI: &str = "anyverbs-cli";
 
 /// Tries `cargo install --git` on the last commit, and an install from the working tree's packages.
 pub(crate) fn check() -> Result<()> {
     let folder = Temporary::new()?;
-    let folder = folder.0.as_path();
+    let folder = folder.path();
     from_git(folder).context("cannot install from git")?;
     from_packages(folder).context("cannot install from the packaged crates")?;
     // The installed command must need neither its sources nor what the build left.
@@ -32,7 +32,7 @@ pub(crate) fn check() -> Result<()> {
 /// which must build that after all.
 pub(crate) fn check_action() -> Result<()> {
     let folder = Temporary::new()?;
-    let at = |name: &str| folder.0.join(name);
+    let at = |name: &str| folder.path().join(name);
     // Only the preloaded library need be optimized, and it has a profile of its own.
     let build = [("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_LTO", "off")];
     let build = |command: &mut Command| {
@@ -90,7 +90,17 @@ fn install(folder: &Path, name: &str) -> Command {
     cargo
 }
 
-fn from_git(folder: &Path) -> Result<()> {
+/// Tries `pip install` on the last commit.
+pub(crate) fn check_pip() -> Result<()> {
+    let (venv, (url, commit)) =
+        (Venv::new(&workspace::conda_package("python=3.10")?, &[])?, head()?);
+    venv.install([format!("git+{url}@{commit}").as_ref()])?;
+    quiet_output(venv.python().arg(root().join("examples/kv_cache.py")))?;
+    try_out(venv.prefix())
+}
+
+/// The checkout's URL, and its last commit.
+fn head() -> Result<(String, String)> {
     let commit = quiet_output(Command::new("git").current_dir(root()).args(["rev-parse", "HEAD"]))?;
     let escape = |&byte: &u8| match byte {
         b'/' | b'-' | b'.' | b'_' | b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' => {
@@ -99,7 +109,12 @@ fn from_git(folder: &Path) -> Result<()> {
         _ => format!("%{byte:02x}"),
     };
     let path: String = root().as_os_str().as_encoded_bytes().iter().map(escape).collect();
-    let source = ["--git", &format!("file://{path}"), "--rev", commit.trim(), CLI];
+    Ok((format!("file://{path}"), commit.trim().into()))
+}
+
+fn from_git(folder: &Path) -> Result<()> {
+    let (url, commit) = head()?;
+    let source = ["--git", &url, "--rev", &commit, CLI];
     quiet_output(install(folder, "git").args(source)).map(drop)
 }
 
@@ -133,22 +148,4 @@ fn try_out(prefix: &Path) -> Result<()> {
     let report = quiet_output(run.args(["run", "--", "ibv_devinfo", "-v", "-d", "soft0"]))?;
     ensure!(report.contains("PORT_ACTIVE"), "ibv_devinfo shows no active port:\n{report}");
     Ok(())
-}
-
-/// A new private folder outside the checkout, removed when dropped.
-struct Temporary(PathBuf);
-
-impl Temporary {
-    fn new() -> Result<Self> {
-        let path = env::temp_dir().join(format!("anyverbs-install-{}", process::id()));
-        let made = DirBuilder::new().mode(0o700).create(&path);
-        made.with_context(|| format!("cannot make {path:?}"))?;
-        Ok(Self(path))
-    }
-}
-
-impl Drop for Temporary {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
 }

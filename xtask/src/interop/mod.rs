@@ -10,6 +10,7 @@ mod guest;
 mod install;
 mod kernel;
 mod libtest;
+mod model;
 mod network;
 mod perftest;
 mod reference;
@@ -50,9 +51,11 @@ enum Group {
     Stacks,
     /// Mooncake, NIXL, tgt and the tools that read sysfs, on soft0
     Software,
+    /// The Python package with PyTorch, and a language model in two processes
+    Model,
     /// rdma-core's test suite on soft0
     Suite,
-    /// `cargo install` from git and from the packaged crates, and the GitHub Action
+    /// `cargo install` from git and from the packaged crates, `pip install`, and the GitHub Action
     Install,
     /// The API, pool and engine tests on the doubles of cards
     Cards,
@@ -68,7 +71,8 @@ enum Group {
 
 impl Group {
     fn runs_unnamed(self, quick: bool) -> bool {
-        self != Self::Reference && !(quick && matches!(self, Self::Install | Self::Arm))
+        self != Self::Reference
+            && !(quick && matches!(self, Self::Model | Self::Install | Self::Arm))
     }
 }
 
@@ -118,7 +122,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             Group::Software => software::check(&stage, args.quick, &mut tally),
             Group::Kernel => kernel::check(&stage, &mut tally),
             Group::Suite => suite::check(&stage, &mut tally),
+            Group::Model => tally.check("PyTorch, and distilgpt2 in two processes", model::check),
             Group::Install => {
+                tally.check("pip install", install::check_pip);
                 tally.check("cargo install", install::check);
                 tally.check("the GitHub Action, after a failed link", install::check_action);
             }
