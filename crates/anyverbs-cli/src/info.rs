@@ -8,7 +8,19 @@ use serde_json::{Value, json};
 
 use crate::network::Network;
 
+const JSON_HELP: &str = "\
+JSON:
+  default                    The device, port and gid_index that Device::open_best chooses
+  why_no_card                A sentence, or null if there is a card
+  devices[]                  name, and either error or guid, ports and limits
+  devices[].ports[]          number, state, link_layer, mtu, lid, lmc, max_message_size,
+                             requires_grh, pkeys, pkey_violations, qkey_violations and gids
+  devices[].ports[].gids[]   index, gid and kind
+  devices[].limits           The fields of anyverbs::Limits, with the rates as
+                             min_rate_limit_kbps and max_rate_limit_kbps";
+
 #[derive(clap::Args)]
+#[command(after_long_help = JSON_HELP)]
 pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]

@@ -32,6 +32,7 @@ use rig::{Rig, Role, Timing};
 use crate::network::Network;
 
 #[derive(clap::Args)]
+#[command(after_long_help = include_str!("help.txt"))]
 pub(crate) struct Args {
     /// The operations [default: all but pages]
     #[arg(long, value_delimiter = ',', ignore_case = true)]

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use crate::network::Network;
 
 #[derive(clap::Args)]
+#[command(after_long_help = include_str!("help.txt"))]
 pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]

@@ -27,6 +27,7 @@ const NOT_FOUND: u8 = 127;
 
 #[derive(clap::Args)]
 #[command(override_usage = "anyverbs run [OPTIONS] -- <PROGRAM>...")]
+#[command(after_long_help = include_str!("help.txt"))]
 pub(crate) struct RunArgs {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
