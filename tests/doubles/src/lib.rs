@@ -18,6 +18,9 @@
 //! | `DOUBLE_HIP` | HIP's version as a number: `60342134` by default |
 //! | `DOUBLE_PEERS` | With `0`, the GPUs cannot reach each other's memory |
 //! | `DOUBLE_BUG` | `FUNCTION=abort`, `=hang`, or `=ignore` to succeed without effect |
+//!
+//! For tests, `fail_call` makes one call run out of memory, `live_objects` shows what has leaked,
+//! and `run_kernel` keeps a kernel running, which reveals a call that would wait for it.
 #![allow(unsafe_code)]
 
 mod bugs;

@@ -2,6 +2,10 @@
 //!
 //! Each check runs under every schedule, and then again with each ordering that it relies on
 //! weakened, which must make it fail.
+//!
+//! Each has two threads, and that of keys allows one preemption. `SeqCst` has ARMv8's meaning,
+//! which is weaker than x86's, but loom never moves a load after a store. The biased lock is not
+//! modelled, since loom has no `membarrier`.
 #![cfg(test)]
 
 mod atomic;

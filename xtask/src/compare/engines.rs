@@ -1,4 +1,6 @@
 //! Timing transfer engines on scattered pages: ours from Rust, and all through `tests/python`.
+//!
+//! Python, and NIXL and Mooncake from PyPI, are installed into the cache folder.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};

@@ -47,7 +47,8 @@ pub(crate) struct Args {
     /// How many pairs of runs each row gets. Those that take seconds get at most 3, or from Python 7
     #[arg(long, value_name = "N", default_value_t = 11, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// Measure only the rows whose names contain this, in either case
+    /// Measure only the rows whose names contain this, in either case: for example perftest,
+    /// aio::Stream, Engine, UDP, veth, routed or NIXL
     #[arg(long, value_name = "SUBSTRING", default_value = "", hide_default_value = true)]
     only: String,
     /// Draw latency and bandwidth by size in this folder, in place of the table

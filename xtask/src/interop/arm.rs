@@ -1,4 +1,8 @@
 //! Builds test suites for aarch64, and runs each in a VM whose pages have 16 KiB.
+//!
+//! That covers the restartable sequences and their revocation, both kinds of atomics (LSE and
+//! exclusives), and the page size. The unit tests in which many processes share the UDP port are
+//! left out, as emulation is too slow for them. It needs Debian's `qemu-system-arm`.
 
 use std::cell::LazyCell;
 use std::path::{Path, PathBuf};

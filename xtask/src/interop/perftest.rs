@@ -1,4 +1,6 @@
 //! Every perftest program on soft0, with each option that it accepts.
+//!
+//! A combination that perftest refuses on any device counts as skipped, once perftest has said so.
 
 use std::process::Command;
 

@@ -1,4 +1,15 @@
 //! rdma-core's own test suite on soft0.
+//!
+//! Of rdma-core 44's 171 tests, `test_rss_traffic` ends in an error, since it does not expect to be
+//! refused a work queue. These skip:
+//!
+//! | Tests | Need |
+//! |---|---|
+//! | The 10 of `DmaBufMRTest` and `DmaBufTestCase` | A DRM device to allocate from |
+//! | `test_cuda_dmabuf_rdma_write_traffic` | A GPU, and cuda-python |
+//! | `test_odp_rc_huge_traffic`, `test_odp_rc_huge_user_addr_traffic`, `test_huge_page_traffic` | Huge pages, which the machine must reserve |
+//! | `test_import_dm`, `test_imported_rc_ex_rdma_write` | Importing a device |
+//! | `test_query_gid_ex_bad_flow` | An empty entry in the GID table |
 
 use std::process::Command;
 use std::time::Duration;

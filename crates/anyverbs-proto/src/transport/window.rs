@@ -3,6 +3,10 @@
 //! RoCE expects a lossless fabric, and UDP has no flow control. So the window grows and shrinks as
 //! TCP's does. It also stops growing once the packets that wait on the way would fill the peer's
 //! socket.
+//!
+//! That bound is the socket's buffer (at most 1 MiB, for the caches) plus 1.5 times what the path
+//! holds, which is what it delivers in its least round trip. A loss shrinks the window by 30%, but
+//! a single lost packet not below what the path holds.
 
 /// The least window, in packets.
 const FLOOR: u64 = 16;

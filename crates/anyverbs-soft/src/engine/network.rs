@@ -2,6 +2,9 @@
 //!
 //! Waking the service thread costs as much as a packet does. So a socket that has traffic while the
 //! program polls is *muted*, and the service thread only checks on it from time to time.
+//!
+//! A tick waits while the service thread has datagrams to read. Otherwise the retries of a thousand
+//! QPs would come faster than their answers are read.
 
 use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicBool;

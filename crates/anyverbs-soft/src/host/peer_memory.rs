@@ -1,4 +1,7 @@
 //! Our mappings of peers' library memory, under one budget for the process.
+//!
+//! The budget is an eighth of `vm.max_map_count`. An owner logs what it frees, and its peers unmap
+//! that.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};

@@ -5,6 +5,11 @@
 //! | A memfd that is sealed against shrinking | Library memory, or private memory if it is read-only |
 //! | A dma-buf | Memory that its owner serves |
 //! | Any other, which may shrink | Memory that only the kernel touches |
+//!
+//! The program may close the descriptor afterwards. All regions in one sealed memfd take one
+//! descriptor, and each peer that maps any takes one more. A dma-buf gets no `DMA_BUF_IOCTL_SYNC`.
+//! If any other file shrinks, requests to the lost part fail with a protection error, and atomics
+//! on such a file are not atomic with the program's own.
 
 use std::collections::HashMap;
 use std::ops::Range;

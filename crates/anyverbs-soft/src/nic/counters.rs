@@ -2,6 +2,9 @@
 //!
 //! A process counts privately. It adds its counts to a shared file when it is asked to, and when
 //! it closes its last context or exits.
+//!
+//! The counters never restart. Their packets are the fewest that could carry the messages. A
+//! process that is killed or calls `_exit` loses what it has counted since the last request.
 
 use std::fs::OpenOptions;
 use std::os::fd::AsFd;

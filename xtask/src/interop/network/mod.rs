@@ -1,4 +1,18 @@
 //! soft0 between two network namespaces, on good links and bad ones.
+//!
+//! A stream is of WRITEs, READs or SENDs, and both sides check every byte.
+//!
+//! | Check | What must hold |
+//! |---|---|
+//! | IPv4 and IPv6 | Streams arrive, `anyverbs bench` runs with `--listen` and `--connect`, and a multicast datagram reaches each member once |
+//! | Loss | 256 MiB arrives with 1% of packets dropped each way, and 16 MiB with 10%. The firewall's counters must show that share, and single packets |
+//! | Junk | Streams arrive while random datagrams are sent to their queue pairs |
+//! | Damage (needs root) | Streams arrive while nftables overwrites and truncates packets in flight |
+//! | A cut link | `RETRY_EXC_ERR` comes no sooner than `timeout` and `retry_cnt` say, and within twice that |
+//! | A blocked path | The connection migrates to its alternate path |
+//! | 16 processes a side | All stream at once. With one pair killed and one stopped, the others finish |
+//! | Two users (needs root) | Streams arrive between two addresses of one host |
+//! | Errors | A taken port, an unknown interface and too large an MTU are named, with the way out |
 
 mod changes;
 mod faults;

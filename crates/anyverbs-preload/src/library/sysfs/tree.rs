@@ -1,4 +1,8 @@
 //! The entries, laid out and worded as the kernel has them for a RoCE card.
+//!
+//! They are those that Linux 6.1 gives Soft-RoCE, except `power` and the `cm_*` counters. A card's
+//! `device/numa_node`, `device/net` and five of its `counters` are there too. Faults belong to a
+//! process, so a timed one shows only where that process has the device open.
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;

@@ -4,6 +4,10 @@
 //! get a protection error instead. Where the kernel refuses userfaultfd, no region is watched.
 //!
 //! Whole VMAs are watched, since watching a part would split them.
+//!
+//! A process that gets `SIGSTOP` while it unmaps watched memory may never be reported as stopped,
+//! since the unmapping thread waits for the reader, which has stopped already. It does not run
+//! meanwhile, and `SIGCONT` resumes it.
 
 mod budget;
 mod intervals;
