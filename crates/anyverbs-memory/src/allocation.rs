@@ -17,6 +17,9 @@ use crate::{Error, Handle, Location, Result};
 ///
 /// Clones and [slices](Self::slice) are the same memory, which is freed with the last of them.
 /// Other processes, cards and kernels may write it at any time, so it is reached by copying.
+///
+/// A copy that fails never touches the program's slice afterwards. Its allocation returns to the
+/// pool once the runtime confirms that the copy is over.
 pub struct Allocation {
     /// Not shared with clones, and closed before the memory is released.
     dma_buf: OnceLock<(OwnedFd, u64)>,
@@ -54,7 +57,8 @@ impl Allocation {
     /// the last clone, or at once on failure.
     ///
     /// A pointer that the runtime does not know as this GPU's is refused. On CUDA the memory gets
-    /// `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS`, if it is of a kind that takes that.
+    /// `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS`, if it is of a kind that takes that. On HIP, another
+    /// library's virtual memory has no dma-buf.
     ///
     /// # Safety
     /// `len` bytes at `pointer` lie at `location`, and can be read until `owner` is dropped. They

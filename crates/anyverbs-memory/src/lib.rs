@@ -36,6 +36,9 @@
 //! | `ANYVERBS_LIBAMDHIP64` | `libamdhip64.so.7` or `.6` |
 //! | `ANYVERBS_LIBCUDA` | `libcuda.so.1` |
 //!
+//! A library that the program has already loaded comes first. For HIP, `libamdhip64.so` and
+//! `/opt/rocm/lib/libamdhip64.so` are tried last.
+//!
 //! `ANYVERBS_DMA_BUF_PCIE=1` has CUDA map dma-bufs through PCIe, on a GPU that also has a coherent
 //! link to the CPU.
 

@@ -24,6 +24,8 @@ pub enum Allocator {
     ///
     /// The runtimes forbid freeing such memory before every importer has. So once any of it has
     /// been exported, the pool's memory is kept until the process ends.
+    ///
+    /// HIP before 7.14 imports such a pool only on GPU 0 and its peers.
     #[doc(alias("hipMemPoolCreate", "cuMemPoolCreate"))]
     StreamOrdered,
 }
@@ -32,6 +34,12 @@ pub enum Allocator {
 ///
 /// Allocating and freeing call neither the kernel nor a GPU's runtime. Clones are the same pool,
 /// whose memory is released once they and all allocations are gone.
+///
+/// An allocation takes the shortest free range that fits, and freed neighbours merge. Host pages
+/// take memory only when they are touched.
+///
+/// Calls leave the thread's current device or context as it was. On CUDA the memory belongs to the
+/// primary context, which the runtime API and the frameworks use too.
 #[derive(Clone)]
 pub struct Pool(Arc<Shared>);
 

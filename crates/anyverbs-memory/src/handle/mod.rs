@@ -55,7 +55,8 @@ impl Handle {
     /// Maps the memory into this process. A GPU is found by its UUID, whatever its index is here.
     ///
     /// The handles of one pool share one mapping and one descriptor. Host memory and
-    /// [virtual memory](crate::Allocator::VirtualMemory) outlive their exporter.
+    /// [virtual memory](crate::Allocator::VirtualMemory) outlive their exporter. A descriptor of
+    /// the wrong kind or size is refused and closed, as is a memfd that could shrink.
     #[doc(alias("hipMemImportFromShareableHandle", "cuMemImportFromShareableHandle"))]
     #[doc(alias("hipMemPoolImportFromShareableHandle", "cuMemPoolImportFromShareableHandle"))]
     #[doc(alias("hipMemPoolImportPointer", "cuMemPoolImportPointer"))]

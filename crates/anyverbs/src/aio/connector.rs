@@ -98,6 +98,12 @@ impl Connector {
     /// [access](ConnectOptions::access). A host that vanishes, or a process that is killed on `soft0`
     /// over UDP, is noticed in no other way by a connection that only receives. The default is 10 s,
     /// and `None` never probes. A probe waits as long as any [request](Self::timeout).
+    ///
+    /// The probe is an empty WRITE, which a card refuses if its queue pair denies WRITEs. A peer on
+    /// a card that denies them in its [`ConnectOptions`] says so in its private data, and its
+    /// connection manager is probed instead. That needs at most 48 bytes of the program's in a
+    /// request, or 188 in an acceptance. Turn the keepalive off for a peer on a card that denies
+    /// WRITEs in any other way.
     pub fn keepalive(self, interval: Option<Duration>) -> Self {
         Self { keepalive: interval, ..self }
     }

@@ -84,6 +84,17 @@
 //!
 //! Long copies are made in parts. Creating and destroying queue pairs, and freeing a cancelled
 //! request's memory, is left to the runtime's blocking threads.
+//!
+//! # Disconnection
+//!
+//! A message can arrive while its ACK is lost. If the receiver then disconnects, a plain queue pair
+//! reports that message as flushed. A connection or a stream does not:
+//!
+//! | Side | Does this |
+//! |---|---|
+//! | The one that is told of the disconnection | Gives its requests in flight a *grace* period: none in shared memory, and otherwise 1.25 times its `timeout`, from 1 to 5 s. The default gives 2.7 s. A request whose ACK is later still fails, though it may have arrived |
+//! | The one that calls [`close`](Connection::close), or drops a stream | Sends the DREQ, and goes on acknowledging until the DREP or the end of the grace period |
+//! | The one that calls [`disconnect`](Connection::disconnect), or drops a connection | Moves to Error at once. `soft0` still repeats its last ACK there. A card does not, so use `close` on a lossy network |
 
 #[cfg(test)]
 mod card_tests;

@@ -44,7 +44,7 @@ impl CompletionQueue {
     /// # Ok::<(), Error>(())
     /// ```
     #[inline(always)]
-    #[doc(alias("ibv_poll_cq", "ibv_start_poll"))]
+    #[doc(alias("ibv_poll_cq", "ibv_start_poll", "ibv_end_poll"))]
     pub fn poll_batch(&mut self) -> Result<CompletionBatch<'_>> {
         self.has_fetched()?;
         Ok(CompletionBatch::new(self))

@@ -56,6 +56,7 @@ impl Drop for HeldByValue {
 /// What a request that succeeded did. A failed one has no valid length or immediate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_wc_read_wc_flags")]
 pub struct Transfer {
     /// The bytes that were moved. For [`Operation::ReceiveWrite`], those of the peer's WRITE.
     #[doc(alias("byte_len", "ibv_wc_read_byte_len"))]
@@ -206,6 +207,8 @@ impl Completion {
 
     /// The device's own code for a failure. `soft0`'s is the exact cause, which
     /// [`result`](Self::result) puts into words.
+    ///
+    #[doc = include_str!("vendor_err.md")]
     #[doc(alias = "ibv_wc_read_vendor_err")]
     pub fn vendor_err(&self) -> Option<u32> {
         (self.status != IBV_WC_SUCCESS).then_some(self.detail)

@@ -10,7 +10,7 @@ macro_rules! statuses {
         /// transport in [SendQueueError](crate::QpState::SendQueueError) if it was a send request.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
-        #[doc(alias = "ibv_wc_status")]
+        #[doc(alias("ibv_wc_status", "ibv_wc_status_str"))]
         pub enum Status {
             $(#[doc = concat!("`", stringify!($raw), "`: ", $cause, ".")] $name,)*
         }

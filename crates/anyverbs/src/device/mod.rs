@@ -91,6 +91,7 @@ impl Device {
     }
 
     /// The name, such as `mlx5_0` or `soft0`.
+    #[doc(alias = "ibv_get_device_name")]
     pub fn name(&self) -> &str {
         &self.0.name
     }
@@ -101,12 +102,13 @@ impl Device {
     }
 
     /// The device's globally unique identifier.
+    #[doc(alias = "ibv_get_device_guid")]
     pub fn guid(&self) -> u64 {
         u64::from_be(self.0.attr.orig_attr.node_guid)
     }
 
     /// What the device allows.
-    #[doc(alias = "ibv_query_device")]
+    #[doc(alias("ibv_query_device", "ibv_query_device_ex"))]
     pub fn limits(&self) -> &Limits {
         &self.0.limits
     }
@@ -132,7 +134,7 @@ impl Device {
     }
 
     /// Every port, as it is now.
-    #[doc(alias("ibv_query_port", "ibv_query_gid"))]
+    #[doc(alias("ibv_query_port", "ibv_query_gid", "ibv_query_gid_ex"))]
     pub fn query_ports(&self) -> Result<Vec<Port>> {
         Port::query_all(&self.0.context, &self.0.attr)
     }

@@ -35,6 +35,9 @@ pub struct Port {
     pub gids: Vec<GidEntry>,
     /// Its partition keys, by index. The top bit marks a full member, and the others name the
     /// partition, or are 0 in a vacant entry.
+    ///
+    /// A packet is accepted only if its sender and its receiver are in one partition, and one of
+    /// them is a full member.
     #[doc(alias = "ibv_query_pkey")]
     pub pkeys: Vec<u16>,
     /// How many packets it has dropped for their partition key, if the device counts them.

@@ -18,6 +18,11 @@ use crate::{
 /// page's index in the local one and in the remote one. Pairs that follow each other on both sides,
 /// upwards or downwards, travel as one message. The whole list is checked before anything moves.
 ///
+/// The list is not sorted. Up to `max_send_wr` messages are in flight, so raise that on a card.
+///
+/// After a failure any of the pages may have been written. The receiver can use them again once it
+/// has deregistered them or reset its queue pair.
+///
 /// ```
 /// # use anyverbs::*;
 /// # let device = Device::open_best()?;

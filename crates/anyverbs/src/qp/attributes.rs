@@ -61,7 +61,8 @@ pub struct QpAttributes {
     pub migration: MigrationState,
     /// The path that it would migrate to.
     pub alt_path: Option<AltPath>,
-    /// The rate that its packets are paced to.
+    /// The rate that its packets are paced to. Linux cannot read a card's, so for a card this is
+    /// the limit that was last set.
     pub rate_limit: Option<Rate>,
 }
 

@@ -30,6 +30,23 @@ macro_rules! attributes {
         /// assert_eq!(qp.query()?.rnr_delay, Duration::from_micros(5120));
         /// # Ok::<(), Error>(())
         /// ```
+        ///
+        /// # Moves between states
+        ///
+        /// | Move | Must set | May set |
+        /// |---|---|---|
+        /// | Init to Init | | `port`, `pkey_index`, `access`, `qkey` |
+        /// | Init to ReadyToReceive | `route`, `mtu`, `dest_qp_num`, `rq_psn`, `max_dest_rd_atomic`, `rnr_delay` | `pkey_index`, `access`, `qkey`, `alt_path` |
+        /// | ReadyToReceive to ReadyToSend | `sq_psn`, `timeout`, `retry_count`, `rnr_retry`, `max_rd_atomic` | As in the next row |
+        /// | ReadyToSend or SendQueueDrain to ReadyToSend | | `current_state`, `access`, `qkey`, `rnr_delay`, `rate_limit`, `alt_path`, `migration` |
+        /// | ReadyToSend to SendQueueDrain | | `notify_drained` |
+        /// | SendQueueDrain to SendQueueDrain | | `port`, `pkey_index`, `route`, `access`, `qkey`, the timers, retries and limits on reads, `alt_path`, `migration` |
+        /// | SendQueueError to ReadyToSend | | `current_state`, `access`, `qkey` |
+        /// | Any state to Error | | |
+        ///
+        /// Each transport takes only the attributes that it has: `qkey` is UD's, and timers,
+        /// retries and limits on reads are RC's and XRC's. A new queue pair is in Init, or in
+        /// ReadyToSend if it needs no peer.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[must_use = "a change does nothing until it is applied"]
         #[doc(alias("ibv_qp_attr", "ibv_qp_attr_mask"))]
@@ -69,19 +86,21 @@ attributes! {
     /// The way to the peer, from the queue pair's port.
     #[doc(alias = "ah_attr")]
     route: Route,
-    /// The [packet size](crate::ConnectOptions::mtu).
+    /// The [packet size](crate::ConnectOptions::mtu). If the two sides' differ, a message that is
+    /// longer than the smaller fails.
     #[doc(alias = "path_mtu")]
     mtu: Mtu,
     /// The peer's number, of 24 bits.
     dest_qp_num: u32,
-    /// The sequence number of the peer's first packet, of 24 bits.
+    /// The sequence number of the peer's first packet, of 24 bits. A request with a later one
+    /// fails with [`RetryExceeded`](crate::Status::RetryExceeded).
     rq_psn: u32,
     /// That of our first packet.
     sq_psn: u32,
     /// The one-sided operations that the peer may use at all.
     #[doc(alias = "qp_access_flags")]
     access: Access,
-    /// How many reads and atomics it has in flight. Further ones wait.
+    /// How many reads and atomics it has in flight. Further ones wait, and with 0 they fail.
     max_rd_atomic: u8,
     /// How many it accepts at once.
     max_dest_rd_atomic: u8,
@@ -95,7 +114,7 @@ attributes! {
     /// How often it tries again after a timeout, at most 7 times.
     #[doc(alias = "retry_cnt")]
     retry_count: u8,
-    /// Loads an alternate path.
+    /// Loads an alternate path. Linux refuses one for a RoCE card.
     alt_path: AltPath,
     /// Arms the alternate path, or migrates to it.
     #[doc(alias = "path_mig_state")]

@@ -15,6 +15,11 @@ use crate::{Result, Route};
 /// a request has used up its retries, or when either side asks. No message is lost or doubled, and
 /// each side gets a [`PathMigrated`](crate::EventKind::PathMigrated) event.
 ///
+/// Retries start again on the new path. Both sides then have no alternate path, and can load
+/// another. An armed peer whose own alternate path is a different one gets
+/// [`PathMigrationFailed`](crate::EventKind::PathMigrationFailed). `soft0` also migrates from
+/// [`Rearm`](MigrationState::Rearm), so that a first path which never worked is replaced.
+///
 /// ```
 /// # use anyverbs::*;
 /// let device = DeviceOptions::new().name("soft0").ports(2).open()?;

@@ -55,9 +55,11 @@ impl ConnectOptions {
     }
 
     /// How long each try waits for an acknowledgement, rounded up to 4.096 µs times a power of
-    /// two. `None` waits for ever. The default is 2.1 s, so that eight tries last 17 s.
+    /// two, from 8 µs to 2.4 hours. `None` waits for ever. The default is 2.1 s, so that eight
+    /// tries last 17 s.
     ///
-    /// A card also waits this long before it sends a lost last packet again.
+    /// A card also waits this long before it sends a lost last packet again. A connection request
+    /// proposes this value to a listener in C.
     pub fn timeout(self, timeout: Option<Duration>) -> Self {
         Self { timeouts: Timeouts { ack: Some(timeout), ..self.timeouts }, ..self }
     }

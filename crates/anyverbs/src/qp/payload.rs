@@ -12,6 +12,7 @@ use crate::{Buffer, ExposedRange, SharedBuffer};
 /// | [`Buffer`] or `Vec<Buffer>` | Moved, and returned by the completion |
 /// | [`SharedBuffer`], `Vec<SharedBuffer>` or [`ExposedRange`] | Held until the completion is dropped |
 #[derive(Debug)]
+#[doc(alias("ibv_wr_set_sge", "ibv_wr_set_sge_list", "ibv_wr_set_inline_data"))]
 pub struct Source<'a> {
     pub(super) payload: Payload<'a>,
     pub(super) held: Held,

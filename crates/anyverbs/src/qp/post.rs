@@ -39,6 +39,7 @@ impl<T: Sends> QueuePair<T, Connected> {
     /// If a driver fails without saying which requests it took, the queue pair moves to Error and
     /// takes no more until it is [drained](Self::drain), which returns the batch's buffers.
     #[inline(always)]
+    #[doc(alias("ibv_wr_start", "ibv_wr_complete"))]
     pub fn post_sends<'a, I>(&mut self, requests: I) -> Posted
     where
         I: IntoIterator<Item = SendRequest<'a, T>, IntoIter: ExactSizeIterator>,
@@ -174,7 +175,9 @@ impl<T: Sends + Connects> QueuePair<T, Connected> {
     /// Posts a window's bind, and returns what the peer needs in order to use the window. That
     /// works once the bind has succeeded, so it can be told in a SEND that is posted right after.
     ///
-    /// The bind holds the window and its memory until its completion is dropped.
+    /// The bind holds the window and its memory until its completion is dropped. If it fails, the
+    /// window holds both its earlier memory and the new one, until a later bind succeeds or the
+    /// window is dropped.
     #[doc(alias("ibv_bind_mw", "IBV_WR_BIND_MW", "ibv_wr_bind_mw"))]
     pub fn post_bind(&mut self, request: BindRequest<'_>) -> Result<RemoteMemory> {
         let Inner { raw, sends, rules, capacity, budget, .. } = &mut *self.inner;

@@ -103,6 +103,7 @@ impl<'a, T: PointToPoint> SendRequest<'a, T> {
 
     /// Sends a message, and a number that arrives in its completion.
     #[inline(always)]
+    #[doc(alias = "ibv_wr_send_imm")]
     pub fn send_with_imm(source: impl Into<Source<'a>>, imm: u32) -> Self {
         Self::send(source).with(|work| (work.opcode, work.imm) = (IBV_WR_SEND_WITH_IMM, imm))
     }
@@ -116,6 +117,7 @@ impl<'a, T: PointToPoint> SendRequest<'a, T> {
 
     /// Writes to the peer's memory, and then completes its next receive with `imm`.
     #[inline(always)]
+    #[doc(alias = "ibv_wr_rdma_write_imm")]
     pub fn write_with_imm(source: impl Into<Source<'a>>, remote: RemoteMemory, imm: u32) -> Self {
         Self::write(source, remote)
             .with(|work| (work.opcode, work.imm) = (IBV_WR_RDMA_WRITE_WITH_IMM, imm))

@@ -69,6 +69,9 @@ impl<T, S> QueuePair<T, S> {
 impl<T: Sends> QueuePair<T, Connected> {
     /// Moves to SendQueueDrain: the send requests that have begun finish, and the others wait.
     /// [`SendQueueDrained`](crate::EventKind::SendQueueDrained) then comes.
+    ///
+    /// On `soft0` every request that was posted in ReadyToSend has begun, even if the peer is not
+    /// connected, has no receive or is paused.
     pub fn pause_sends(&mut self) -> Result<()> {
         self.modify(&QpChange::new().state(QpState::SendQueueDrain).notify_drained(true))
     }

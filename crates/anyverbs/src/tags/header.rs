@@ -7,6 +7,12 @@ use crate::{Error, RemoteMemory, Result};
 
 /// What a SEND to a [tag-matching](crate::SrqBuilder::tag_matching) queue begins with. The sender
 /// needs no support from its own device.
+///
+/// | Header | If a tagged receive matches | Otherwise |
+/// |---|---|---|
+/// | `Eager` | The payload fills it | An ordinary receive gets header and payload, as [`ReceiveUnexpected`](crate::Operation::ReceiveUnexpected) |
+/// | `Rendezvous` | The device READs the payload into it, and sends `Finished` back. If it cannot, the receive holds the request and fails with [`RendezvousIncomplete`](crate::Status::RendezvousIncomplete) | The same. The program READs and answers |
+/// | `NoTag`, `Finished` | | An ordinary receive gets the message |
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias("ibv_tmh", "ibv_rvh", "ibv_tmh_op"))]

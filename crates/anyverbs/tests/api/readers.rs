@@ -59,8 +59,8 @@ fn failures_of_one_status_have_a_code_and_a_sentence_for_each_cause() {
 }
 
 #[test]
-fn manual_lists_each_of_soft0s_codes_and_no_other() {
-    let page = include_str!("../../../../docs/attributes.md");
+fn documentation_lists_each_of_soft0s_codes_and_no_other() {
+    let page = include_str!("../../src/cq/vendor_err.md");
     let row = |code| {
         let cause = Cause::from_code(code)?;
         Some(format!("| {code} | {} | {cause} |", status_name(cause.status())))
@@ -68,7 +68,7 @@ fn manual_lists_each_of_soft0s_codes_and_no_other() {
     let listed = page.lines().skip_while(|line| !line.starts_with("| Code |")).skip(2);
     let (listed, codes) = (Vec::from_iter(listed), Vec::from_iter((0..256).filter_map(row)));
     for row in &codes {
-        assert!(listed.contains(&row.as_str()), "docs/attributes.md lacks this row:\n{row}");
+        assert!(listed.contains(&row.as_str()), "vendor_err.md lacks this row:\n{row}");
     }
     assert_eq!(listed.len(), codes.len());
 }

@@ -189,6 +189,8 @@ impl Connection {
     }
 
     /// What it has sent and received so far.
+    ///
+    /// A card gives these counters too, but without retransmissions and RNRs.
     pub fn counters(&self) -> Counters {
         self.0.counters()
     }
