@@ -100,10 +100,22 @@
 //! - `tokio` adds the module `aio`: byte streams, connections whose operations are futures, and a
 //!   completion queue to await.
 //! - `bytes`, which `tokio` includes, lets a `BytesMut` be registered.
-//! - `tracing` reports connections, retries and failures as events with the target `anyverbs`.
+//! - `tracing` reports connections, retries and failures as [events](#events).
 //! - `hip` and `cuda` let [`pools`] load that vendor's runtime.
 //! - `serde` implements `Serialize` and `Deserialize` for [`Endpoint`], [`Address`] and
 //!   [`RemoteMemory`].
+//!
+//! # Events
+//!
+//! With the feature `tracing`, these have the target `anyverbs`. Without it they are not compiled.
+//!
+//! | Level | Message | When |
+//! |---|---|---|
+//! | `WARN` | `connection failed` | An async connection or stream has ended with an error |
+//! | `DEBUG` | `listening`, `connected`, `rejecting`, `could not connect`, `could not accept` | A handshake by address, blocking or not. Each of a name's addresses that fails has an event |
+//! | `DEBUG` | `disconnected` | An async connection or stream has ended without an error |
+//! | `DEBUG` | `retried` | `soft0` has counted retransmissions or RNRs on one, at most every 100 ms |
+//! | `TRACE` | `probing a silent peer` | The keepalive |
 
 #[cfg(feature = "tokio")]
 pub mod aio;
@@ -180,10 +192,6 @@ fn cold_path() {}
 mod manual {
     #[doc = include_str!("../../../README.md")]
     struct Readme;
-    #[doc = include_str!("../../../docs/attributes.md")]
-    struct Attributes;
-    #[doc = include_str!("../../../docs/gpu-transfers.md")]
-    struct GpuTransfers;
     #[doc = include_str!("../../../docs/memory.md")]
     struct Memory;
     #[doc = include_str!("../../../docs/testing.md")]
