@@ -35,7 +35,7 @@ struct Whole {
 }
 
 /// Where an engine listens, and what tells it from an earlier or later one there.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct OwnerId {
     pub(crate) addresses: Vec<SocketAddr>,
     pub(crate) incarnation: u64,

@@ -1,6 +1,6 @@
 //! The holder's end of one control connection, and what has been asked or granted on it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::job::{Job, Work};
@@ -18,7 +18,7 @@ pub(super) struct Connection {
     pub(super) inbox: Inbox,
     /// How many ports the owner has, once it has accepted a ticket.
     pub(super) peer_ports: Option<usize>,
-    leases: HashMap<Proof, Lease>,
+    leases: BTreeMap<Proof, Lease>,
     /// Those that have yet to be sent, by their numbers.
     notices: BTreeMap<u64, JobId>,
     /// A lease remembers only our last notice, so one is unanswered at a time.
@@ -39,7 +39,7 @@ impl Connection {
             wire: wire.clone(),
             inbox: Inbox::default(),
             peer_ports: None,
-            leases: HashMap::new(),
+            leases: BTreeMap::new(),
             notices: BTreeMap::new(),
             sent_notice: None,
         }

@@ -19,8 +19,9 @@ pub(super) struct Jobs {
     pub(super) connects: BTreeSet<JobId>,
     deadlines: BTreeSet<(Instant, JobId)>,
     ended: Vec<(Arc<Outcome>, Result<()>)>,
-    /// When a slice last landed, a job succeeded, a ticket was refused, or there was no job.
-    pub(super) progress_at: Instant,
+    /// When a slice last landed, a job succeeded, a ticket was refused, or there was no job. It is
+    /// absent until the poll in which that happened ends, so that a poll reads the clock only once.
+    pub(super) progress_at: Option<Instant>,
     pub(super) counters: PeerReport,
 }
 
@@ -32,7 +33,7 @@ impl Jobs {
             connects: BTreeSet::new(),
             deadlines: BTreeSet::new(),
             ended: Vec::new(),
-            progress_at: Instant::now(),
+            progress_at: None,
             counters: PeerReport::new(peer),
         }
     }
@@ -43,7 +44,7 @@ impl Jobs {
 
     pub(super) fn add(&mut self, id: JobId, job: Job) {
         if self.is_empty() {
-            self.progress_at = Instant::now();
+            self.progress_at = None;
         }
         self.all.insert(id, job);
     }
@@ -128,7 +129,7 @@ impl Jobs {
             counters.failed += 1;
         } else {
             counters.succeeded += 1;
-            self.progress_at = Instant::now();
+            self.progress_at = None;
         }
         self.ended.push((outcome, result));
     }

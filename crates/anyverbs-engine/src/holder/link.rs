@@ -91,6 +91,7 @@ impl Link {
         &Unposted { direction, region, grant, .. }: &Unposted,
         rail: RailId,
         flush: Option<&Port>,
+        now: Instant,
     ) -> Batch {
         let (ours, keys) =
             (&region.ports[usize::from(rail.holder)], &grant.keys[usize::from(rail.owner)]);
@@ -112,7 +113,7 @@ impl Link {
         let last = requests.pop().map(|request| request.user_data(LAST));
         requests.extend(last);
         self.window.posted(slice.range.len());
-        (self.posted_at, self.is_post_unpolled) = (Instant::now(), true);
+        (self.posted_at, self.is_post_unpolled) = (now, true);
         self.slices.push_back((slice, self.posted_at, segments.len()));
         Batch(sender)
     }
@@ -122,6 +123,7 @@ impl Link {
         &mut self,
         returns: &mut Returns,
         counters: &mut RailReport,
+        now: Instant,
     ) -> Result<bool> {
         let before = self.slices.len();
         // The thread that is posting polls next.
@@ -136,7 +138,7 @@ impl Link {
             if completion.user_data() == LAST
                 && let Some((slice, since, requests)) = self.slices.pop_front()
             {
-                self.window.completed(slice.range.len(), since.elapsed());
+                self.window.completed(slice.range.len(), now - since);
                 counters.bytes += slice.range.len() as u64;
                 counters.requests += requests as u64;
                 returns.push((slice, Ok(())));

@@ -23,8 +23,8 @@ mod rails;
 mod session;
 mod window;
 
-use std::collections::HashMap;
-use std::hash::BuildHasher;
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -62,7 +62,8 @@ struct Context {
 pub(crate) struct Holder {
     context: Arc<Context>,
     /// Absent once the engine is closed.
-    peers: Mutex<Option<HashMap<OwnerId, Arc<Peer>>>>,
+    peers: Mutex<Option<BTreeMap<OwnerId, Arc<Peer>>>>,
+    names: RandomState,
 }
 
 impl Holder {
@@ -75,7 +76,11 @@ impl Holder {
             ports.iter().map(|port| Channel::start(port, runtime)).collect::<Result<_>>()?;
         let (ports, runtime) = (ports.clone(), runtime.clone());
         let context = Arc::new(Context { ports, channels, runtime, timeouts, next_job: 0.into() });
-        Ok(Arc::new(Self { context, peers: Mutex::new(Some(HashMap::new())) }))
+        Ok(Arc::new(Self {
+            context,
+            peers: Mutex::new(Some(BTreeMap::new())),
+            names: RandomState::new(),
+        }))
     }
 
     /// Gives the work back if the engine is closed.
@@ -111,7 +116,7 @@ impl Holder {
             return Some((peer.clone(), false));
         }
         // The same for each connection to one owner, and not to be guessed by others.
-        let name = peers.hasher().hash_one(owner);
+        let name = self.names.hash_one(owner);
         let peer = Arc::new(Peer::new(&self.context, name, owner.addresses[0]));
         peers.insert(owner.clone(), peer.clone());
         Some((peer, true))
@@ -134,11 +139,11 @@ impl Holder {
 
     pub(crate) fn close(&self) {
         let peers = self.peers.lock().take();
-        peers.iter().flat_map(HashMap::values).for_each(|peer| peer.close());
+        peers.iter().flat_map(BTreeMap::values).for_each(|peer| peer.close());
     }
 
     pub(crate) fn explain(&self) -> Vec<PeerReport> {
-        let peers = Vec::from_iter(self.peers.lock().iter().flat_map(HashMap::values).cloned());
+        let peers = Vec::from_iter(self.peers.lock().iter().flat_map(BTreeMap::values).cloned());
         let mut reports = Vec::from_iter(peers.iter().filter_map(|peer| peer.explain()));
         reports.sort_by_key(|report| report.address);
         reports

@@ -212,7 +212,12 @@ impl Rail {
     }
 
     /// Takes its completions, and says whether there were any.
-    pub(super) fn poll(&mut self, wire: &Wire, returns: &mut Returns) -> Result<bool> {
+    pub(super) fn poll(
+        &mut self,
+        wire: &Wire,
+        returns: &mut Returns,
+        now: Instant,
+    ) -> Result<bool> {
         match &mut self.state {
             State::Working(result) => {
                 self.state = match result.try_recv() {
@@ -237,7 +242,7 @@ impl Rail {
                 tracing::debug!(rail = self.counters.name, "a rail is up");
                 Ok(true)
             }
-            State::Up(link) => link.poll(returns, &mut self.counters),
+            State::Up(link) => link.poll(returns, &mut self.counters, now),
             _ => Ok(false),
         }
     }

@@ -104,7 +104,10 @@ impl Rails {
         let limits = (link.window.slice_len(), MAX_SEGMENTS);
         let slice = unposted.slice(limits, boundaries, &mut self.segments);
         let (end, port) = (slice.range.end, &self.context.ports[usize::from(id.holder)]);
-        Some((link.prepare((slice, &self.segments), unposted, id, is_to_card.then_some(port)), end))
+        Some((
+            link.prepare((slice, &self.segments), unposted, id, is_to_card.then_some(port), now),
+            end,
+        ))
     }
 
     /// Whether the device copies as it posts, so that a second thread is of use.
@@ -123,11 +126,11 @@ impl Rails {
     }
 
     /// Takes all completions, and says whether there were any.
-    pub(super) fn poll(&mut self, wire: &Wire) -> bool {
+    pub(super) fn poll(&mut self, wire: &Wire, now: Instant) -> bool {
         let mut has_any = false;
         for rail in &mut self.all {
             has_any |= rail
-                .poll(wire, &mut self.returns)
+                .poll(wire, &mut self.returns, now)
                 .map_err(|it| rail.fail(it, wire, &mut self.returns))
                 != Ok(false);
         }

@@ -195,7 +195,7 @@ impl Session {
             self.rails.revive(now);
         }
         connection.send_notice(&mut self.jobs);
-        has_progressed |= self.rails.poll(&connection.wire);
+        has_progressed |= self.rails.poll(&connection.wire, now);
         self.take_returns();
         while let Some(&id) = self.jobs.connects.first() {
             match self.rails.hopeless() {
@@ -204,14 +204,18 @@ impl Session {
                 None => break,
             }
         }
+        self.jobs.progress_at.get_or_insert(now);
         has_progressed
     }
 
     /// Whether there is enough copying left for a second thread.
     pub(super) fn wants_help(&mut self) -> bool {
-        let unposted = self.jobs.queued(0).and_then(|(_, job)| job.unposted());
-        let wants_help =
-            unposted.is_some_and(|it| it.len() >= WORTH_HELP) && self.rails.are_synchronous();
+        let mut unposted = (0..LOOKAHEAD).map_while(|index| self.jobs.queued(index)?.1.unposted());
+        let mut left = 0_usize;
+        let wants_help = unposted.any(|range| {
+            left = left.saturating_add(range.len());
+            left >= WORTH_HELP
+        }) && self.rails.are_synchronous();
         if wants_help {
             self.rails.add_twin();
         }
@@ -247,7 +251,7 @@ impl Session {
                 }
                 Reply::Refuse(proof, refusal) => {
                     connection.on_refuse(proof);
-                    self.jobs.progress_at = Instant::now();
+                    self.jobs.progress_at = None;
                     self.for_jobs_with(proof, |this, id| this.stop(id, refusal.into()));
                 }
                 Reply::Revoke(proof) => {
@@ -275,10 +279,10 @@ impl Session {
 
     fn keep_deadlines(&mut self, now: Instant) {
         let timeout = self.context.timeouts.peer;
-        if self.has_jobs() && now >= self.jobs.progress_at + timeout {
+        if self.has_jobs() && now >= *self.jobs.progress_at.get_or_insert(now) + timeout {
             let error =
                 self.lateness(format_args!("the peer has made no progress for {timeout:?}"));
-            self.jobs.progress_at = now;
+            self.jobs.progress_at = Some(now);
             self.stop_all(&error);
         }
         while let Some((_, id)) = self.jobs.next_deadline().filter(|&(deadline, _)| deadline <= now)
@@ -310,7 +314,7 @@ impl Session {
         let timers = [
             self.jobs.next_deadline().map(|(deadline, _)| deadline),
             self.rails.next_retry().filter(|_| can_link),
-            Some(self.jobs.progress_at + self.context.timeouts.peer),
+            Some(self.jobs.progress_at.unwrap_or_else(Instant::now) + self.context.timeouts.peer),
         ];
         timers.into_iter().flatten().min().filter(|_| self.has_jobs())
     }
@@ -354,7 +358,7 @@ impl Session {
             let Some(job) = self.jobs.get(slice.job) else { continue };
             job.slices_in_flight -= 1;
             match result.map_err(|error| job.lose(slice.range, error)) {
-                Ok(()) => self.jobs.progress_at = Instant::now(),
+                Ok(()) => self.jobs.progress_at = None,
                 Err(Some(error)) => self.stop(slice.job, error),
                 Err(None) => {}
             }
