@@ -58,11 +58,12 @@ class _Running:
         family, ip = min((it[0], str(it[4][0])) for it in found)
         form, anywhere = ("{}:0", "0.0.0.0") if family == socket.AF_INET else ("[{}]:0", "::")
         address = ipaddress.ip_address(ip)
-        # Listening everywhere also gives soft0 a rail on each interface.
-        own = ip if address.is_loopback else anywhere
+        # Listening everywhere also gives soft0 a rail on each interface. A host's own name can stand
+        # for a loopback address here and for another address at its peers.
+        own = ip if address.is_loopback and host.lower() in (ip, "localhost") else anywhere
         self.engine = Engine(
             form.format(own),
-            advertise=None if address.is_unspecified else form.format(ip),
+            advertise=None if address.is_unspecified or address.is_loopback else form.format(ip),
             devices=devices or None,
             peer_timeout=timeout,
         )

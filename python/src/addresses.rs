@@ -6,7 +6,7 @@ use anyverbs::pools::Location;
 use anyverbs_engine::{self as rust, ErrorKind, Layout};
 use pyo3::prelude::*;
 
-use crate::engine::{self, Engine};
+use crate::engine::{self, Engine, SHORT};
 use crate::error::{OrRaise, invalid};
 use crate::memory::{Memory, Registered};
 use crate::shape::Shape;
@@ -97,6 +97,7 @@ impl LocalTable {
         if counts != [lengths.len(); 3] {
             return Err(invalid(format_args!("the three lists differ in length: {counts:?}")));
         }
+        let total = lengths.iter().fold(0_usize, |total, &len| total.saturating_add(len));
         let mut pairs = BTreeMap::<_, Vec<Piece>>::new();
         for ((ours, theirs), len) in ours.into_iter().zip(theirs).zip(lengths).filter(|it| it.1 > 0)
         {
@@ -113,7 +114,7 @@ impl LocalTable {
             Ok(if is_write { engine.write(view, &part) } else { engine.read(view, &part) })
         };
         let all = || pairs.iter().map(|(&pair, pieces)| start(pair, pieces)).collect();
-        let transfers: rust::Result<Vec<_>> = py.detach(all);
+        let transfers: rust::Result<Vec<_>> = if total <= SHORT { all() } else { py.detach(all) };
         let transfers = transfers.or_raise()?;
         let result = transfers.iter().zip(&pairs).try_for_each(|(transfer, (&pair, pieces))| {
             match transfer::finish(py, transfer)? {

@@ -18,7 +18,7 @@ use crate::transfer::{self, Transfer};
 
 /// The call that starts a transfer copies at most this much. Up to here it keeps the GIL, which can
 /// take milliseconds to get back.
-const SHORT: usize = 128 << 10;
+pub(crate) const SHORT: usize = 128 << 10;
 
 /// Memory, leases and transfers keep their engine open.
 pub(crate) type Shared = Arc<Local<rust::Engine>>;

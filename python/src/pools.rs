@@ -145,6 +145,10 @@ pub(crate) fn before_fork() -> PyResult<()> {
                     pipe.insert(Arc::new(reader))
                 }
             };
+            // Once for each pool, so that one which never allocates again gathers no pipes.
+            if !lender.lent.lock().last().is_some_and(|(last, _)| Arc::ptr_eq(last, reader)) {
+                lender.sweep();
+            }
             lender.lent.lock().push((reader.clone(), allocation.clone()));
         }
     }

@@ -150,7 +150,7 @@ impl Shape {
             return self.slice(axis, slice).map(|()| false);
         }
         // An array or a tensor, also on a GPU, is read much faster whole.
-        if !key.is_instance_of::<PyInt>()
+        if !(key.is_instance_of::<PyInt>() || key.is_instance_of::<PyList>())
             && let Some(tolist) = key.getattr_opt(intern!(key.py(), "tolist"))?
         {
             key = tolist.call0()?;

@@ -1,6 +1,5 @@
 """Mooncake's methods, with its arguments and return codes."""
 
-import contextlib
 import socket
 import subprocess
 import sys
@@ -141,11 +140,10 @@ def test_peer_that_is_killed_and_restarts_under_the_same_name_is_reached_at_once
 
 
 def test_ipv6_peer_is_named_with_or_without_brackets():
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(socket.create_server(("::1", 0), family=socket.AF_INET6))
-        except OSError:
-            pytest.skip("the machine has no IPv6")
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("the machine has no IPv6")
     engine, _ = start(host="::1")
     assert [engine.send_probe(f"{it}:{engine.get_rpc_port()}") for it in ("[::1]", "::1")] == [0, 0]
 

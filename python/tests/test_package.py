@@ -3,7 +3,6 @@
 import doctest
 import inspect
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -113,4 +112,4 @@ def test_python_in_the_manual_runs(run, page):
     )
     assert blocks
     for block in blocks:
-        run(block, PATH=os.environ["PATH"])
+        run(block)

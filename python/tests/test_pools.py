@@ -97,6 +97,21 @@ def test_allocation_is_shared_through_multiprocessing_and_not_reused_meanwhile(l
     assert pool.available == pool.capacity
 
 
+def test_forks_leave_no_descriptors_behind(run):
+    script = """
+        import os, anyverbs
+
+        allocation, counts = anyverbs.Pool("host", 4096).alloc(1), set()
+        for _ in range(20):
+            if os.fork() == 0:
+                os._exit(0)
+            os.wait()
+            counts.add(len(os.listdir("/proc/self/fd")))
+        print(len(counts))
+    """
+    assert run(script) == "1\n"
+
+
 @everywhere
 def test_allocation_is_sent_over_a_socket(location):
     pool, (ours, theirs) = anyverbs.Pool(location, 1 << 20), socket.socketpair()

@@ -24,7 +24,7 @@ def main() -> None:
                 peer.recv_bytes()
         else:
             theirs, move = pickle.loads(peer.recv_bytes()), getattr(engine, args.verb)
-            here, there = pool.pages, pool.peer_pages
+            here, there = (it if args.pages > 1 else it[0] for it in (pool.pages, pool.peer_pages))
             print_time(lambda: move(ours[here], theirs[there]).wait(), args.transfers)
             peer.send_bytes(b"done")
     pool.check()

@@ -31,8 +31,11 @@ def describe(pool: Pool, target: Connection) -> tuple[str, list[int], list[int],
 
 
 def time(engine: Any, pool: Pool, target: Connection, verb: str, count: int) -> None:
-    arguments = describe(pool, target)
+    arguments: tuple[Any, ...] = describe(pool, target)
     move = getattr(engine, f"batch_transfer_sync_{verb}")
+    if len(pool.pages) == 1:
+        move = getattr(engine, f"transfer_sync_{verb}")
+        arguments = (arguments[0], *(one for [one] in arguments[1:]))
     print_time(lambda: succeed(move(*arguments), verb), count)
     target.send_bytes(b"done")
 

@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import importlib
 import mmap
 import random
 import socket
@@ -23,8 +24,11 @@ class Pool:
         tables = [random.Random(seed).sample(range(self.slots), args.pages) for seed in (1, 2)]
         self.pages, self.peer_pages = tables if is_source else reversed(tables)
         size = self.slots * self.page
-        if args.numpy:
+        if args.memory == "numpy":
             self.memory = numpy.empty(size, numpy.uint8).data
+        elif args.memory == "pool":
+            pool = importlib.import_module("anyverbs").Pool("host", size)
+            self.memory = numpy.from_dlpack(pool.alloc(size)).data
         else:
             self.memory = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
@@ -68,7 +72,7 @@ def parse(own: argparse.ArgumentParser) -> argparse.Namespace:
     own.add_argument("--transfers", type=int, default=30, help="how many the initiator makes")
     own.add_argument("--pages", type=int, default=1000, help="how many pages each has")
     own.add_argument("--size", type=int, default=32 << 10, help="the bytes in a page")
-    own.add_argument("--numpy", action="store_true", help="have NumPy allocate the memory")
+    own.add_argument("--memory", choices=["mmap", "numpy", "pool"], help="who allocates the pages")
     return own.parse_intermixed_args()
 
 

@@ -58,7 +58,13 @@ pub(crate) fn build_wheel() -> Result<PathBuf> {
     let (target, wheels) = (root().join("target/wheel"), root().join("target/wheels"));
     let _ = fs::remove_dir_all(&wheels);
     let mut maturin = Command::new(prefix.join("bin/maturin"));
-    maturin.current_dir(root()).args(["build", "--release", "--strip", "--quiet", "--compatibility"]);
+    maturin.current_dir(root()).args([
+        "build",
+        "--release",
+        "--strip",
+        "--quiet",
+        "--compatibility",
+    ]);
     maturin.arg(format!("manylinux_{}", GLIBC.replace('.', "_")));
     maturin.env(format!("CARGO_TARGET_{}_UNKNOWN_LINUX_GNU_LINKER", arch.to_uppercase()), linker);
     run(maturin.arg("--target-dir").arg(target).arg("--out").arg(&wheels))?;

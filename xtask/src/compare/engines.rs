@@ -64,6 +64,8 @@ impl Pages {
 pub(super) enum PythonApi {
     Ours,
     OursAsMooncake,
+    /// Ours, with arrays that are views of a pool.
+    OursInPool,
     Nixl,
 }
 
@@ -72,6 +74,7 @@ impl PythonApi {
         match self {
             Self::Ours => "anyverbs",
             Self::OursAsMooncake => "anyverbs.mooncake",
+            Self::OursInPool => "anyverbs, pool memory",
             Self::Nixl => "NIXL",
         }
     }
@@ -103,6 +106,7 @@ impl Peers {
     ) -> Result<f64> {
         let (script, own): (_, &[&str]) = match api {
             PythonApi::Ours => ("anyverbs_pages.py", &[verb]),
+            PythonApi::OursInPool => ("anyverbs_pages.py", &[verb, "--memory=pool"]),
             PythonApi::OursAsMooncake => {
                 ("mooncake_pages.py", &["--module=anyverbs.mooncake", "--time", verb])
             }
@@ -111,7 +115,9 @@ impl Peers {
         let transfers = if pages.count == 1 { "--transfers=20000" } else { "--transfers=50" };
         let (mut python, [count, size]) = (Command::new(&self.python), pages.flags());
         python.env("PYTHONPATH", site()?).env("ANYVERBS_HIDE_CARDS", "1");
-        run(&python, script, &[own, &["--numpy", &count, &size, transfers]].concat(), route)
+        // NumPy's threads would otherwise spin for a while after its import.
+        python.env("OPENBLAS_NUM_THREADS", "1");
+        run(&python, script, &[&["--memory=numpy", &count, &size, transfers], own].concat(), route)
     }
 
     pub(super) fn nixl_over_soft0(&self, anyverbs: &Path, verb: &str, route: Route) -> Result<f64> {

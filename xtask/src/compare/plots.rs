@@ -11,7 +11,7 @@ use super::rows::{Side, Test, Unit, bytes};
 
 /// Okabe and Ito's, which colour-blind readers can tell apart.
 const COLOURS: [RGBColor; 3] = [RGBColor(0, 114, 178), RGBColor(0, 158, 115), RGBColor(213, 94, 0)];
-const PYTHON_APIS: [PythonApi; 3] = [PythonApi::Ours, PythonApi::OursAsMooncake, PythonApi::Nixl];
+const PYTHON_APIS: [PythonApi; 3] = [PythonApi::OursInPool, PythonApi::Ours, PythonApi::Nixl];
 
 /// Three curves, of which the peer's is the last.
 struct Panel {
@@ -44,10 +44,10 @@ pub(super) fn draw(
                     "1,000 scattered pages, by their size",
                     1000,
                     Unit::Bandwidth,
-                    0.1..50.0,
+                    0.1..100.0,
                     8..=17,
                 ),
-                python("One write, by its size", 1, Unit::Latency, 1.0..200.0, 8..=17),
+                python("One write, by its size", 1, Unit::Latency, 0.5..100.0, 8..=17),
             ],
         ),
     ] {

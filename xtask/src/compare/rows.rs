@@ -556,8 +556,8 @@ fn python_rows() -> Vec<Row> {
         ("4 KiB", "write", Pages::ONE, Unit::Latency, 1.0 / 2.5),
     ];
     let rows = cases.into_iter().flat_map(|(what, verb, pages, unit, target)| {
-        [PythonApi::Ours, PythonApi::OursAsMooncake].map(|api| Row {
-            name: format!("Python, `{}`, {verb} of {what}", api.name()),
+        [PythonApi::Ours, PythonApi::OursAsMooncake, PythonApi::OursInPool].map(|api| Row {
+            name: format!("Python, {}, {verb} of {what}", api.name()),
             unit,
             ours: Side::Python(api, verb, pages, unit),
             peer: Side::Python(PythonApi::Nixl, verb, pages, unit),
