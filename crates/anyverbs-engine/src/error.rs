@@ -42,13 +42,13 @@ pub enum ErrorKind {
     TimedOut,
     /// Nothing listens at the ticket's address.
     Unreachable,
-    /// The peer answers, but none of our ports reaches one of its own.
+    /// The peer answers, but none of our ports has reached one of its own in three tries.
     NoRail,
     /// The peer has too many unread notices.
     Full,
     /// The peer does not keep to this release's protocol.
     Protocol,
-    /// A device has failed or refused. The error's source says how.
+    /// A device has refused a registration, or the same transfer three times. The source says how.
     Device,
     /// The system has refused an address, a thread or a descriptor.
     System,
