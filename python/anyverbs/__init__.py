@@ -14,6 +14,7 @@ bytearray(b'b..a')
 """
 
 import atexit as _atexit
+import gc as _gc
 import os as _os
 
 from . import _native
@@ -53,6 +54,7 @@ __all__ = [
 ]
 
 _atexit.register(_native.close_engines)
+_gc.callbacks.append(_native.on_collection)
 _os.register_at_fork(
     before=_native.before_fork,
     after_in_parent=lambda: _native.after_fork(False),

@@ -48,7 +48,7 @@ mod _native {
         pools::{RawAllocation, RawPool, after_fork, before_fork, locations},
         run_command,
         ticket::Ticket,
-        transfer::Transfer,
+        transfer::{Transfer, on_collection},
         wait::{Waiter, Wakeups},
     };
 

@@ -64,6 +64,14 @@ pub(crate) fn reap_all(py: Python<'_>) {
     over.into_iter().for_each(|started| started.finish(py));
 }
 
+/// For `gc.callbacks`, so that a dropped transfer lets go of its tensor even if no other follows it.
+#[pyfunction]
+pub(crate) fn on_collection(phase: &str, info: &Bound<'_, PyAny>) {
+    if phase == "stop" {
+        reap_all(info.py());
+    }
+}
+
 /// Blocks until it ends. If a signal handler raises, it is cancelled first.
 pub(crate) fn finish(py: Python<'_>, transfer: &rust::Transfer) -> PyResult<rust::Result<()>> {
     if transfer.has_ended() {

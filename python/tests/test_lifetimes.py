@@ -1,6 +1,7 @@
 """Dropping things in mid-transfer, exiting, and forking."""
 
 import gc
+import time
 import weakref
 
 import numpy as np
@@ -20,6 +21,18 @@ def test_transfer_goes_on_after_it_and_its_tensor_are_dropped(engine):
         np.full_like(theirs, 9)
         lease.filled().wait(20)
     assert (theirs == 7).all() and alive() is None
+
+
+def test_collector_releases_the_tensor_of_a_last_dropped_transfer(silent_ticket, caplog):
+    with anyverbs.Engine(peer_timeout=0.05) as sender:
+        ours, deadline = np.zeros(8, np.uint8), time.monotonic() + 20
+        alive = weakref.ref(ours)
+        sender.write(sender.register(ours), silent_ticket)
+        del ours
+        while alive() is not None and time.monotonic() < deadline:
+            gc.collect()
+        assert alive() is None
+        assert "nobody waited for has failed: cannot write 8 bytes" in caplog.text
 
 
 def test_failure_that_nobody_waited_for_is_logged(engine, silent_ticket, caplog):
