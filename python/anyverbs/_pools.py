@@ -105,7 +105,7 @@ class Pool:
 
 
 class Allocation:
-    """A tensor from `Pool.alloc`. View it with `numpy.from_dlpack` or `torch.from_dlpack`.
+    """A tensor from `Pool.alloc`. View it with `numpy.asarray` or `torch.from_dlpack`.
 
     To share it with another process, pass it through `multiprocessing`, or `send` it. Its bytes go
     back to the pool once no process has it or a view of it.
@@ -193,6 +193,11 @@ class Allocation:
             raise BufferError(f"an allocation can only be viewed where it is, on {self.location}")
         is_versioned = max_version is not None and max_version[0] >= 1
         return self._raw.dlpack(self._shape, _DTYPES[self._dtype], is_versioned)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        # Without this, `numpy.asarray` gives an array of one object. Only NumPy calls it.
+        view = sys.modules["numpy"].from_dlpack(self)
+        return view.copy() if copy else view
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an Allocation cannot be pickled; use `multiprocessing`, or its `send`")

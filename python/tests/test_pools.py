@@ -31,6 +31,13 @@ def test_numpy_views_an_allocation_and_keeps_it(dtype):
     assert pool.available == pool.capacity
 
 
+def test_asarray_views_an_allocation_and_array_copies_it():
+    allocation = anyverbs.Pool("host", 8).alloc(2, "int32")
+    np.asarray(allocation)[:] = [1, 2]
+    np.array(allocation)[:] = 9
+    assert np.asarray(allocation, float).tolist() == [1.0, 2.0]
+
+
 @everywhere
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
 def test_engine_moves_between_allocations_and_to_the_host(engine, location, dtype):
