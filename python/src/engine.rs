@@ -50,7 +50,7 @@ impl Engine {
         py: Python<'_>,
         listen: Option<String>,
         advertise: Option<String>,
-        devices: Option<Vec<String>>,
+        devices: Option<&Bound<'_, PyAny>>,
         revoke_timeout: f64,
         rail_timeout: f64,
         peer_timeout: f64,
@@ -60,11 +60,8 @@ impl Engine {
                 invalid(format_args!("{name} is {value}, but must be from 0.001 to 3600 seconds"))
             })
         };
-        if devices.as_ref().is_some_and(Vec::is_empty) {
-            return Err(invalid("devices is empty; give None for all of them"));
-        }
         let builder = rust::Engine::builder()
-            .device_names(devices.unwrap_or_default())
+            .device_names(devices.map(device_names).transpose()?.unwrap_or_default())
             .revoke_timeout(seconds("revoke_timeout", revoke_timeout)?)
             .rail_timeout(seconds("rail_timeout", rail_timeout)?)
             .peer_timeout(seconds("peer_timeout", peer_timeout)?);
@@ -171,6 +168,18 @@ impl Engine {
             _ => py.detach(|| verb(engine, view, ticket)),
         };
         Transfer::new(py, transfer, &self.0, Some(memory.registered.clone()))
+    }
+}
+
+fn device_names(devices: &Bound<'_, PyAny>) -> PyResult<Vec<String>> {
+    match devices.extract::<Vec<String>>() {
+        Ok(names) if names.is_empty() => {
+            Err(invalid("devices is empty; give None for all of them"))
+        }
+        Ok(names) => Ok(names),
+        Err(_) => Err(PyTypeError::new_err(format!(
+            "devices is {devices:?}, but must be a list of names"
+        ))),
     }
 }
 

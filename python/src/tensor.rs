@@ -20,13 +20,14 @@ pub(crate) struct Tensor {
 impl Tensor {
     pub(crate) fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let (py, name) = (object.py(), object.get_type().fully_qualified_name()?);
-        let refuse = |reason: String| invalid(format_args!("cannot register a {name}: {reason}"));
+        let refuse =
+            |reason: String| invalid(format_args!("cannot register this {name}: {reason}"));
         let (description, export) = match describe(object) {
             Ok(Some(Ok(described))) => described,
             Ok(Some(Err(reason))) => return Err(refuse(reason)),
             Ok(None) => {
                 return Err(PyTypeError::new_err(format!(
-                    "cannot register a {name}: it has neither DLPack nor the buffer protocol"
+                    "cannot register this {name}: it has neither DLPack nor the buffer protocol"
                 )));
             }
             Err(error) if error.is_instance_of::<pyo3::exceptions::PyException>(py) => {

@@ -44,5 +44,5 @@ def test_parameter_is_written_in_place_and_cannot_be_freed_meanwhile(engine):
 
 def test_tensor_without_dense_memory_is_refused(engine):
     for tensor in torch.eye(2).to_sparse(), torch.zeros(2, device="meta"):
-        with pytest.raises(anyverbs.InvalidInputError, match="cannot register a torch.Tensor"):
+        with pytest.raises(anyverbs.InvalidInputError, match="cannot register this torch.Tensor"):
             engine.register(tensor)

@@ -63,7 +63,7 @@ def test_wrong_call_raises_at_once(engine):
     memory = engine.register(bytearray(8))
     lease = memory.lease("r")
     for misuse, words in [
-        (lambda: engine.write(memory, lease.ticket), "the ticket has only"),
+        (lambda: engine.write(memory, lease.ticket), "its lease is not for writing"),
         (lambda: engine.read(memory[1:], lease.ticket), "7 bytes, but the ticket is for 8"),
         (lambda: memory[[1, 1]].lease("w"), "has byte 1 twice"),
         (lambda: memory.lease("x"), 'the mode is "x"'),
@@ -78,6 +78,8 @@ def test_wrong_call_raises_at_once(engine):
             misuse()
     with pytest.raises(TypeError, match="no truth value"):
         bool(lease.fetched())
+    with pytest.raises(TypeError, match="devices is 'soft0', but must be a list"):
+        anyverbs.Engine(devices="soft0")
     with pytest.raises(anyverbs.DeviceError, match="mlx9"):
         anyverbs.Engine(devices=["mlx9"])
 

@@ -101,7 +101,10 @@ impl Engine {
             if !Arc::ptr_eq(&memory.ports, &self.ports) {
                 Err(Error::invalid("the memory is registered with another engine"))
             } else if !access.contains(direction.access()) {
-                Err(Error::invalid(format_args!("the ticket has only {access:?}")))
+                Err(Error::invalid(match direction {
+                    Direction::Read => "its lease is not for reading",
+                    Direction::Write => "its lease is not for writing",
+                }))
             } else if ours != theirs {
                 Err(Error::invalid(format_args!(
                     "the layout has {ours} bytes, but the ticket is for {theirs}"

@@ -58,7 +58,7 @@ impl Memory {
 
     fn lend(&self, layout: Layout, access: Access, wants_reports: bool) -> Result<Lease> {
         let no_listener =
-            || Error::invalid("the engine does not listen; give its builder an address");
+            || Error::invalid("the engine does not listen; start it with a `listen` address");
         let owner = self.owner.clone().ok_or_else(no_listener)?;
         if !(Access::READ | Access::WRITE).contains(access) {
             return Err(Error::invalid(format_args!(

@@ -56,7 +56,7 @@ fn access_and_ownership_are_checked() {
     );
     let memory = zeroed(&engine, 8);
     let lease = memory.lease(0..8, Access::READ).unwrap();
-    refused(engine.write(&memory, &lease.ticket()).wait(), InvalidInput, "has only Access(READ)");
+    refused(engine.write(&memory, &lease.ticket()).wait(), InvalidInput, "is not for writing");
     refused(other.read(&memory, &lease.ticket()).wait(), InvalidInput, "another engine");
     refused(memory.lease(0..8, Access::all()), InvalidInput, "only READ and WRITE");
     assert_eq!(other.local_addr(), None);
