@@ -12,6 +12,8 @@ use crate::packet::{Header, Operation};
 
 /// A credit is due after this many packets.
 const INTERVAL: u32 = 16;
+/// A shorter packet can take as much of a socket's buffer as one with this payload.
+const LEAST_COST: u32 = 1024;
 /// How long a sender waits for one. After that it does without, until the next comes.
 const LONGEST_WAIT: Duration = Duration::from_millis(250);
 
@@ -32,7 +34,7 @@ impl Credits {
 
     /// `budget` is how many bytes of payload the receiver's socket probably holds.
     pub fn new(mtu: u32, budget: u32) -> Self {
-        let window = (budget / mtu).clamp(2 * INTERVAL, Self::MAX_WINDOW) as usize;
+        let window = (budget / mtu.max(LEAST_COST)).clamp(2 * INTERVAL, Self::MAX_WINDOW) as usize;
         Self { window, unread: VecDeque::new(), deadline: None, is_off: false, has_come: false }
     }
 

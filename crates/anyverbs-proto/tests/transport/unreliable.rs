@@ -89,7 +89,7 @@ fn read(receipts: &mut Receipts, psns: &[Psn]) -> Option<Header> {
 
 #[test]
 fn a_credit_lets_as_many_go_as_it_covers_even_if_some_were_lost() {
-    let (mut credits, mut receipts) = (Credits::new(MTU, WINDOW * MTU), Receipts::default());
+    let (mut credits, mut receipts) = (Credits::new(1024, WINDOW * 1024), Receipts::default());
     let first = burst(&mut credits, Psn::MAX - 9, Duration::ZERO);
     assert_eq!((first.len() as u32, credits.deadline()), (WINDOW, Some(LONGEST_WAIT)));
     assert_eq!(read(&mut receipts, &first[..10]), None);
@@ -99,7 +99,7 @@ fn a_credit_lets_as_many_go_as_it_covers_even_if_some_were_lost() {
 
 #[test]
 fn a_sender_gives_up_on_a_stopped_receiver_until_that_is_heard_again() {
-    let (mut credits, mut receipts) = (Credits::new(MTU, WINDOW * MTU), Receipts::default());
+    let (mut credits, mut receipts) = (Credits::new(1024, WINDOW * 1024), Receipts::default());
     let first = burst(&mut credits, 0, Duration::ZERO);
     assert!(burst(&mut credits, WINDOW, LONGEST_WAIT / 2).is_empty());
     assert_eq!(burst(&mut credits, WINDOW, LONGEST_WAIT).len(), 1000);

@@ -133,8 +133,9 @@ impl UdpSocket {
         udp::configure(socket.as_fd(), local.is_ipv6())?;
         sockopt::set_socket_recv_buffer_size(&socket, buffer)?;
         sockopt::set_socket_send_buffer_size(&socket, buffer)?;
-        // The kernel counts 2,304 bytes for a packet of 1 KiB, and ACKs need room too.
-        let budget = (sockopt::socket_recv_buffer_size(&socket)? / 8 * 3) as u32;
+        // The kernel counts 2,304 bytes for a packet of 1 KiB, and goes on counting packets that have
+        // been read until they are a quarter of the buffer. That leaves a third, less room for ACKs.
+        let budget = (sockopt::socket_recv_buffer_size(&socket)? / 16 * 5) as u32;
         let segments = udp::can_segment(socket.as_fd()).into();
         let any = Ipv4Addr::UNSPECIFIED;
         match local.ip() {
@@ -309,4 +310,40 @@ fn refusal(local: SocketAddr, errno: Errno, is_steered: bool) -> Error {
         _ => format!("UDP port {port} on {ip} cannot be opened: {errno}"),
     };
     Error::new(errno, reason)
+}
+
+#[cfg(test)]
+mod tests {
+    use anyverbs_proto::Psn;
+    use anyverbs_proto::transport::Credits;
+
+    use super::*;
+
+    #[test]
+    fn socket_that_is_being_read_holds_a_whole_window_of_credits() {
+        let local = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        let sender = std::net::UdpSocket::bind(local).unwrap();
+        for mtu in [256, 512, 1024, 2048, 4096] {
+            let socket = UdpSocket::bind(local, 0, 0, false, 212_992).unwrap();
+            let receiver = std::net::UdpSocket::from(socket.fd().try_clone_to_owned().unwrap());
+            receiver.set_nonblocking(false).unwrap();
+            receiver.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+            sender.connect(receiver.local_addr().unwrap()).unwrap();
+
+            // With room for the headers.
+            let packet = &mut vec![0; mtu as usize + 32];
+            let (mut credits, mut sent) = (Credits::new(mtu, socket.budget), 0);
+            for read in 0..1000 {
+                while credits.may_send(Duration::ZERO) {
+                    packet[..4].copy_from_slice(&u32::to_be_bytes(sent));
+                    sender.send(packet).unwrap();
+                    credits.note_sent(Psn::new(sent));
+                    sent += 1;
+                }
+                receiver.recv(packet).unwrap();
+                assert_eq!(packet[..4], u32::to_be_bytes(read), "a loss at an MTU of {mtu}");
+                credits.take(&Header { psn: Psn::new(read), ..Header::default() });
+            }
+        }
+    }
 }
