@@ -28,7 +28,11 @@ enum Task {
     /// Check that the crates compile with the oldest Rust that they name, also for aarch64
     Msrv,
     /// Build the wheel in target/wheels, and run its tests and type checks on two Pythons
-    Python,
+    Python {
+        /// Build it without optimization, as CI does
+        #[arg(long)]
+        quick: bool,
+    },
     /// Put soft0 through random verbs, packet faults, hostile peers and great numbers
     Stress(stress::Args),
     /// Given by this task to itself in the VM: run programs for the task outside
@@ -46,7 +50,7 @@ fn main() -> anyhow::Result<()> {
         Task::Instructions(args) => instructions::run(&args),
         Task::Interop(args) => interop::run(&args),
         Task::Msrv => cross::check(),
-        Task::Python => python::check(),
+        Task::Python { quick } => python::check(if quick { "dev" } else { "release" }),
         Task::Stress(args) => stress::run(&args),
         Task::Agent => net::remote::serve(),
         Task::AskAgent { words } => net::remote::ask(&words),

@@ -14,8 +14,8 @@ const PYTHONS: [&str; 2] = ["python=3.10", "python=3.14"];
 /// The oldest glibc that it is for.
 const GLIBC: &str = "2.28";
 
-pub(crate) fn check() -> Result<()> {
-    let wheel = build_wheel()?;
+pub(crate) fn check(profile: &str) -> Result<()> {
+    let wheel = build_wheel(profile)?;
     let doubles = workspace::shared_library("anyverbs-doubles")?;
     for spec in PYTHONS {
         let venv = Venv::new(&workspace::conda_package(spec)?, &[])?;
@@ -41,7 +41,7 @@ pub(crate) fn check() -> Result<()> {
 }
 
 /// Links against an old glibc from conda-forge, so that the wheel runs on other machines.
-pub(crate) fn build_wheel() -> Result<PathBuf> {
+pub(crate) fn build_wheel(profile: &str) -> Result<PathBuf> {
     let (arch, platform) = match env::consts::ARCH {
         "x86_64" => ("x86_64", "linux-64"),
         _ => ("aarch64", "linux-aarch64"),
@@ -58,14 +58,8 @@ pub(crate) fn build_wheel() -> Result<PathBuf> {
     let (target, wheels) = (root().join("target/wheel"), root().join("target/wheels"));
     let _ = fs::remove_dir_all(&wheels);
     let mut maturin = Command::new(prefix.join("bin/maturin"));
-    maturin.current_dir(root()).args([
-        "build",
-        "--release",
-        "--strip",
-        "--quiet",
-        "--compatibility",
-    ]);
-    maturin.arg(format!("manylinux_{}", GLIBC.replace('.', "_")));
+    maturin.current_dir(root()).args(["build", "--profile", profile, "--strip", "--quiet"]);
+    maturin.arg("--compatibility").arg(format!("manylinux_{}", GLIBC.replace('.', "_")));
     maturin.env(format!("CARGO_TARGET_{}_UNKNOWN_LINUX_GNU_LINKER", arch.to_uppercase()), linker);
     run(maturin.arg("--target-dir").arg(target).arg("--out").arg(&wheels))?;
     Ok(fs::read_dir(wheels)?.next().context("maturin has built no wheel")??.path())

@@ -93,7 +93,9 @@ impl Peers {
     /// Builds our wheel, and unpacks it for [`on_numpy`](Self::on_numpy).
     pub(super) fn add_ours(&self) -> Result<()> {
         let mut unzip = Command::new(&self.python);
-        workspace::run(unzip.args(["-m", "zipfile", "-e"]).arg(python::build_wheel()?).arg(site()?))
+        workspace::run(
+            unzip.args(["-m", "zipfile", "-e"]).arg(python::build_wheel("release")?).arg(site()?),
+        )
     }
 
     /// On one host.

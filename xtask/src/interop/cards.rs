@@ -25,8 +25,8 @@ const MACHINES: [(&str, &str); 5] = [
 const BUILD: [&str; 5] =
     ["test", "--no-run", "--workspace", "--features", "anyverbs/serde,anyverbs/tokio"];
 
-/// Runs the tests whose names contain `matching`.
-pub(super) fn check(stage: &Stage, matching: &str, tally: &mut Tally) {
+/// Runs the tests whose names contain `matching`. If `quick`, only the API's run on every machine.
+pub(super) fn check(stage: &Stage, quick: bool, matching: &str, tally: &mut Tally) {
     for (name, target) in
         [("the API tests", "api"), ("the pool tests", "pools"), ("the engine's tests", "engine")]
     {
@@ -35,7 +35,8 @@ pub(super) fn check(stage: &Stage, matching: &str, tally: &mut Tally) {
             workspace::executable(&[&["build"], &BUILD[2..], &["--example", "kv_cache"]].concat())?;
             workspace::executable(&[&BUILD[..], &["--test", target]].concat())
         });
-        for machine @ (cards, _) in MACHINES {
+        let count = if quick && target != "api" { 2 } else { MACHINES.len() };
+        for machine @ (cards, _) in MACHINES.into_iter().take(count) {
             tally.check_group(&format!("{name} on {cards}"), || {
                 let tests = built.as_ref().map_err(|error| anyhow!("{error:#}"))?;
                 run(stage, tests, machine, matching)

@@ -19,9 +19,11 @@ struct Guest<'a> {
     failures: Vec<String>,
 }
 
-pub(super) fn run(programs: &Path, other_libibverbs: Option<&Path>) -> Result<()> {
+pub(super) fn run(programs: &Path, quick: bool, other_libibverbs: Option<&Path>) -> Result<()> {
     let mut guest = Guest { programs, libibverbs: None, failures: Vec::new() };
-    guest.check_library();
+    // The doubles of mlx5 run the extended verbs too, and each pass here takes a minute.
+    let apis = if quick { &["classic"][..] } else { &["classic", "extended"] };
+    guest.check_library(apis);
     guest.check("bench", |guest| {
         let arguments = ["bench", "--size", "8,4096", "--millis", "5"];
         workspace::run(guest.on_device("anyverbs").args(arguments))
@@ -37,7 +39,7 @@ pub(super) fn run(programs: &Path, other_libibverbs: Option<&Path>) -> Result<()
     guest.check("copy_file", Guest::copy_file);
     if other_libibverbs.is_some() {
         guest.libibverbs = other_libibverbs;
-        guest.check_library();
+        guest.check_library(apis);
     }
     ensure!(guest.failures.is_empty(), "failed on {DEVICE}: {}", guest.failures.join("; "));
     println!("everything passed on {DEVICE}");
@@ -45,9 +47,9 @@ pub(super) fn run(programs: &Path, other_libibverbs: Option<&Path>) -> Result<()
 }
 
 impl Guest<'_> {
-    fn check_library(&mut self) {
+    fn check_library(&mut self, apis: &[&str]) {
         self.check("info", Self::info);
-        for api in ["classic", "extended"] {
+        for api in apis {
             self.check(&format!("{api} API tests"), |guest| {
                 let mut tests = guest.on_device("api");
                 workspace::run(tests.env("ANYVERBS_API", api).arg("--test-threads=1"))

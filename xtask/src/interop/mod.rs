@@ -99,7 +99,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if let Some(programs) = &args.guest {
         return match args.only[..] {
             [Group::Reference] => reference::run_in_guest(programs, &args.matching),
-            _ => guest::run(programs, args.libibverbs.as_deref()),
+            _ => guest::run(programs, args.quick, args.libibverbs.as_deref()),
         };
     }
 
@@ -129,7 +129,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
                 tally.check("the GitHub Action, after a failed link", install::check_action);
             }
             Group::Vm => tally.check("the safe API on Soft-RoCE", || vm::check_api(args.quick)),
-            Group::Cards => cards::check(&stage, &args.matching, &mut tally),
+            Group::Cards => cards::check(&stage, args.quick, &args.matching, &mut tally),
             Group::Arm => arm::check(&args.matching, &mut tally),
             Group::Reference => {
                 tally.check_group("the cases on Soft-RoCE", || reference::check(&args.matching));

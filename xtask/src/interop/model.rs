@@ -15,7 +15,7 @@ pub(super) fn check() -> Result<()> {
     let others = ["python=3.12", "transformers=5", "pytest"];
     let prefix = workspace::conda_packages("pytorch-cpu=2.9", &others)?;
     let venv = Venv::new(&prefix, &["--system-site-packages"])?;
-    venv.install([build_wheel()?.as_os_str()])?;
+    venv.install([build_wheel("release")?.as_os_str()])?;
     program::run(&venv.pytest("test_torch.py"), LIMIT)?.check(|_| Ok(()))?;
 
     let example = workspace::root().join("examples/split_model.py");

@@ -25,7 +25,7 @@ pub(super) fn check_api(quick: bool) -> Result<()> {
         build(arguments)?;
     }
     if quick {
-        return boot(&[]);
+        return boot(&["--quick".as_ref()]);
     }
     let latest = Release::Latest.prefix()?.join("lib/libibverbs.so.1");
     boot(&["--libibverbs".as_ref(), latest.as_ref()])
