@@ -12,6 +12,7 @@ mod perftest;
 mod plots;
 mod report;
 mod rows;
+mod targets;
 mod tcp;
 mod ucx;
 
@@ -72,7 +73,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if args.target {
         return kernel::be_target();
     }
-    let mut rows = rows::all();
+    let mut rows = targets::all();
     rows.retain(|row| row.name.to_lowercase().contains(&args.only.to_lowercase()));
     ensure!(!rows.is_empty(), "no row's name contains {:?}", args.only);
     let is_from_python = |row: &Row| matches!(row.ours, Side::Python(..));

@@ -86,10 +86,10 @@ fn cells(row: &Row, samples: &[Sample]) -> String {
 mod tests {
     use super::Distance::{Changed, Far, Near, Unmeasured};
     use super::*;
-    use crate::compare::rows;
+    use crate::compare::targets;
 
     fn latency_cells(samples: &[(f64, f64, Distance)]) -> String {
-        let row = Row { unit: Unit::Latency, target: 0.9, ..rows::all().remove(0) };
+        let row = Row { unit: Unit::Latency, target: 0.9, ..targets::all().remove(0) };
         let sample = |&(ours, peer, distance)| Sample { ours, peer, distance };
         cells(&row, &samples.iter().map(sample).collect::<Vec<_>>())
     }
